@@ -1,0 +1,1 @@
+"""The host side that kernel backends share. Importing it does not load the DSL."""

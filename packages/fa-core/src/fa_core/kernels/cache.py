@@ -1,0 +1,159 @@
+"""From a variant to a function that launches it: found in memory, found on disk, or compiled."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.metadata
+import platform
+import sys
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from fa_core.kernels.store import Entry, cache_directory
+
+__all__ = ["Binary", "Kernel", "Variant", "cache_directory", "loaded_kernel_count"]
+
+Launcher = Callable[..., None]
+
+_SYMBOL = "launch"
+_TOOLCHAIN = (
+    "nvidia-cutlass-dsl",
+    "nvidia-cutlass-dsl-libs-cu12",
+    "nvidia-cutlass-dsl-libs-cu13",
+    "apache-tvm-ffi",
+)
+
+_compiler_lock = threading.RLock()  # the DSL traces through global state
+_loaded: dict[Kernel, Launcher] = {}
+_unwritable: set[Path] = set()
+
+
+class Variant(Protocol):
+    """Everything that is compiled into a kernel: a frozen dataclass whose `repr` is its key."""
+
+    @property
+    def name(self) -> str:
+        """A readable summary that is safe in a file name."""
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        """The DSL's host function and symbolic arguments for it."""
+
+
+class Binary(NamedTuple):
+    ptx: str
+    cubin: bytes
+    object_code: bytes
+    launcher: Launcher
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A variant for one target."""
+
+    variant: Variant
+    arch: str
+
+    @property
+    def name(self) -> str:
+        return f"{self.variant.name}-{self.arch}"
+
+    def launcher(self) -> Launcher:
+        """The function that launches this kernel on the current stream."""
+        with _compiler_lock:
+            if self not in _loaded:
+                _loaded[self] = self._load_or_build()
+            return _loaded[self]
+
+    def ensure_cached(self) -> bool:
+        """Compile into the disk cache unless it is there, and say whether it compiled."""
+        entry = self._entry()
+        with _compiler_lock, entry.locked():
+            missing = not entry.is_intact()
+            if missing:
+                entry.write(self._build().object_code)
+        return missing
+
+    def compile(self) -> Binary:
+        """Compile whatever the cache holds, and store the result."""
+        binary = self._build()
+        self._entry().write(binary.object_code)
+        return binary
+
+    def _load_or_build(self) -> Launcher:
+        entry = self._entry()
+        with entry.locked():
+            if entry.is_intact():
+                from cutlass.runtime import load_module
+
+                launcher: Launcher = load_module(str(entry.path), enable_tvm_ffi=True)[_SYMBOL]
+                return launcher
+            binary = self._build()
+            try:
+                entry.write(binary.object_code)
+            except OSError as error:
+                _warn_once(entry.path.parent, error)
+        return binary.launcher
+
+    def _build(self) -> Binary:
+        from cutlass import cute
+
+        with _compiler_lock, tempfile.TemporaryDirectory(prefix="fa-") as scratch:
+            function, arguments = self.variant.program()
+            options = (
+                f"--enable-tvm-ffi --gpu-arch {self.arch} "
+                f"--keep-ptx --keep-cubin --dump-dir '{scratch}'"
+            )
+            compiled = cute.compile(function, *arguments, options=options)
+            object_file = Path(scratch, "kernel.o")
+            compiled.export_to_c(str(object_file), function_name=_SYMBOL)
+            ptx = compiled.__ptx__.rstrip("\0")
+            return Binary(ptx, compiled.__cubin__, object_file.read_bytes(), compiled)
+
+    def _entry(self) -> Entry:
+        package = type(self.variant).__module__.partition(".")[0]
+        sources = (_source_digest("fa_core"), _source_digest(package))
+        key = repr((self.variant, self.arch, sources, _toolchain(), platform.machine()))
+        return Entry(f"{self.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}")
+
+
+def loaded_kernel_count() -> int:
+    """How many kernels this process has compiled or loaded for launching."""
+    return len(_loaded)
+
+
+@functools.cache
+def _source_digest(package: str) -> str:
+    location = Path(str(sys.modules[package].__file__))
+    files = location.parent.rglob("*.py") if location.name == "__init__.py" else [location]
+    digest = hashlib.sha256()
+    for file in sorted(files):
+        digest.update(hashlib.sha256(file.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _toolchain() -> tuple[str | None, ...]:
+    def version(distribution: str) -> str | None:
+        try:
+            return importlib.metadata.version(distribution)
+        except importlib.metadata.PackageNotFoundError:
+            return None
+
+    return tuple(map(version, _TOOLCHAIN))
+
+
+def _warn_once(directory: Path, error: OSError) -> None:
+    if directory not in _unwritable:
+        _unwritable.add(directory)
+        warnings.warn(
+            f"fa cannot store kernels in {directory} ({error}), so each process will compile "
+            "them again. Set FA_CACHE_DIR to a directory that only you can write to.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
