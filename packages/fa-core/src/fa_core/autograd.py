@@ -1,0 +1,63 @@
+"""Gradients of the ops, and the way into them that costs the least host time."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch.autograd import forward_ad
+
+from fa_core import ops
+from fa_core.ops import TENSOR_INPUTS, Inputs
+
+
+def attend(inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Run the forward op and return `(out, lse)`."""
+    result: tuple[Tensor, Tensor]
+    if torch.compiler.is_compiling() or _are_functorch_transforms_active():
+        result = ops.attention_forward(*inputs)
+    # Eager calls start at the autograd kernel, or below it. Each step saves a trip through the
+    # dispatcher. Forward-mode AD must reach that kernel, to fail there rather than give zeros.
+    elif inputs.needs_grad or forward_ad._current_level >= 0:
+        result = _Attention.apply(*inputs)
+    else:
+        with _AutoDispatchBelowAutograd():
+            result = ops.attention_forward(*inputs)
+    return result
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        with _AutoDispatchBelowAutograd():
+            out, lse = ops.attention_forward(*inputs)
+        ctx.save_for_backward(out, lse, *inputs[:TENSOR_INPUTS])
+        ctx.options = inputs[TENSOR_INPUTS:]
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, *tensors = ctx.saved_tensors
+        if dout is None:
+            dout = torch.zeros_like(out)
+        arguments = (out, lse, dout, dlse, *tensors, *ctx.options)
+        if torch.is_grad_enabled():
+            dq, dk, dv, *dsinks = ops.attention_backward(*arguments)
+        else:
+            with _AutoDispatchBelowAutograd():
+                dq, dk, dv, *dsinks = ops.attention_backward(*arguments)
+        tensor_gradients = (dq, dk, dv, None, None, None, dsinks[0] if dsinks else None)
+        return tensor_gradients + (None,) * len(ctx.options)
+
+
+def _refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
+    raise RuntimeError(
+        "fa_core attention has no double backward: its gradients cannot be differentiated again"
+    )
+
+
+ops.library.impl("attention_forward", _Attention.apply, "Autograd")
+torch.library.register_autograd(ops.attention_backward, _refuse_double_backward, lib=ops.library)

@@ -1,0 +1,20 @@
+"""The result of `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which backend runs a call, how, and why the others do not."""
+
+    backend: str | None  # None if no backend accepts the call
+    plan: str  # empty if no backend accepts the call
+    refusals: Mapping[str, str] = field(hash=False)  # by backend name
+
+    def __str__(self) -> str:
+        choice = f"{self.backend}: {self.plan}" if self.backend else "no backend accepts this call"
+        refusals = (f"  {name} declines: {reason}" for name, reason in self.refusals.items())
+        return "\n".join((choice, *refusals))

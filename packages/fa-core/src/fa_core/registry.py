@@ -1,0 +1,60 @@
+"""Which backends are installed, and how to install the others."""
+
+from __future__ import annotations
+
+import functools
+from importlib import metadata
+from typing import NamedTuple
+
+from fa_core import reference
+from fa_core.backend import ENTRY_POINT_GROUP, Backend, Device
+
+REFERENCE = "reference"
+
+
+class _Package(NamedTuple):
+    name: str
+    capability_majors: tuple[int, ...]
+
+
+# Used only to give advice. Backends are found through their entry points.
+_PACKAGES = {"sm90": _Package("fa-sm90", (9,))}
+
+
+@functools.cache
+def entry_points() -> dict[str, metadata.EntryPoint]:
+    """The installed kernel backends by name. This imports none of them."""
+    found = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    return {entry.name: entry for entry in sorted(found, key=lambda entry: entry.name)}
+
+
+def load(name: str) -> Backend:
+    """Import a backend. If it is installed but broken, its own exception is raised."""
+    if name == REFERENCE:
+        return reference.backend
+    if name not in entry_points():
+        choices = ", ".join(repr(choice) for choice in (*entry_points(), REFERENCE))
+        advice = f". To add it, {install_advice(name)}" if name in _PACKAGES else ""
+        raise ValueError(
+            f"backend must be None or one of {choices}, got {name!r}, "
+            f"which is not installed{advice}"
+        )
+    backend: Backend = entry_points()[name].load()
+    return backend
+
+
+def missing(device: Device) -> list[str]:
+    """The backends that are made for this device and are not installed."""
+    return [
+        name
+        for name, package in _PACKAGES.items()
+        if device.type == "cuda"
+        and device.capability[0] in package.capability_majors
+        and name not in entry_points()
+    ]
+
+
+def install_advice(name: str) -> str:
+    # By path, because these names on PyPI are not ours.
+    command = f"pip install ./packages/fa-core ./packages/{_PACKAGES[name].name}"
+    return f"run `{command}` in a checkout of fa"
