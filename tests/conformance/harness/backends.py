@@ -1,0 +1,64 @@
+"""The backends under test, and which of them this machine can run."""
+
+import importlib.util
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    package: str
+    device: str
+    runs_on: Callable[[tuple[int, int]], bool] | None = None  # of the GPU's compute capability
+
+    def __repr__(self):
+        return self.name
+
+    def obstacle(self):
+        """Why this machine cannot run the backend, or None if it can."""
+        if importlib.util.find_spec(self.package) is None:
+            return f"{self.package} is not installed"
+        if self.device == "cpu":
+            return None
+        if not torch.cuda.is_available():
+            return "there is no CUDA device"
+        if not self.runs_on(torch.cuda.get_device_capability()):
+            return f"it does not support the {torch.cuda.get_device_name()}"
+        return None
+
+    def has(self, trait):
+        """Whether a test marked `needs(trait)` applies."""
+        on_gpu = self.device == "cuda"
+        rivals = (other for other in select_backends([]) if other.device == self.device)
+        return {
+            "cuda": lambda: on_gpu,
+            "two_gpus": lambda: on_gpu and torch.cuda.device_count() > 1,
+            "first_choice": lambda: self is next(rivals),
+        }[trait]()
+
+    def size(self, full, *, cpu):
+        """The full size of a case, or the one that a CPU can afford."""
+        return cpu if self.device == "cpu" else full
+
+
+# In the order in which the dispatcher should prefer them.
+BACKENDS = (
+    Backend("sm90", "fa_sm90", "cuda", runs_on=lambda capability: capability == (9, 0)),
+    Backend("reference", "fa_core", "cpu"),
+)
+
+
+def select_backends(names):
+    """The named backends, which must all be able to run; without names, all that can."""
+    if not names:
+        return [backend for backend in BACKENDS if backend.obstacle() is None]
+    known = {backend.name: backend for backend in BACKENDS}
+    for name in names:
+        obstacle = known[name].obstacle() if name in known else f"choose from {list(known)}"
+        if obstacle:
+            raise pytest.UsageError(f"cannot test --backend {name}: {obstacle}")
+    return [backend for backend in BACKENDS if backend.name in names]

@@ -1,0 +1,25 @@
+"""Options and settings that hold for every test directory."""
+
+import os
+
+import torch
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="run the conformance suite on this backend; repeatable "
+        "(default: every backend that this machine can run)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "memcheck: a small case to run under compute-sanitizer")
+    config.addinivalue_line("markers", "needs(trait): generated only for backends with the trait")
+    # Inductor's pool of compilers takes longer to start than our few graphs take to compile.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    if hasattr(config, "workerinput"):  # xdist already runs a process per core
+        torch.set_num_threads(1)
