@@ -1,0 +1,111 @@
+"""Turn the JSON of `training.py` into Markdown tables and a plot. Needs matplotlib, but no GPU."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+from pathlib import Path
+
+import matplotlib
+from contenders import CONTENDERS, OURS
+from grid import PASSES
+from matplotlib.figure import Figure
+from summary import Column, Run, columns, problems, row_titles
+
+COLOURS = {OURS: "#d55e00", "fa4": "#0072b2", "cudnn": "#009e73", "fa2": "#999999"}
+
+
+def conditions(run: Run) -> str:
+    machine = run["machine"]
+    versions = [
+        f"{name} {version}"
+        for name, version in (
+            ("PyTorch", machine["torch"]),
+            ("CuTe DSL", machine["cutlass_dsl"]),
+            *((CONTENDERS[name].label, version) for name, version in run["contenders"].items()),
+        )
+        if version
+    ]
+    return (
+        f"Measured on {run['date']} ({machine['device']}; {', '.join(versions)}) in bf16, "
+        f"as the median of {run['rounds']} rounds. A row is named by head dim, query heads / "
+        "KV heads, mask and sequence length. A ratio of speeds is the median of the rounds' ratios."
+    )
+
+
+def heading(column: Column) -> str:
+    label = CONTENDERS[column.title.lstrip("/")].label
+    return f"{CONTENDERS[OURS].label} ÷ {label}" if column.is_ratio else label
+
+
+def markdown_table(titles: list[str], group: list[Column]) -> str:
+    *cells, means = zip(titles, *(column.texts() for column in group), strict=True)
+    rows = [
+        ["shape", *map(heading, group)],
+        ["---", *["---:"] * len(group)],
+        *cells,
+        ["**" + text.replace("*", r"\*") + "**" for text in means],
+    ]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def markdown(run: Run, plot_name: str) -> str:
+    parts = ["# Training benchmark", conditions(run), f"![TFLOP/s for each shape]({plot_name})"]
+    for title, group in itertools.groupby(columns(run), key=lambda column: column.group):
+        parts += [f"## {title[0].upper()}{title[1:]}", markdown_table(row_titles(run), list(group))]
+    if lines := problems(run):
+        parts += ["## Problems", "A starred mean leaves out the shapes that failed."]
+        parts.append("\n".join(f"- {line}" for line in lines))
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(run: Run) -> Figure:
+    titles = row_titles(run)
+    figure = Figure(figsize=(10, 1.4 + 0.34 * len(titles)), layout="constrained")
+    panels = figure.subplots(1, len(PASSES), sharey=True)
+    for panel, pass_name in zip(panels, PASSES, strict=True):
+        speeds = [c for c in columns(run) if c.group.startswith(pass_name) and not c.is_ratio]
+        height = 0.8 / len(speeds)
+        for index, column in enumerate(speeds):
+            panel.barh(
+                [row - 0.4 + (index + 0.5) * height for row in range(len(titles))],
+                [value or 0 for value in (*column.values, column.geometric_mean())],
+                height,
+                color=COLOURS[column.title],
+                label=heading(column),
+            )
+        panel.axhline(len(titles) - 1.5, color="0.6", linewidth=0.8)
+        panel.set(title=pass_name.capitalize(), xlabel="TFLOP/s", axisbelow=True)
+        panel.grid(axis="x", color="0.9")
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.tick_params(left=False)
+    panels[0].set_yticks(range(len(titles)), titles)
+    panels[0].set_ylim(len(titles) - 0.4, -0.6)
+    handles, labels = panels[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    figure.suptitle(f"Attention in bf16: {run['machine']['device']}")
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("json_file", type=Path)
+    parser.add_argument("--output", type=Path, metavar="DIR", help="default: beside the JSON")
+    options = parser.parse_args()
+    run = json.loads(options.json_file.read_text())
+    if not run["machine"]:
+        parser.error(f"no contender ran in {options.json_file}")
+    directory = options.output or options.json_file.parent
+    directory.mkdir(parents=True, exist_ok=True)
+    page, image = (directory / f"{options.json_file.stem}.{suffix}" for suffix in ("md", "svg"))
+
+    page.write_text(markdown(run, image.name), encoding="utf-8")
+    # Text stays text, and the same run gives the same file.
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "fa"}):
+        plot(run).savefig(image, metadata={"Date": None, "Creator": None})
+    print(f"wrote {page} and {image}")
+
+
+if __name__ == "__main__":
+    main()
