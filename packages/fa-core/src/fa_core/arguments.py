@@ -208,4 +208,5 @@ def _window_side(side: Any) -> int:
         return OPEN_SIDE
     if isinstance(side, bool) or not isinstance(side, (int, torch.SymInt, Integral)):
         raise TypeError(f"window must hold integers or None, got {type(side).__name__}")
-    return torch.sym_int(side) if 0 <= side < OPEN_SIDE else OPEN_SIDE
+    size: int = torch.sym_int(side)
+    return size if 0 <= size < OPEN_SIDE else OPEN_SIDE

@@ -39,8 +39,9 @@ def choose(problem: Problem, device: Device, forced: str | None = None) -> Choic
     answers = {name: backend.decline(problem, device) for name, backend in backends.items()}
     refusals = {name: reason for name, reason in answers.items() if reason is not None}
     if forced is None:
-        for name in registry.missing(device):
-            refusals[name] = f"it is not installed; {registry.install_advice(name)}"
+        for name in registry.missing():
+            if registry.is_made_for(name, device):
+                refusals[name] = f"it is not installed; {registry.install_advice(name)}"
         refusals[REFERENCE] = "it is slow on a GPU, so it runs only with backend='reference'"
     accepting = (name for name in backends if name not in refusals)
     return Choice(max(accepting, key=lambda name: backends[name].priority, default=None), refusals)

@@ -43,15 +43,13 @@ def load(name: str) -> Backend:
     return backend
 
 
-def missing(device: Device) -> list[str]:
-    """The backends that are made for this device and are not installed."""
-    return [
-        name
-        for name, package in _PACKAGES.items()
-        if device.type == "cuda"
-        and device.capability[0] in package.capability_majors
-        and name not in entry_points()
-    ]
+def missing() -> list[str]:
+    """The backends that exist and are not installed."""
+    return [name for name in _PACKAGES if name not in entry_points()]
+
+
+def is_made_for(name: str, device: Device) -> bool:
+    return device.type == "cuda" and device.capability[0] in _PACKAGES[name].capability_majors
 
 
 def install_advice(name: str) -> str:

@@ -1,0 +1,75 @@
+"""Show the versions, the GPUs, the backends and what to install."""
+
+from __future__ import annotations
+
+import platform
+import traceback
+from importlib import metadata
+
+import torch
+
+import fa_core
+from fa_core import dispatch, registry
+from fa_core.backend import Device, Problem
+from fa_core.kernels.cache import cache_directory
+
+_TOOLCHAIN = ("nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-python")
+_TYPICAL = Problem(torch.bfloat16, head_dim=128, head_dim_v=128, banded=True, needs_grad=True)
+
+
+def run() -> int:
+    _print_versions()
+    healthy = _print_backends()
+    print("GPUs")
+    gpus = _gpus()
+    for label, device in gpus.items():
+        _print_row(label, device.arch)
+        if healthy:
+            print("    a causal bf16 training call at head dim 128:")
+            for line in str(dispatch.explain(_TYPICAL, device)).splitlines():
+                print(f"      {line}")
+    if not gpus:
+        cause = "" if torch.version.cuda else " (this build of PyTorch has no CUDA)"
+        print(f"  none{cause}; CPU tensors run the reference")
+    print(f"Kernel cache\n  {cache_directory()}")
+    return 0 if healthy else 1
+
+
+def _print_row(name: str, value: str) -> None:
+    print(f"  {name:<19} {value}")
+
+
+def _print_versions() -> None:
+    print("Versions")
+    _print_row("fa-core", fa_core.__version__)
+    _print_row("python", platform.python_version())
+    _print_row("torch", torch.__version__)
+    for name in _TOOLCHAIN:
+        try:
+            _print_row(name, metadata.version(name))
+        except metadata.PackageNotFoundError:
+            _print_row(name, "not installed")
+
+
+def _print_backends() -> bool:
+    """Return whether every installed backend can be imported."""
+    print("Backends")
+    healthy = True
+    for name, entry in registry.entry_points().items():
+        try:
+            registry.load(name)
+        except Exception as error:  # reported in full, and the rest is still worth seeing
+            traceback.print_exc()
+            _print_row(name, f"installed, but fails to import: {error!r}")
+            healthy = False
+        else:
+            _print_row(name, f"{entry.dist.name} {entry.dist.version}" if entry.dist else "found")
+    for name in registry.missing():
+        _print_row(name, f"not installed; {registry.install_advice(name)}")
+    _print_row(registry.REFERENCE, "built in")
+    return healthy
+
+
+def _gpus() -> dict[str, Device]:
+    devices = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
+    return {f"{x} {torch.cuda.get_device_name(x)}": dispatch.describe_device(x) for x in devices}

@@ -1,0 +1,107 @@
+"""Compile kernels into the disk cache ahead of their first call. No GPU is needed."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from fa_core import dispatch
+from fa_core.backend import Device, Problem
+from fa_core.kernels.cache import Kernel, cache_directory
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_LAYOUTS = {"dense": False, "packed": True}
+_MASKS = {"full": False, "causal": True}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--arch", type=_device, required=True, help="the target, such as sm_90a")
+    add("--head-dim", type=_head_dim, nargs="+", required=True, metavar="DIM")
+    add("--head-dim-v", type=_head_dim, metavar="DIM", help="default: the head dim")
+    add("--dtype", choices=_DTYPES, nargs="+", default=["bf16"], help="default: bf16")
+    add("--layout", choices=_LAYOUTS, nargs="+", default=list(_LAYOUTS), help="default: both")
+    add(
+        "--mask",
+        choices=_MASKS,
+        nargs="+",
+        default=list(_MASKS),
+        help="default: both; causal also serves every window",
+    )
+    for option in ("key_range", "softcap", "sinks", "deterministic"):
+        add(f"--{option.replace('_', '-')}", action="store_true", help=f"for calls with {option}")
+    add("--forward-only", action="store_true", help="leave out the backward")
+    add("--backend", help="default: the one that a call on the target would use")
+    add("--ptx-dir", type=Path, metavar="DIR", help="also write each kernel's PTX here")
+
+
+def run(options: argparse.Namespace) -> int:
+    try:
+        plans = [dispatch.plan(x, options.arch, options.backend) for x in _problems(options)]
+    except (TypeError, ValueError) as error:
+        return _fail(error)
+    kernels = list(dict.fromkeys(kernel for plan in plans for kernel in plan.kernels()))
+    try:
+        for number, kernel in enumerate(kernels, start=1):
+            print(f"[{number}/{len(kernels)}] {kernel.name} ... ", end="", flush=True)
+            start = time.perf_counter()
+            compiled = _store(kernel, options.ptx_dir)
+            print(f"compiled in {time.perf_counter() - start:.1f} s" if compiled else "cached")
+    except OSError as error:
+        print("failed")
+        return _fail(error)
+    print(f"{len(kernels)} kernels are in {cache_directory()}")
+    return 0
+
+
+def _problems(options: argparse.Namespace) -> Iterator[Problem]:
+    gradients = [False] if options.forward_only else [False, True]
+    for dtype, head_dim, layout, mask, needs_grad in itertools.product(
+        options.dtype, options.head_dim, options.layout, options.mask, gradients
+    ):
+        yield Problem(
+            dtype=_DTYPES[dtype],
+            head_dim=head_dim,
+            head_dim_v=options.head_dim_v or head_dim,
+            packed=_LAYOUTS[layout],
+            banded=_MASKS[mask],
+            key_range=options.key_range,
+            softcap=options.softcap,
+            sinks=options.sinks,
+            deterministic=options.deterministic,
+            needs_grad=needs_grad,
+        )
+
+
+def _store(kernel: Kernel, ptx_dir: Path | None) -> bool:
+    """Return whether the kernel was compiled. The cache keeps no PTX, so PTX costs a compile."""
+    if ptx_dir is None:
+        return kernel.ensure_cached()
+    ptx_dir.mkdir(parents=True, exist_ok=True)
+    (ptx_dir / f"{kernel.name}.ptx").write_text(kernel.compile().ptx)
+    return True
+
+
+def _fail(error: Exception) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return 1
+
+
+def _device(arch: str) -> Device:
+    match = re.fullmatch(r"sm_?([0-9]{1,2})([0-9])a?", arch)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"must be a target such as sm_90a, got {arch!r}")
+    return Device("cuda", (int(match[1]), int(match[2])))
+
+
+def _head_dim(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a positive integer, got {text!r}")
+    return int(text)
