@@ -1,0 +1,61 @@
+import sys
+from importlib import metadata
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from fa_core import dispatch, registry
+
+from .helpers import HOPPER, FakeBackend
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def install(monkeypatch, tmp_path):
+    """Hide the real backends. `install(name, x)` adds a backend, or a module with that source."""
+    discover = metadata.distributions
+    modules = []
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(metadata, "distributions", lambda: discover(path=[str(tmp_path)]))
+
+    def forget():
+        registry.entry_points.cache_clear()
+        dispatch.cached_plan.cache_clear()
+        metadata.MetadataPathFinder().invalidate_caches()
+
+    def install(name, backend):
+        module = f"fake_{name}"
+        modules.append(module)
+        info = tmp_path / f"{module}-1.2.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Name: {module}\nVersion: 1.2\n")
+        (info / "entry_points.txt").write_text(f"[fa_core.backends]\n{name} = {module}:backend\n")
+        if isinstance(backend, str):
+            (tmp_path / f"{module}.py").write_text(backend)
+        else:
+            sys.modules[module] = SimpleNamespace(backend=backend)
+        forget()
+        return backend
+
+    forget()
+    yield install
+    forget()
+    for module in modules:
+        sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def on_hopper(monkeypatch, install):
+    """Dispatch CPU tensors as if they were on a Hopper GPU."""
+    monkeypatch.setattr(dispatch, "describe_device", lambda device: HOPPER)
+
+
+@pytest.fixture
+def spy(install, on_hopper):
+    """The backend that every call goes to."""
+    return install("spy", FakeBackend())

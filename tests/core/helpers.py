@@ -1,0 +1,82 @@
+"""Inputs and stand-ins that the tests of fa-core share."""
+
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import torch
+
+from fa_core import reference
+from fa_core.backend import Device
+
+HOPPER = Device("cuda", (9, 0))
+
+
+def dense(seq_q=5, seq_k=7, *, batch=2, heads=4, kv_heads=2, dim=8, dim_v=6, **options):
+    shapes = [(seq_q, heads, dim), (seq_k, kv_heads, dim), (seq_k, kv_heads, dim_v)]
+    return [torch.randn(batch, *shape, **options) for shape in shapes]
+
+
+def packed(total_q=12, total_k=14, *, heads=4, kv_heads=2, dim=8, dim_v=6, **options):
+    shapes = [(total_q, heads, dim), (total_k, kv_heads, dim), (total_k, kv_heads, dim_v)]
+    return [torch.randn(shape, **options) for shape in shapes]
+
+
+def int32(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def run_python(code):
+    """Run code in a new process and return what it printed."""
+    return subprocess.check_output([sys.executable, "-c", code], text=True)
+
+
+@dataclass(frozen=True)
+class FakeKernel:
+    name: str
+    cache: set = field(compare=False)
+
+    def ensure_cached(self):
+        missing = self.name not in self.cache
+        self.cache.add(self.name)
+        return missing
+
+    def compile(self):
+        self.cache.add(self.name)
+        return SimpleNamespace(ptx=f"// {self.name}")
+
+
+class FakeBackend:
+    """Records what reaches it, and computes with the reference."""
+
+    def __init__(self, priority=1, decline=lambda problem, device: None):
+        self.priority, self.decline = priority, decline
+        self.problems, self.forwards, self.backwards, self.cache = [], [], [], set()
+
+    def plan(self, problem, device):
+        self.problems.append(problem)
+        plain = reference.backend.plan(problem, device)
+
+        def forward(call):
+            self.forwards.append(call)
+            return plain.forward(call)
+
+        def backward(call, out, lse, dout, dlse):
+            self.backwards.append(SimpleNamespace(call=call, dout=dout, dlse=dlse))
+            return plain.backward(call, out, lse, dout, dlse)
+
+        def kernels():
+            passes = ["forward", "backward"] if problem.needs_grad else ["forward"]
+            variant = f"{problem.head_dim}-{problem.packed:d}{problem.banded:d}-{device.arch}"
+            return [FakeKernel(f"{name}-{variant}", self.cache) for name in passes]
+
+        return SimpleNamespace(
+            forward=forward, backward=backward, kernels=kernels, describe=lambda: "a fake plan"
+        )
+
+
+def like_a_gpu_backend(problem, device):
+    if problem.dtype not in (torch.bfloat16, torch.float16):
+        return "the dtype must be bf16 or fp16"
+    return "the head dim must be at most 256" if problem.head_dim > 256 else None
