@@ -1,0 +1,110 @@
+"""Development sessions. They share one environment, .venv, so that PyTorch is installed once."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "core", "sm90", "build"]
+
+ROOT = Path(__file__).resolve().parent
+ENVIRONMENT = ROOT / ".venv"
+PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
+
+TORCH = "torch==2.13.0"
+CORE = [f"--editable={ROOT / 'packages' / 'fa-core'}", "numpy"]
+# All in one pip command, so that pip never looks for one of our names on an index.
+EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
+TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+
+
+def prepare(session: nox.Session, *requirements: str, torch: bool = True) -> str:
+    """Install what a session needs, unless that is done already, and return its Python."""
+    if ready := os.environ.get("FA_DEV_PYTHON"):
+        return ready
+    python = str(ENVIRONMENT / "bin" / "python")
+    if not Path(python).exists():
+        session.run(sys.executable, "-m", "venv", str(ENVIRONMENT))
+    metadata = [(package / "pyproject.toml").read_text() for package in PACKAGES]
+    digest = hashlib.sha256(repr((requirements, metadata)).encode()).hexdigest()
+    stamp = ENVIRONMENT / f".installed-{digest[:16]}"
+    if not stamp.exists():
+        install = (python, "-m", "pip", "install", "--quiet")
+        if torch and not any(ENVIRONMENT.glob("lib/*/site-packages/torch")):
+            session.run(*install, TORCH)
+        session.run(*install, *requirements)
+        stamp.touch()
+    return python
+
+
+def gpu_capability(python: str) -> tuple[int, ...]:
+    """The compute capability of the GPU, or () if there is none."""
+    code = "from torch import cuda; cuda.is_available() and print(*cuda.get_device_capability())"
+    return tuple(map(int, subprocess.check_output([python, "-c", code], text=True).split()))
+
+
+@nox.session
+def core(session: nox.Session) -> None:
+    """Test fa-core: its own tests, the kernel cache, and the reference's conformance."""
+    pytest = (prepare(session, *TESTS), "-m", "pytest", *session.posargs)
+    session.run(*pytest, "tests/core", "tests/kernels", "tests/conformance", "--backend=reference")
+
+
+@nox.session
+def sm90(session: nox.Session) -> None:
+    """Compile and inspect the Hopper kernels. On a Hopper GPU, test their conformance too."""
+    python = prepare(session, *TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
+    suites = ["tests/sm90"]
+    if gpu_capability(python) == (9, 0):
+        suites += ["tests/conformance", "--backend=sm90"]
+    else:
+        session.log("No Hopper GPU: the kernels are compiled and inspected, not run.")
+    session.run(python, "-m", "pytest", *session.posargs, *suites)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting."""
+    python = prepare(session, "ruff~=0.17.8", torch=False)
+    session.run(python, "-m", "ruff", "check")
+    session.run(python, "-m", "ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Type-check the packages' sources."""
+    session.run(prepare(session, *EVERY_PACKAGE, "mypy~=2.5.0"), "-m", "mypy", *session.posargs)
+
+
+@nox.session
+def build(session: nox.Session) -> None:
+    """Build the wheels into dist/, and try each documented way to install."""
+    python = prepare(session, *CORE, "build")
+    dist = ROOT / "dist"
+    shutil.rmtree(dist, ignore_errors=True)
+    for package in PACKAGES:
+        session.run(python, "-m", "build", "--outdir", str(dist), str(package), silent=True)
+    session.run(python, "tests/install/check_install.py", str(dist))
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Time training against FlashAttention-4 and cuDNN. Needs a GPU."""
+    python = prepare(session, *EVERY_PACKAGE, "flash-attn-4==4.0.0b43", "matplotlib")
+    session.run(python, "benchmarks/training.py", *session.posargs)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Run a forward and a backward, checked and timed."""
+    python = prepare(session, *CORE)
+    if gpu_capability(python):
+        prepare(session, *EVERY_PACKAGE)
+    session.run(python, "examples/demo.py", *session.posargs)
