@@ -1,0 +1,29 @@
+"""Attention kernels for Hopper GPUs. `fa_core` finds them through an entry point."""
+
+from __future__ import annotations
+
+from fa_core.backend import Device, Plan, Problem
+from fa_core.kernels.features import unsupported
+from fa_core.kernels.plan import KernelPlan
+from fa_sm90.tiles import backward_variant, forward_variant
+
+__all__ = ["backend"]
+
+
+class _Hopper:
+    priority = 90
+
+    def decline(self, problem: Problem, device: Device) -> str | None:
+        if device.type != "cuda":
+            return f"the tensors are on {device.type}, but must be on a CUDA device"
+        if device.capability != (9, 0):
+            major, minor = device.capability
+            return f"the GPU has compute capability {major}.{minor}, but must have 9.0 (Hopper)"
+        return unsupported(problem)
+
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        variants = forward_variant(problem), backward_variant(problem)
+        return KernelPlan(*variants, device.arch, problem.needs_grad)
+
+
+backend = _Hopper()

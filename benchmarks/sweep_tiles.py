@@ -1,0 +1,127 @@
+"""Time tile shapes of fa-sm90 against its table's choice.
+
+Each candidate names a pass, the head dims, and the fields of the variant that it changes:
+
+    python benchmarks/sweep_tiles.py forward:128:keys=176,q_stages=1 backward:192/128:rows=48
+
+A candidate whose result differs from the table's by more than rounding is marked WRONG.
+"""
+
+from __future__ import annotations
+
+import argparse
+import ast
+import functools
+import multiprocessing
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import torch
+from grid import GRID, Cell
+from timing import gpu_milliseconds
+
+from fa_core.backend import OPEN_SIDE, Call, Device, Problem
+from fa_core.kernels.cache import Kernel
+from fa_core.kernels.plan import KernelPlan
+from fa_sm90 import backend
+from fa_sm90.variants import SHARED_MEMORY_LIMIT
+
+HOPPER = Device("cuda", (9, 0))
+Group = tuple[str, int, int]  # pass, head dim, head dim of v
+
+
+def parse(candidates: Sequence[str]) -> dict[Group, list[str]]:
+    groups: dict[Group, list[str]] = {}
+    for candidate in candidates:
+        pass_name, dims, changes = candidate.split(":")
+        dim, _, dim_v = dims.partition("/")
+        labels = groups.setdefault((pass_name, int(dim), int(dim_v or dim)), [""])
+        labels += [changes] if changes else []
+    return groups
+
+
+def plan_of(group: Group, changes: str, causal: bool) -> KernelPlan:
+    pass_name, dim, dim_v = group
+    plan: Any = backend.plan(Problem(torch.bfloat16, dim, dim_v, banded=causal), HOPPER)
+    call: Any = ast.parse(f"f({changes})", mode="eval").body
+    fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+    variant = replace(getattr(plan, f"{pass_name}_variant"), **fields)
+    if variant.memory.size > SHARED_MEMORY_LIMIT:
+        raise SystemExit(f"{group} {changes} needs {variant.memory.size} bytes of shared memory")
+    return replace(plan, **{f"{pass_name}_variant": variant})
+
+
+def compile_all(groups: dict[Group, list[str]]) -> None:
+    kernels = {
+        Kernel(getattr(plan_of(group, changes, causal), f"{pass_name}_variant"), HOPPER.arch)
+        for group, labels in groups.items()
+        for changes in labels
+        for causal in (False, True)
+        for pass_name in ("forward", group[0])
+    }
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(Kernel.ensure_cached, kernels))
+
+
+def cells_of(dim: int) -> list[Cell]:
+    nearest = min((64, 128, 256), key=lambda size: abs(size - dim))
+    return [cell._replace(dim=dim) for cell in GRID if cell.dim == nearest]
+
+
+def time_cell(group: Group, labels: list[str], cell: Cell, rounds: int, budget: float) -> list[str]:
+    """TFLOP/s of each candidate."""
+    pass_name, dim, dim_v = group
+    shapes = ((cell.heads, dim), (cell.kv_heads, dim), (cell.kv_heads, dim_v), (cell.heads, dim_v))
+    q, k, v, dout = (
+        torch.randn(cell.batch, cell.seq, *shape, device="cuda", dtype=torch.bfloat16)
+        for shape in shapes
+    )
+    right = 0 if cell.causal else OPEN_SIDE
+    call = Call(q, k, v, None, None, None, None, dim**-0.5, 0.0, OPEN_SIDE, right)
+    plans = [plan_of(group, changes, cell.causal) for changes in labels]
+    runs: list[Callable[[], Any]] = [functools.partial(plan.forward, call) for plan in plans]
+    if pass_name == "backward":
+        saved = (call, *plans[0].forward(call), dout, None)
+        runs = [functools.partial(plan.backward, *saved) for plan in plans]
+    expected = runs[0]()
+    agrees = [all(map(_close, run()[:3], expected)) for run in runs]
+    times = [[gpu_milliseconds(run, budget) for run in runs] for _ in range(rounds)]
+    work = cell._replace(dim=(dim + dim_v) // 2)
+    return [
+        f"{work.tflops(pass_name, statistics.median(column)):.0f}" if right_result else "WRONG"
+        for right_result, column in zip(agrees, zip(*times, strict=True), strict=True)
+    ]
+
+
+def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return bool((actual - expected).norm() < 0.01 * expected.norm())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawTextHelpFormatter,
+        fromfile_prefix_chars="@",
+    )
+    parser.add_argument("candidates", nargs="+")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--milliseconds", type=float, default=10, help="for each timing")
+    arguments = parser.parse_args()
+    groups = parse(arguments.candidates)
+    compile_all(groups)
+    for group, labels in groups.items():
+        cells = cells_of(group[1])
+        columns = [
+            time_cell(group, labels, cell, arguments.rounds, arguments.milliseconds)
+            for cell in cells
+        ]
+        print(*group, "|", *(cell.name.partition("-")[2] for cell in cells))
+        for label, row in zip(labels, zip(*columns, strict=True), strict=True):
+            print(*(f"{entry:>5}" for entry in row), "", label or "(table)", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""The memory-bound kernels around the backward. A block takes one query tile of one head.
+
+`prepare` writes the tile's record and clears its dQ sums. `finish` scales and rounds those sums.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from fa_core.device.gradient_workspace import GradientWorkspace, octets_within
+from fa_core.device.mask import Interval, Mask, warp_hull, warp_intersection
+from fa_core.device.memory import address_of, load, store, store_if
+from fa_core.device.scalar import LOG2_E, divide, exp2, larger, select, smaller, thread_index
+from fa_core.device.sequences import KEYS, QUERIES, Sequence, Span
+from fa_core.kernels.shared_memory import PANEL_COLUMNS, panel_count
+from fa_core.kernels.workspace import OCTET_BYTES, OCTET_ROWS
+
+_THREADS = 128
+_LANES_PER_ROW = 8
+
+
+class Results(NamedTuple):
+    """The forward's results and their gradients."""
+
+    out: cute.Tensor
+    dout: cute.Tensor
+    lse: cute.Tensor
+    dlse: cute.Tensor
+    has_dlse: Int32  # if not, `dlse` is a stand-in
+    sinks: Any
+    dsinks_by_row: Any  # shaped like lse
+
+
+class _Place(NamedTuple):
+    sequence: Sequence
+    head: Int32
+    tile: Int32
+    first_row: Int32
+
+
+def prepare(
+    workspace: GradientWorkspace, results: Results, mask: Mask, most_tiles: Int32, stream: Any
+) -> None:
+    _prepare_kernel(workspace, results, mask).launch(
+        grid=most_tiles * workspace.heads, block=_THREADS, stream=stream
+    )
+
+
+def finish(
+    workspace: GradientWorkspace, dq: cute.Tensor, scale: Float32, most_tiles: Int32, stream: Any
+) -> None:
+    _finish_kernel(workspace, dq, scale).launch(
+        grid=most_tiles * workspace.heads, block=_THREADS, stream=stream
+    )
+
+
+@cute.kernel
+def _prepare_kernel(workspace: GradientWorkspace, results: Results, mask: Mask) -> None:
+    tile, head = divide(cute.arch.block_idx()[0], workspace.heads)
+    if tile < workspace.sequences.total_tiles(QUERIES):
+        place = _locate(workspace, tile, head)
+        _write_rows(workspace, results, mask, place)
+        _clear_sums(workspace, place)
+        if thread_index() < 32:
+            _write_summary(workspace, mask, place)
+
+
+@cute.kernel
+def _finish_kernel(workspace: GradientWorkspace, dq: cute.Tensor, scale: Float32) -> None:
+    tile, head = divide(cute.arch.block_idx()[0], workspace.heads)
+    if tile < workspace.sequences.total_tiles(QUERIES):
+        place = _locate(workspace, tile, head)
+        panels = panel_count(dq.shape[3])
+        octets = octets_within(place.sequence.queries.length, place.first_row, workspace.record.rows)
+        for piece in cutlass.range(thread_index(), 16 * panels * octets, _THREADS, unroll=1):
+            octet, panel = divide(piece >> 4, panels)
+            _round_piece(workspace, dq, scale, place, octet, panel)
+
+
+def _locate(workspace: GradientWorkspace, tile: Int32, head: Int32) -> _Place:
+    sequence = workspace.sequences.holding(QUERIES, tile)
+    first_row = (tile - sequence.first_tiles[QUERIES]) * workspace.record.rows
+    return _Place(sequence, head, tile, first_row)
+
+
+def _write_rows(workspace: GradientWorkspace, results: Results, mask: Mask, place: _Place) -> None:
+    record, queries = workspace.record, place.sequence.queries
+    index, delta = _row_products(results, place, record.rows)
+    row = place.first_row + index
+    at = (queries.batch, place.head, _token(queries, row))
+    (lse,), (dlse,) = (load(address_of(t, *at), Float32) for t in (results.lse, results.dlse))
+    delta -= select(results.has_dlse != 0, dlse, 0.0)
+    keys = mask.keys_of(row, queries, place.sequence.visible_keys)
+    # An lse of +inf makes every weight of the row 0.
+    values = {
+        "lse": select(keys.is_empty, Float32(Float32.inf), lse * LOG2_E),
+        "delta": select(keys.is_empty, Float32(0), delta),
+        "lo": keys.lo,
+        "count": larger(keys.hi - keys.lo, 0),
+    }
+    address = workspace.record_of(place.head, place.tile) + Int64(4 * index)
+    for name, value in values.items():
+        store_if(index < record.rows, address + record.array(name), [value])
+    if results.sinks is not None:
+        share = exp2((results.sinks[place.head] - lse) * LOG2_E)
+        dsink = select(lse == -Float32.inf, Float32(0), -share * delta)
+        wanted = (index < record.rows) & (row < queries.length)
+        store_if(wanted, address_of(results.dsinks_by_row, *at), [dsink])
+
+
+def _row_products(results: Results, place: _Place, rows: int) -> tuple[Int32, Float32]:
+    """Give each thread one row of the tile, and that row's out . dout."""
+    queries, dim = place.sequence.queries, results.out.shape[3]
+    rows_at_once = _THREADS // _LANES_PER_ROW
+    assert rows <= _THREADS
+    first, lane = divide(thread_index(), _LANES_PER_ROW)
+    own = Float32(0)
+    for sweep in range(rows // rows_at_once):
+        token = _token(queries, place.first_row + sweep * rows_at_once + first)
+        starts = [address_of(t, queries.batch, token, place.head) for t in results[:2]]
+        total = Float32(0)
+        for panel in range(panel_count(dim)):
+            column = panel * PANEL_COLUMNS + 8 * lane
+            offset = Int64(2 * smaller(column, dim - 8))
+            out, dout = (load(start + offset, results.out.element_type, 8) for start in starts)
+            product = sum(Float32(a) * Float32(b) for a, b in zip(out, dout, strict=True))
+            total += select(column < dim, product, 0.0)
+        for distance in (1, 2, 4):
+            total += cute.arch.shuffle_sync_bfly(total, distance)
+        own = select(lane == sweep, total, own)
+    return lane * rows_at_once + first, own
+
+
+def _write_summary(workspace: GradientWorkspace, mask: Mask, place: _Place) -> None:
+    record, sequence = workspace.record, place.sequence
+    rows = Interval(place.first_row, place.first_row + record.rows)
+    seen = mask.keys_of_run(rows, record.rows, sequence.queries, sequence.visible_keys)
+    common, reached = warp_intersection(seen), warp_hull(seen)
+    first_turn = divide(reached.lo, workspace.sequences.tile_rows[KEYS])[0]
+    address = workspace.record_of(place.head, place.tile)
+    store_if(thread_index() == 0, address + record.common_keys, [*common, *reached])
+    store_if(thread_index() == 0, address + record.turns, [first_turn] * record.TURNS)
+
+
+@cute.jit
+def _clear_sums(workspace: GradientWorkspace, place: _Place) -> None:
+    first = workspace.first_octet(place.sequence) + (place.first_row >> 3)
+    octets = octets_within(place.sequence.queries.length, place.first_row, workspace.record.rows)
+    for panel in cutlass.range_constexpr(panel_count(workspace.sums_layout.head_dim)):
+        start = workspace.sums_of(place.head, panel, first) + Int64(16 * thread_index())
+        for octet in cutlass.range(octets, unroll=1):
+            store(start + Int64(octet * OCTET_BYTES), [Float32(0)] * 4)
+
+
+def _round_piece(
+    workspace: GradientWorkspace,
+    dq: cute.Tensor,
+    scale: Float32,
+    place: _Place,
+    octet: Int32,
+    panel: Int32,
+) -> None:
+    """Gather two tokens by 16 columns from the eight threads that held them."""
+    queries = place.sequence.queries
+    warp, pair = (thread_index() >> 2) & 3, thread_index() & 3
+    first = workspace.first_octet(place.sequence) + (place.first_row >> 3)
+    start = workspace.sums_of(place.head, panel, first + octet) + Int64(16 * (32 * warp + pair))
+    held = [load(start + 64 * i, Float32, 4) for i in range(8)]
+    for token in range(2):
+        row = place.first_row + OCTET_ROWS * octet + 2 * pair + token
+        address = address_of(dq, queries.batch, queries.start + row, place.head)
+        for half in range(2):
+            column = panel * PANEL_COLUMNS + 16 * warp + 8 * half
+            values = [(held[i][2 * half + token] * scale).to(dq.element_type) for i in range(8)]
+            wanted = (row < queries.length) & (column < dq.shape[3])
+            store_if(wanted, address + Int64(2 * column), values)
+
+
+def _token(queries: Span, row: Int32) -> Int32:
+    """Rows past the end read the last row, which keeps loads free of branches."""
+    return queries.start + smaller(row, queries.length - 1)

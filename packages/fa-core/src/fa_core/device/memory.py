@@ -1,0 +1,65 @@
+"""Typed and vectorised access to shared and global memory by byte address."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Int32, Int64, cute
+
+
+def registers(count: int, dtype: Any, fill: Any = None) -> cute.Tensor:
+    tensor = cute.make_rmem_tensor(count, dtype)
+    if fill is not None:
+        tensor.fill(fill)
+    return tensor
+
+
+def pointer(address: Int32 | Int64, dtype: Any, alignment: int | None = None) -> cute.Pointer:
+    """A 32-bit address is in shared memory, and a 64-bit one in global memory."""
+    space = cute.AddressSpace.gmem if address.width == 64 else cute.AddressSpace.smem
+    return cute.make_ptr(dtype, address, space, assumed_align=alignment)
+
+
+def shared_base() -> Int32:
+    return Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
+
+
+def address_of(tensor: cute.Tensor, *index: Int32 | int) -> Int64:
+    """Where the element or row with these leading indices starts, computed in 64 bits."""
+    strides = tensor.stride[: len(index)]
+    offset = sum(Int64(i) * Int64(stride) for i, stride in zip(index, strides, strict=True))
+    return Int64(tensor.iterator.toint()) + offset * (tensor.element_type.width // 8)
+
+
+def load(address: Int32 | Int64, dtype: Any, count: int = 1) -> list[Any]:
+    """Read `count` values in one access. The address is a multiple of their size."""
+    values = registers(count, dtype)
+    cute.autovec_copy(_vector(address, dtype, count), values)
+    return [values[i] for i in range(count)]
+
+
+def store(address: Int32 | Int64, values: Sequence[Any]) -> None:
+    """Write values of one type in one access. The address is a multiple of their size."""
+    cute.autovec_copy(_gather(values), _vector(address, type(values[0]), len(values)))
+
+
+def store_if(condition: Boolean, address: Int32 | Int64, values: Sequence[Any]) -> None:
+    """A predicated `store`. Behind a branch, the compiler would redo the address for each one."""
+    words = cute.recast_tensor(_gather(values), Int32)
+    count = cute.size(words)
+    space = "global" if address.width == 64 else "shared"
+    operands = ", ".join(f"{{$r{i + 1}}}" for i in range(count))
+    form = f"v{count}.b32 [{{$r0}}], {{{operands}}}" if count > 1 else f"b32 [{{$r0}}], {operands}"
+    arguments = [address, *(words[i] for i in range(count))]
+    cute.arch.inline_ptx(f"st.{space}.{form};", read_only_args=arguments, predicate=condition)
+
+
+def _gather(values: Sequence[Any]) -> cute.Tensor:
+    tensor = registers(len(values), type(values[0]))
+    for i, value in enumerate(values):
+        tensor[i] = value
+    return tensor
+
+
+def _vector(address: Int32 | Int64, dtype: Any, count: int) -> cute.Tensor:
+    start = pointer(address, dtype, count * dtype.width // 8)
+    return cute.make_tensor(start, cute.make_layout(count))

@@ -1,0 +1,67 @@
+"""Arithmetic on one thread's values, and across the lanes of a warp."""
+
+import math
+from typing import Any
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Uint32, cute
+
+LOG2_E = math.log2(math.e)
+INT_MAX = 2**31 - 1
+
+
+def ptx(code: str, *operands: Any, results: tuple[Any, ...] = ()) -> Any:
+    """Inline PTX, where `{$r0}` is the first operand and `{$w0}` the first result."""
+    return cute.arch.inline_ptx(code, read_only_args=list(operands), write_only_types=list(results))
+
+
+def select(condition: Boolean, if_true: Any, if_false: Any) -> Any:
+    """Choose without a branch. The result has the type of `if_true`."""
+    kind = type(cutlass.as_numeric(if_true))
+    return kind(cutlass.select_(condition, kind(if_true).ir_value(), kind(if_false).ir_value()))
+
+
+def smaller(a: Int32 | int, b: Int32 | int) -> Int32:
+    return Int32(cutlass.min(Int32(a), Int32(b)))
+
+
+def larger(a: Int32 | int, b: Int32 | int) -> Int32:
+    return Int32(cutlass.max(Int32(a), Int32(b)))
+
+
+def clamp(value: Int32, low: Int32 | int, high: Int32 | int) -> Int32:
+    return smaller(larger(value, low), high)
+
+
+def divide(value: Int32, divisor: Int32 | int) -> tuple[Int32, Int32]:
+    """Quotient and remainder of non-negative integers, without the sign fix-ups of `//`."""
+    quotient = Int32(Uint32(value) // Uint32(divisor))
+    return quotient, value - quotient * divisor
+
+
+def ceil_div(value: Int32, divisor: Int32 | int) -> Int32:
+    return divide(value + (divisor - 1), divisor)[0]
+
+
+def exp2(value: Float32) -> Float32:
+    return Float32(cute.math.exp2(value, approx=True, ftz=True))
+
+
+def thread_index() -> Int32:
+    return cute.arch.thread_idx()[0]
+
+
+def lane_index() -> Int32:
+    return thread_index() & 31
+
+
+def warp_index() -> Int32:
+    return cute.arch.make_warp_uniform(thread_index() >> 5)
+
+
+def warp_min(value: Int32) -> Int32:
+    return Int32(cute.arch.warp_redux_sync(value, "min"))
+
+
+def warp_max(value: Int32) -> Int32:
+    return Int32(cute.arch.warp_redux_sync(value, "max"))

@@ -1,0 +1,104 @@
+"""Where the sequences of a call are, and how their tiles are numbered."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Constexpr, Int32, Int64, cute
+
+from fa_core.device.inputs import Inputs
+from fa_core.device.memory import address_of, load
+from fa_core.device.scalar import ceil_div, divide, lane_index, select, smaller
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.kernels.workspace import SequenceTable
+
+QUERIES, KEYS = 0, 1  # the two sides of a sequence
+
+
+class Span(NamedTuple):
+    """The rows of one sequence in a (batch, seq, heads, dim) tensor."""
+
+    batch: Int32
+    start: Int32
+    length: Int32
+
+    @property
+    def end(self) -> Int32:
+        return self.start + self.length
+
+
+class Sequence(NamedTuple):
+    number: Int32
+    queries: Span
+    keys: Span
+    first_tiles: tuple[Int32, Int32]  # by side, counted over the whole call
+    is_padding: Int32  # rows outside cu_seqlens, which see nothing and are seen by nothing
+
+    @property
+    def visible_keys(self) -> Int32:
+        return select(self.is_padding == 0, self.keys.length, 0)
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """A dense batch, or the table that `index_sequences` has written for a packed one."""
+
+    table: Int64
+    count: Int32
+    rows: tuple[Int32, Int32]
+    heads_in_tile: Int32  # query heads whose strips share tiles
+    tile_rows: Constexpr[tuple[int, int]]
+    packed: Constexpr[bool]
+
+    @staticmethod
+    def of(
+        inputs: Inputs, table: cute.Tensor, tile_rows: tuple[int, int], heads_in_tile: Any = 1
+    ) -> "Sequences":
+        packed = inputs.cu_seqlens_q is not None
+        count = SequenceTable.sequences(inputs.cu_seqlens_q.shape[0]) if packed else inputs.q.shape[0]
+        rows = (inputs.q.shape[1], inputs.k.shape[1])
+        return Sequences(address_of(table), count, rows, Int32(heads_in_tile), tile_rows, packed)
+
+    def tiles_in(self, side: int, length: Int32) -> Int32:
+        strips = ceil_div(length, STRIP_ROWS) * (self.heads_in_tile if side == QUERIES else 1)
+        return ceil_div(strips, self.tile_rows[side] // STRIP_ROWS)
+
+    def total_tiles(self, side: int) -> Int32:
+        if self.packed:
+            return self._boundary(self.count)[2 + side]
+        return self.count * self.tiles_in(side, self.rows[side])
+
+    def holding(self, side: int, tile: Int32) -> Sequence:
+        """The sequence that a tile belongs to. A whole warp calls this with the same tile."""
+        if self.packed:
+            return self._packed(self._search(side, tile))
+        return self.dense(divide(tile, self.tiles_in(side, self.rows[side]))[0])
+
+    def dense(self, batch: Int32) -> Sequence:
+        queries, keys = (Span(batch, Int32(0), rows) for rows in self.rows)
+        first_q, first_k = (batch * self.tiles_in(s, self.rows[s]) for s in (QUERIES, KEYS))
+        return Sequence(batch, queries, keys, (first_q, first_k), Int32(0))
+
+    def _packed(self, number: Int32) -> Sequence:
+        start, end = self._boundary(number), self._boundary(number + 1)
+        queries, keys = (Span(Int32(0), start[s], end[s] - start[s]) for s in (QUERIES, KEYS))
+        is_padding = Int32((number == 0) | (number == self.count - 1))
+        return Sequence(number, queries, keys, (start[2], start[3]), is_padding)
+
+    def _boundary(self, number: Int32) -> list[Int32]:
+        """First query row, first key row, first query tile and first key tile."""
+        return load(self.table + SequenceTable.row(Int64(number)), Int32, 4)
+
+    @cute.jit
+    def _search(self, side: Constexpr[int], tile: Int32) -> Int32:
+        """The last sequence that starts at or before the tile, probing 32 places a round."""
+        first = Int32(0)
+        candidates = self.count
+        while candidates > 1:
+            stride = ceil_div(candidates, 32)
+            ahead = lane_index() * stride
+            starts = self._boundary(first + smaller(ahead, candidates))[2 + side]
+            passed = cute.arch.vote_ballot_sync((ahead < candidates) & (starts <= tile))
+            skipped = (Int32(cute.arch.popc(passed)) - 1) * stride
+            first += skipped
+            candidates = smaller(stride, candidates - skipped)
+        return first

@@ -1,0 +1,142 @@
+"""Scores, the online softmax, and its gradient. Exponents are in base 2 throughout."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Boolean, Float32, Int32, cute
+
+from fa_core.device import strip
+from fa_core.device.inputs import Inputs
+from fa_core.device.memory import load, registers
+from fa_core.device.scalar import LOG2_E, exp2, lane_index, select
+
+# A masked score is -inf, and must stay so when it is scaled, even by a scale of 0.
+_SMALLEST_SCALE = 1e-30
+# Finite, so that a row that has seen no key yet never computes inf - inf.
+_LOWEST_SHIFT = -3e38
+# Weights may grow to 2 ** 8, well within fp16, before the accumulator is rescaled.
+_SHIFT_SLACK = 8.0
+
+
+@dataclass(frozen=True)
+class Score:
+    """From q.k to an exponent: `cap`, then the mask, then times `to_exponent`."""
+
+    to_exponent: Float32
+    to_tanh: Any
+
+    @staticmethod
+    def of(inputs: Inputs, softcap: bool) -> "Score":
+        """`inputs.scale` is not negative: the launcher moves its sign into q."""
+        if softcap:
+            return Score(inputs.softcap * LOG2_E, inputs.scale / inputs.softcap)
+        scale = inputs.scale * LOG2_E
+        return Score(select(scale < _SMALLEST_SCALE, Float32(_SMALLEST_SCALE), scale), None)
+
+    def cap(self, scores: cute.Tensor) -> None:
+        if self.to_tanh is not None:
+            for i in range(cute.size(scores)):
+                scores[i] = cute.math.tanh(scores[i] * self.to_tanh, approx=True)
+
+    def exponent(self, score: Float32, shift: Float32) -> Float32:
+        return Float32(cute.math.fma(score, self.to_exponent, -shift))
+
+    def weights_and_slopes(self, scores: cute.Tensor, lse: Int32, weights: cute.Tensor) -> None:
+        """Recompute the weights of transposed scores, given their lse in shared memory.
+
+        `scores` is left holding each weight times the derivative of the cap.
+        """
+        exact = registers(cute.size(scores), Float32)
+        for i, shift in enumerate(_by_column(scores, lse)):
+            score = scores[i]
+            exact[i] = scores[i] = exp2(self.exponent(score, shift))
+            if self.to_tanh is not None:
+                scores[i] = exact[i] * cute.arch.fmax(1.0 - score * score, 0.0)
+        strip.narrow(exact, weights)
+
+
+def score_gradients(slopes: cute.Tensor, dweights: cute.Tensor, delta: Int32) -> None:
+    """Turn transposed dP into dS in place, given the rows' delta in shared memory."""
+    for i, mean in enumerate(_by_column(dweights, delta)):
+        dweights[i] = slopes[i] * (dweights[i] - mean)
+
+
+def _by_column(like: cute.Tensor, array: Int32) -> list[Float32]:
+    values: list[Float32] = []
+    for first in range(0, cute.size(like), 4):
+        values += 2 * load(array + 4 * (strip.own_column() + strip.column(first)), Float32, 2)
+    return values
+
+
+@dataclass(frozen=True)
+class OnlineSoftmax:
+    """The state of a thread's two rows. A weight is `2 ** (exponent - shift)`."""
+
+    score: Score
+    shift: cute.Tensor
+    total: cute.Tensor  # of this thread's columns only, until `finish`
+    decay: cute.Tensor  # what the last `update` did to the earlier weights
+
+    @staticmethod
+    def start(score: Score, sink: Any = None) -> "OnlineSoftmax":
+        """A sink is a key that came first and has no value."""
+        shift, total = Float32(_LOWEST_SHIFT), Float32(0)
+        if sink is not None:
+            exponent = sink * LOG2_E
+            shift = cute.arch.fmax(exponent, shift)
+            total = select((lane_index() & 3) == 0, exp2(exponent - shift), 0.0)
+        state = (registers(2, Float32, value) for value in (shift, total, Float32(1)))
+        return OnlineSoftmax(score, *state)
+
+    def update(self, scores: cute.Tensor) -> None:
+        """Turn masked scores into weights in place."""
+        for half in range(2):
+            elements = strip.row_elements(scores, half)
+            top = _across_quad(_fold([scores[i] for i in elements], cute.arch.fmax), cute.arch.fmax)
+            top, old = top * self.score.to_exponent, self.shift[half]
+            self.shift[half] = select(top > old + _SHIFT_SLACK, top, old)
+            self.decay[half] = exp2(old - self.shift[half])
+        for i in range(cute.size(scores)):
+            scores[i] = exp2(self.score.exponent(scores[i], self.shift[strip.half(i)]))
+        for half in range(2):
+            weights = [scores[i] for i in strip.row_elements(scores, half)]
+            self.total[half] = self.total[half] * self.decay[half] + _fold(weights, _add)
+
+    @cute.jit
+    def rescale(self, output: cute.Tensor) -> None:
+        """Bring the accumulator to the last `update`'s shift, which seldom moves."""
+        moved = Boolean(cute.arch.vote_any_sync((self.decay[0] < 1.0) | (self.decay[1] < 1.0)))
+        if moved:
+            strip.scale_rows(output, [self.decay[0], self.decay[1]])
+
+    def finish(self) -> tuple[list[Float32], list[Float32]]:
+        """Each row's normalising factor and its lse."""
+        factors, lses = [], []
+        for half in range(2):
+            total = _across_quad(self.total[half], _add)
+            factors.append(select(total == 0.0, Float32(0), cute.arch.rcp_approx(total)))
+            log_total = cute.math.log2(total, approx=True, ftz=True)
+            lses.append((self.shift[half] + log_total) * (1 / LOG2_E))
+        return factors, lses
+
+
+Combine = Callable[[Float32, Float32], Float32]
+
+
+def _add(a: Float32, b: Float32) -> Float32:
+    return a + b
+
+
+def _fold(values: list[Float32], combine: Combine) -> Float32:
+    """Reduce in two independent chains, to hide the latency of each step."""
+    chains = values[:2]
+    for i, value in enumerate(values[2:]):
+        chains[i & 1] = combine(chains[i & 1], value)
+    return combine(*chains)
+
+
+def _across_quad(value: Float32, combine: Combine) -> Float32:
+    for distance in (1, 2):
+        value = combine(value, Float32(cute.arch.shuffle_sync_bfly(value, distance)))
+    return value

@@ -1,0 +1,82 @@
+"""A strip is the 16 rows of an accumulator that one warp holds, under wgmma and mma.sync alike.
+
+Element `i` of a thread is in row `lane // 4 + 8 * half(i)` and in column
+`2 * (lane % 4) + column(i)`. So the four lanes of a quad share two rows.
+"""
+
+from collections.abc import Sequence
+
+from cutlass import Float32, Int32, Int64, cute
+
+from fa_core.device.memory import address_of, registers, store_if
+from fa_core.device.scalar import lane_index, select
+
+STRIP_ROWS = 16
+
+
+def accumulator(columns: int, fill: float | None = None) -> cute.Tensor:
+    return registers(columns // 2, Float32, fill)
+
+
+def half(element: int) -> int:
+    return (element >> 1) & 1
+
+
+def column(element: int) -> int:
+    return 8 * (element >> 2) + (element & 1)
+
+
+def row_elements(strip: cute.Tensor, which_half: int) -> list[int]:
+    """This thread's elements in one of its two rows, from left to right."""
+    return [i for i in range(cute.size(strip)) if half(i) == which_half]
+
+
+def own_row(which_half: int) -> Int32:
+    return (lane_index() >> 2) + 8 * which_half
+
+
+def own_column() -> Int32:
+    return 2 * (lane_index() & 3)
+
+
+def scale_rows(strip: cute.Tensor, factors: Sequence[Float32]) -> None:
+    for i in range(cute.size(strip)):
+        strip[i] = strip[i] * factors[half(i)]
+
+
+def narrow(strip: cute.Tensor, target: cute.Tensor) -> None:
+    """Round into a 16-bit tensor, which is then laid out as the left operand of a product."""
+    target.store(strip.load().to(target.element_type))
+
+
+def store_rows(
+    strip: cute.Tensor, tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, end: Int32
+) -> None:
+    """Write to the rows of a (batch, seq, heads, dim) tensor from `row` on that precede `end`."""
+    rounded = registers(cute.size(strip), tensor.element_type)
+    narrow(strip, rounded)
+    pairs = cute.recast_tensor(rounded, Int32)
+    chunks = cute.size(pairs) // 2
+    quad_lane = lane_index() & 3
+    for which_half in range(2):
+        token = row + own_row(which_half)
+        address = address_of(tensor, batch, token, head) + Int64(16 * quad_lane)
+        for first in range(0, chunks, 4):
+            words = [pairs[2 * min(first + i, chunks - 1) + which_half] for i in range(4)]
+            wanted = token < end
+            if first + 4 > chunks:
+                wanted = wanted & (quad_lane < chunks - first)
+            store_if(wanted, address + 16 * first, _transpose_in_quad(words))
+
+
+def _transpose_in_quad(words: list[Int32]) -> list[Int32]:
+    """Trade four bytes of four chunks for one whole chunk, so that stores are 16 bytes wide."""
+    for distance in (1, 2):
+        upper = (lane_index() & distance) != 0
+        for low in (i for i in range(4) if not i & distance):
+            high = low + distance
+            traded = select(upper, words[low], words[high])
+            traded = Int32(cute.arch.shuffle_sync_bfly(traded, distance))
+            words[low] = select(upper, traded, words[low])
+            words[high] = select(upper, words[high], traded)
+    return words

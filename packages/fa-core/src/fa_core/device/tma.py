@@ -1,0 +1,108 @@
+"""Asynchronous copies between global and shared memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Constexpr, Int32, Int64, cute
+from cutlass.cute.nvgpu import cpasync
+
+from fa_core.device.scalar import ptx
+from fa_core.device.sequences import Span
+from fa_core.device.tile import Tile
+from fa_core.kernels.shared_memory import PANEL_COLUMNS, panel_count
+
+_FAR = 1 << 30
+_WRAP_STRIDE = 1 << 34  # times _FAR elements is 0 in a 64-bit address
+
+
+@dataclass(frozen=True)
+class RowSource:
+    """Loads boxes of rows from one head of a sequence. Whatever lies past its end reads as 0.
+
+    TMA pads only at the end of an axis, and a neighbour's NaN would survive a weight of 0. So a
+    packed tensor is described with a row axis of `_FAR` entries, and a sequence is placed flush
+    with the end of that axis. Two more axes correct the address: one adds the sequence's true
+    end, and one subtracts `_FAR` rows by overflowing.
+    """
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+    box_rows: Constexpr[int]
+    panels: Constexpr[int]
+    packed: Constexpr[bool]
+
+    @staticmethod
+    def of(tensor: cute.Tensor, box_rows: int, packed: bool) -> "RowSource":
+        (batch, rows, heads, dim), (batch_stride, row_stride, head_stride, _) = (
+            tensor.shape,
+            tensor.stride,
+        )
+        shape: tuple[Any, ...] = (rows, dim, heads, batch)
+        stride: tuple[Any, ...] = (row_stride, 1, head_stride, batch_stride)
+        if packed:
+            shape = (_FAR, dim, heads, rows + 1, _FAR + 1)
+            wrap = cute.assume(Int64(_WRAP_STRIDE) - row_stride, divby=8)
+            stride = (row_stride, 1, head_stride, row_stride, wrap)
+        atom, coordinates = cpasync.make_tiled_tma_atom(
+            cpasync.CopyBulkTensorTileG2SOp(),
+            cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride)),
+            cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, _box(box_rows)),
+            (box_rows, PANEL_COLUMNS),
+        )
+        return RowSource(atom, coordinates, box_rows, panel_count(dim), packed)
+
+    def load(self, target: Tile, span: Span, head: Int32, row: Int32, barrier: Any) -> None:
+        """Start copying a box. A whole warp calls this."""
+        for panel in range(self.panels):
+            shared, source = self._ends(target, span, head, row, panel)
+            cute.copy(self.atom, source, shared, tma_bar_ptr=barrier)
+
+    def prefetch(self, target: Tile, span: Span, head: Int32, row: Int32) -> None:
+        """Bring a box into L2 while its buffer is still in use."""
+        for panel in range(self.panels):
+            cute.prefetch(self.atom, self._ends(target, span, head, row, panel)[1])
+
+    def _ends(self, target: Tile, span: Span, head: Int32, row: Int32, panel: int) -> Any:
+        shared = cute.make_tensor(target.view(panel=panel).pointer(), _box(self.box_rows))
+        source = self._box_at(span, head, row, panel)
+        ends = (cute.group_modes(end, 0, 2) for end in (shared, source))
+        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *ends)
+
+    def _box_at(self, span: Span, head: Int32, row: Int32, panel: int) -> cute.Tensor:
+        origin: tuple[Any, ...] = (row, panel * PANEL_COLUMNS, head, span.batch)
+        if self.packed:
+            origin = (_FAR - span.length + row, panel * PANEL_COLUMNS, head, span.end, _FAR)
+        moved = cute.domain_offset(origin, self.coordinates)
+        box = cute.make_layout((self.box_rows, PANEL_COLUMNS), stride=moved.stride[:2])
+        return cute.make_tensor(moved.iterator, box)
+
+
+def _box(rows: int) -> cute.Layout:
+    return cute.make_layout((rows, PANEL_COLUMNS), stride=(PANEL_COLUMNS, 1))
+
+
+def load_bytes(target: Int32, source: Int64, size: int, barrier: cute.Pointer) -> None:
+    """Start copying a contiguous block into shared memory. A whole warp calls this."""
+    with cute.arch.elect_one():
+        ptx(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+            f"[{{$r0}}], [{{$r1}}], {size}, [{{$r2}}];",
+            target,
+            source,
+            Int32(barrier.toint()),
+        )
+
+
+def add_floats(target: Int64, source: Int32, size: Int32) -> None:
+    """Start adding a block of shared memory to global memory, in this thread's bulk group."""
+    ptx(
+        "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{$r0}], [{$r1}], {$r2};",
+        target,
+        source,
+        size,
+    )
+
+
+def make_visible_to_async_readers() -> None:
+    """Order this thread's stores to shared memory before reads by TMA or by tensor cores."""
+    cute.arch.fence_proxy("async.shared", space="cta")

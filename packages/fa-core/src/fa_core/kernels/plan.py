@@ -1,0 +1,156 @@
+"""The plan of a kernel backend: it lays out inputs, allocates results and scratch, and launches."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from fa_core.backend import OPEN_SIDE, Call, Gradients
+from fa_core.kernels.cache import Kernel, Launcher, Variant
+from fa_core.kernels.features import Features
+from fa_core.kernels.layout import readable, trimmed
+from fa_core.kernels.workspace import QueryGradientSums, RowRecord, SequenceTable
+
+TAIL_WAVES = 3  # of tiles that go out longest first, across heads, at the end of a causal call
+_BUSY_WAVES = 2  # of key tiles, below which the backward shares a GQA group out among blocks
+
+
+class TiledVariant(Variant, Protocol):
+    @property
+    def features(self) -> Features: ...
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def keys(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class KernelPlan:
+    forward_variant: TiledVariant
+    backward_variant: TiledVariant
+    arch: str
+    needs_grad: bool
+
+    def kernels(self) -> list[Kernel]:
+        return [Kernel(variant, self.arch) for variant in self._variants]
+
+    def describe(self) -> str:
+        return ", ".join(variant.name for variant in self._variants)
+
+    def forward(self, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
+        features, dim_v = self.forward_variant.features, call.v.shape[-1]
+        call = _prepared(call, features)
+        *batch, rows, heads, _ = call.q.shape
+        out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
+        lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
+        self._forward(*call, out, lse, *_schedule(call))
+        return trimmed(out, dim_v), lse
+
+    def backward(
+        self,
+        call: Call,
+        out: torch.Tensor,
+        lse: torch.Tensor,
+        dout: torch.Tensor,
+        dlse: torch.Tensor | None,
+    ) -> Gradients:
+        variant, given = self.backward_variant, call
+        features = variant.features
+        call = _prepared(call, features)
+        out, dout = (readable(tensor, features.head_dim_v) for tensor in (out, dout))
+        lse = lse.contiguous()
+        shares = _group_shares(call, variant.keys)
+        dq = call.q.new_empty(call.q.shape)
+        dk, dv = (
+            t.new_empty((*t.shape[:-2], t.shape[-2] * shares, t.shape[-1])) for t in call[1:3]
+        )
+        dsinks = None if call.sinks is None else torch.empty_like(lse)
+        self._backward(
+            *call,
+            *(out, dout, lse, lse if dlse is None else dlse.contiguous(), int(dlse is not None)),
+            *(dq, dk, dv, dsinks),
+            *_gradient_workspace(call, variant),
+            *_schedule(call),
+        )
+        if given.scale < 0:
+            dq.neg_()
+        if shares > 1:
+            dk, dv = (t.unflatten(-2, (-1, shares)).sum(-2) for t in (dk, dv))
+        if dsinks is not None:
+            dsinks = dsinks.sum(-1 if features.packed else (0, -1))
+        dq, dk, dv = (trimmed(g, t.shape[-1]) for g, t in zip((dq, dk, dv), given[:3], strict=True))
+        return Gradients(dq, dk, dv, dsinks)
+
+    @property
+    def _variants(self) -> list[TiledVariant]:
+        return [self.forward_variant, self.backward_variant][: 1 + self.needs_grad]
+
+    @functools.cached_property
+    def _forward(self) -> Launcher:
+        return Kernel(self.forward_variant, self.arch).launcher()
+
+    @functools.cached_property
+    def _backward(self) -> Launcher:
+        return Kernel(self.backward_variant, self.arch).launcher()
+
+
+def _prepared(call: Call, features: Features) -> Call:
+    # Kernels take the maximum before they scale, so the scale must not be negative.
+    q = readable(-call.q if call.scale < 0 else call.q, features.head_dim)
+    k, v = readable(call.k, features.head_dim), readable(call.v, features.head_dim_v)
+    if q is call.q and k is call.k and v is call.v:
+        return call
+    return call._replace(q=q, k=k, v=v, scale=abs(call.scale))
+
+
+def _schedule(call: Call) -> tuple[torch.Tensor, int, int]:
+    """The sequence table, the number of blocks, and `Schedule.tail_tiles`."""
+    packed_sequences = 0 if call.cu_seqlens_q is None else _sequence_count(call)
+    blocks = _multiprocessors(call.q.get_device())
+    tail_tiles = TAIL_WAVES * blocks if call.window_right < OPEN_SIDE else 0
+    return _scratch(call, SequenceTable.size(packed_sequences)), blocks, tail_tiles
+
+
+def _gradient_workspace(call: Call, variant: TiledVariant) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """The row records, the dQ sums, and a bound on the number of query tiles."""
+    heads, tiles = call.q.shape[-2], _most_tiles(call, call.q, variant.rows)
+    sums = QueryGradientSums(variant.features.head_dim)
+    records_size = RowRecord(variant.rows).offset(0, tiles, heads)
+    sums_size = sums.size(heads, call.q.shape[:-2].numel(), _sequence_count(call))
+    return _scratch(call, records_size), _scratch(call, sums_size), tiles
+
+
+def _group_shares(call: Call, keys: int) -> int:
+    """Among how many blocks to divide the query heads of one key tile, to fill the GPU."""
+    kv_heads = call.k.shape[-2]
+    group = call.q.shape[-2] // kv_heads
+    tiles = _most_tiles(call, call.k, keys) * kv_heads
+    wanted = _BUSY_WAVES * _multiprocessors(call.q.get_device())
+    return next((n for n in range(1, group) if group % n == 0 and n * tiles >= wanted), group)
+
+
+def _most_tiles(call: Call, tensor: torch.Tensor, tile_rows: int) -> int:
+    rows, sequences = tensor.shape[-3], _sequence_count(call)
+    if call.cu_seqlens_q is None:
+        return sequences * -(-rows // tile_rows)
+    return min(rows, rows // tile_rows + sequences)
+
+
+def _sequence_count(call: Call) -> int:
+    if call.cu_seqlens_q is None:
+        return call.q.shape[0]
+    return int(SequenceTable.sequences(call.cu_seqlens_q.shape[0]))
+
+
+def _scratch(call: Call, size: int) -> torch.Tensor:
+    return call.q.new_empty(size, dtype=torch.uint8)
+
+
+@functools.cache
+def _multiprocessors(device_index: int) -> int:
+    return int(torch.cuda.get_device_properties(device_index).multi_processor_count)

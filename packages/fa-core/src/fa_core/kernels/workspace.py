@@ -1,0 +1,93 @@
+"""Layouts of the scratch memory that kernels share. The arithmetic serves host and device alike."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from fa_core.kernels.shared_memory import panel_count
+
+Count = Any  # an int on the host, a DSL integer on the device
+
+OCTET_ROWS = 8
+OCTET_BYTES = OCTET_ROWS * 64 * 4
+
+
+@dataclass(frozen=True)
+class SequenceTable:
+    """The scheduler's counter, then, if packed, a row of four int32 for each sequence boundary.
+
+    The rows before the first sequence and those after the last are two more sequences.
+    """
+
+    COUNTER = 0
+    ROW_BYTES = 16
+
+    @staticmethod
+    def sequences(cu_seqlens_size: Count) -> Count:
+        return cu_seqlens_size + 1
+
+    @classmethod
+    def row(cls, boundary: Count) -> Count:
+        return (boundary + 1) * cls.ROW_BYTES
+
+    @classmethod
+    def size(cls, sequences: int) -> int:
+        return cls.row(sequences + 1)
+
+
+@dataclass(frozen=True)
+class RowRecord:
+    """What the backward needs to know of one head's query tile, fetched in one copy.
+
+    Four arrays with a 32-bit value for each row come first, then two intervals of keys, then the
+    counters that order the additions to dQ in a deterministic run.
+    """
+
+    rows: int
+
+    TURNS = 4
+
+    def array(self, name: str) -> int:
+        return 4 * self.rows * ("lse", "delta", "lo", "count").index(name)
+
+    @property
+    def common_keys(self) -> int:
+        return 16 * self.rows
+
+    @property
+    def reached_keys(self) -> int:
+        return self.common_keys + 8
+
+    @property
+    def turns(self) -> int:
+        return self.reached_keys + 8
+
+    @property
+    def size(self) -> int:
+        return self.turns + 4 * self.TURNS
+
+    def offset(self, head: Count, tile: Count, heads: Count) -> Count:
+        return (tile * heads + head) * self.size
+
+
+@dataclass(frozen=True)
+class QueryGradientSums:
+    """dQ in fp32, indexed by head, panel of 64 columns and octet of 8 tokens.
+
+    An octet is the transposed 64 x 8 block as four warps hold it: thread `t` has the four floats
+    at `4 * t`. Each sequence starts a new octet, so padding is at most 8 rows a sequence.
+    """
+
+    head_dim: int
+
+    @staticmethod
+    def octet(first_row: Count, sequence: Count) -> Count:
+        """Where a sequence starts, or for the end of the last one, the number of octets."""
+        return (first_row >> 3) + sequence
+
+    def size(self, heads: int, rows: int, sequences: int) -> int:
+        return int(self.offset(heads, 0, 0, self.octet(rows, sequences)))
+
+    def offset(self, head: Count, panel: Count, octet: Count, octets: Count) -> Count:
+        return ((head * panel_count(self.head_dim) + panel) * octets + octet) * OCTET_BYTES
