@@ -15,6 +15,11 @@ def ptx(code: str, *operands: Any, results: tuple[Any, ...] = ()) -> Any:
     return cute.arch.inline_ptx(code, read_only_args=list(operands), write_only_types=list(results))
 
 
+def pinned(value: Float32) -> Float32:
+    """Stop LLVM from deferring the computation of a value to where it is used."""
+    return ptx("mov.b32 {$w0}, {$r0};", value, results=(Float32,))
+
+
 def select(condition: Boolean, if_true: Any, if_false: Any) -> Any:
     """Choose without a branch. The result has the type of `if_true`."""
     kind = type(cutlass.as_numeric(if_true))

@@ -9,7 +9,7 @@ from cutlass import Boolean, Float32, Int32, cute
 from fa_core.device import strip
 from fa_core.device.inputs import Inputs
 from fa_core.device.memory import load, registers
-from fa_core.device.scalar import LOG2_E, exp2, lane_index, select
+from fa_core.device.scalar import LOG2_E, exp2, lane_index, pinned, select
 
 # A masked score is -inf, and must stay so when it is scaled, even by a scale of 0.
 _SMALLEST_SCALE = 1e-30
@@ -101,7 +101,7 @@ class OnlineSoftmax:
             scores[i] = exp2(self.score.exponent(scores[i], self.shift[strip.half(i)]))
         for half in range(2):
             weights = [scores[i] for i in strip.row_elements(scores, half)]
-            self.total[half] = self.total[half] * self.decay[half] + _fold(weights, _add)
+            self.total[half] = pinned(self.total[half] * self.decay[half] + _fold(weights, _add))
 
     @cute.jit
     def rescale(self, output: cute.Tensor) -> None:

@@ -6,10 +6,10 @@ Element `i` of a thread is in row `lane // 4 + 8 * half(i)` and in column
 
 from collections.abc import Sequence
 
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from fa_core.device.memory import address_of, registers, store_if
-from fa_core.device.scalar import lane_index, select
+from fa_core.device.scalar import lane_index, ptx, select
 
 STRIP_ROWS = 16
 
@@ -46,7 +46,12 @@ def scale_rows(strip: cute.Tensor, factors: Sequence[Float32]) -> None:
 
 def narrow(strip: cute.Tensor, target: cute.Tensor) -> None:
     """Round into a 16-bit tensor, which is then laid out as the left operand of a product."""
-    target.store(strip.load().to(target.element_type))
+    # As PTX it stays in place. LLVM would defer it, and keep twice the registers alive.
+    kind = "bf16x2" if target.element_type is BFloat16 else "f16x2"
+    pairs = cute.recast_tensor(target, Int32)
+    for i in range(cute.size(pairs)):
+        code = f"cvt.rn.{kind}.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+        pairs[i] = ptx(code, strip[2 * i], strip[2 * i + 1], results=(Int32,))
 
 
 def store_rows(
