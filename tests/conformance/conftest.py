@@ -9,6 +9,10 @@ from .harness.backends import select_backends
 from .harness.memory import release_large_cache
 
 
+def pytest_configure(config):
+    select_backends(config.getoption("backend"))  # refuse once here, and not in every file
+
+
 def pytest_generate_tests(metafunc):
     backends = select_backends(metafunc.config.getoption("backend"))
     metafunc.parametrize("backend", backends, ids=[backend.name for backend in backends])

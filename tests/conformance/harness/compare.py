@@ -91,12 +91,19 @@ def _noise_floors(inputs, exact, scale):
     # and in a kernel the difference between two fp32 sums.
     scale = q.shape[-1] ** -0.5 if scale is None else abs(scale)
     cancellation = FP32_NOISE * scale * math.sqrt(v.shape[-1]) * _rms(v)
-    return {
+    eps = torch.finfo(inputs.q.dtype).eps
+    floors = {
         "dq": cancellation * _peak(dout) * _rms(k),
         "dk": cancellation * _peak(exact["dv"]) * _rms(q),
         # lse is a logarithm, so an ulp of the softmax's denominator is an absolute error.
-        "lse": torch.finfo(inputs.q.dtype).eps + FP32_NOISE * _peak(_finite(exact["lse"])),
+        "lse": eps + FP32_NOISE * _peak(_finite(exact["lse"])),
     }
+    if inputs.sinks is not None:
+        # Each row adds a signed term, good to an ulp. The terms may cancel; their errors do not.
+        share = (inputs.sinks - exact["lse"].mT).exp()
+        terms = _finite(share * (dout * exact["out"]).sum(-1)).flatten(0, -2)
+        floors["dsinks"] = eps * terms.norm(dim=0).max()
+    return floors
 
 
 def _inaccuracy(name, got, exact, yardstick, ulp, noise):
