@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NamedTuple
@@ -31,6 +32,7 @@ def _load_fa() -> tuple[Attention, str]:
 
 def _load_fa4() -> tuple[Attention, str]:
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # read on import
+    warnings.filterwarnings("ignore", "Argument aux_data")  # a screenful for each of its compiles
     from flash_attn.cute import flash_attn_func
 
     def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
