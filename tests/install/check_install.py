@@ -93,7 +93,7 @@ def main(dist):
     (core,) = dist.glob("fa_core-*-py3-none-any.whl")
     (sm90,) = dist.glob("fa_sm90-*-py3-none-any.whl")
     paths = [ROOT / "packages" / name for name in NAMES]
-    urls = [f"{name} @ git+{ROOT.as_uri()}#subdirectory=packages/{name}" for name in NAMES]
+    urls = [f"git+{ROOT.as_uri()}#subdirectory=packages/{name}" for name in NAMES]
     precompile = "-m fa_core precompile --arch sm_90a --head-dim 64 --layout dense --mask causal"
 
     with tempfile.TemporaryDirectory(prefix="fa-install-") as directory:
