@@ -1,56 +1,36 @@
-"""What the warps of a backward block share: the arguments, the work item and the channels."""
+"""What the warps of a backward block share, and the work of those that copy."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, cute
+import cutlass
+from cutlass import Int32, Int64, cute
 
+from fa_core.device import tma
+from fa_core.device.backward_pass import BackwardPass, Turn, Work
 from fa_core.device.channel import Channel
-from fa_core.device.gradient_workspace import GradientWorkspace
-from fa_core.device.mask import Mask
-from fa_core.device.scalar import divide
-from fa_core.device.schedule import Schedule
-from fa_core.device.sequences import Span
-from fa_core.device.softmax import Score
+from fa_core.device.gradient_workspace import octets_within
+from fa_core.device.scalar import lane_index
 from fa_core.device.tile import Tile
 from fa_core.device.tma import RowSource
+from fa_core.kernels.workspace import OCTET_BYTES
 from fa_sm90.roles import WARPS, WorkQueue
 from fa_sm90.variants import BackwardVariant
 
 
-class Work(NamedTuple):
-    steps: Int32  # query tiles times the heads of the share; 0 if no row sees these keys
-    first_key: Int32
-    share: Int32  # a run of query heads with one KV head, and its index in dK and dV
-    last_tile: Int32  # within the sequence
-    first_tile: Int32  # of the sequence, within the call
-    first_octet: Int32
-    queries: Span
-    keys: Span
-
-
-@dataclass(frozen=True)
-class Arguments:
+class Sources(NamedTuple):
     q: RowSource
     k: RowSource
     v: RowSource
     dout: RowSource
-    dk: cute.Tensor
-    dv: cute.Tensor
-    workspace: GradientWorkspace
-    schedule: Schedule
-    mask: Mask
-    score: Score
-    scale: Float32
-    group: Int32
-    heads_in_share: Int32
 
 
 @dataclass(frozen=True)
 class Block:
     variant: BackwardVariant
-    args: Arguments
-    queue: WorkQueue[Work]
+    sources: Sources
+    backward: BackwardPass
+    queue: WorkQueue
     k: Channel
     v: Channel
     q: Channel
@@ -60,35 +40,111 @@ class Block:
     dscores: Channel
 
     @staticmethod
-    def of(variant: BackwardVariant, arguments: Arguments) -> "Block":
+    def of(variant: BackwardVariant, sources: Sources, backward: BackwardPass) -> "Block":
         memory, both = variant.memory, 2 * WARPS
-        zero = Int32(0)
-        nothing = Span(zero, zero, zero)
-        stop = Work(Int32(-1), zero, zero, zero, zero, zero, nothing, nothing)
         return Block(
             variant,
-            arguments,
-            WorkQueue.of(memory, both + 3, stop),
-            *(Channel.of(memory, name, readers=both) for name in ("k", "v", "q", "record", "dout")),
-            Channel.of(memory, "slopes", readers=WARPS, writers=WARPS),
-            Channel.of(memory, "dscores", both, writers=both if variant.splits_keys else WARPS),
+            sources,
+            backward,
+            WorkQueue.of(memory, readers=both + 3, stop=Work.stop()),
+            slopes=Channel.of(memory, "slopes", readers=WARPS, writers=WARPS),
+            dscores=Channel.of(memory, "dscores", both, both if variant.splits_keys else WARPS),
+            **{name: Channel.of(memory, name, both) for name in ("k", "v", "q", "record", "dout")},
         )
 
     @property
     def channels(self) -> tuple[Channel, ...]:
         operands = (self.k, self.v, self.q, self.dout, self.slopes, self.dscores)
-        return (*operands, self.dq(0), self.dq(1), self.queue.mail, self.queue.demand)
+        return (*operands, self.dq(0), self.dq(1), *self.queue.channels)
 
     def dq(self, warpgroup: Int32 | int) -> Channel:
         return Channel.of(self.variant.memory, "dq", readers=1, writers=WARPS).part(warpgroup, 2)
 
-    def place_of_step(self, work: Work, step: Int32) -> tuple[Int32, Int32]:
-        """The query tile and head. Tiles descend, so that causal blocks move through L2 together."""
-        back, member = divide(step, self.args.heads_in_share)
-        return work.last_tile - back, work.share * self.args.heads_in_share + member
-
     def key_tile(self, address: Int32) -> Tile:
-        return Tile(address, self.variant.keys, self.args.dk.element_type)
+        return Tile(address, self.variant.keys, self.backward.dk.element_type)
 
     def query_tile(self, address: Int32) -> Tile:
-        return Tile(address, self.variant.rows, self.args.dk.element_type)
+        return Tile(address, self.variant.rows, self.backward.dk.element_type)
+
+    def load_keys(self, work: Work, turn: Int32) -> None:
+        head = self.backward.kv_head(work)
+        for channel, source in ((self.k, self.sources.k), (self.v, self.sources.v)):
+            tile = self.key_tile(channel.acquire(turn))
+            channel.expect(turn)
+            source.load(tile, work.keys, head, work.first_key, channel.full(turn))
+
+    @cute.jit
+    def stream_queries(self, work: Work, turn: Int32, first: Int32) -> None:
+        if work.steps == 0:
+            self.queue.report_progress(turn, Int32(0), work.steps)
+        for index in cutlass.range(work.steps, unroll=1):
+            self.queue.report_progress(turn, index, work.steps)
+            self._load_queries(work, index, first + index)
+
+    def _load_queries(self, work: Work, index: Int32, item: Int32) -> None:
+        step, record_bytes = self.backward.step(work, index), self.record.stage_bytes
+        place = (work.queries, step.head, step.first_row)
+        tile = self.query_tile(self.q.acquire(item))
+        self.q.expect(item, self.q.stage_bytes + record_bytes)
+        self.sources.q.load(tile, *place, self.q.full(item))
+        tma.load_bytes(self.record.buffer(item), step.record, record_bytes, self.q.full(item))
+        tile = self.query_tile(self.dout.acquire(item))
+        self.dout.expect(item)
+        self.sources.dout.load(tile, *place, self.dout.full(item))
+
+
+@dataclass(frozen=True)
+class Adder:
+    """The warp that adds one warpgroup's blocks of dQ to their sums in global memory."""
+
+    block: Block
+    warpgroup: int
+
+    @cute.jit
+    def add_tile(self, work: Work, turn: Int32, first: Int32) -> None:
+        for index in cutlass.range(work.steps, unroll=1):
+            self._add_step(work, index, first + index)
+
+    def _add_step(self, work: Work, index: Int32, item: Int32) -> None:
+        variant, backward = self.block.variant, self.block.backward
+        channel, step = self.block.dq(self.warpgroup), backward.step(work, index)
+        adds = lane_index() == 0
+        if variant.deterministic:
+            turn = backward.turn(work, step, self.warpgroup)
+            adds = adds & turn.exists
+            _wait_for(turn, adds)
+        blocks = variant.dq_blocks(self.warpgroup)
+        for number, (panel, offset) in enumerate(blocks):
+            row = step.first_row + offset
+            size = OCTET_BYTES * octets_within(work.queries.length, row, variant.dq_rows)
+            target = backward.workspace.sums_of(step.head, panel, work.first_octet + (row >> 3))
+            source = channel.wait(item * len(blocks) + number)
+            _add(target, source, size, adds & (size > 0))
+            channel.release(item * len(blocks) + number)
+        if variant.deterministic:
+            _pass_on(turn, adds)
+
+
+@cute.jit
+def _add(target: Int64, source: Int32, size: Int32, wanted: Any) -> None:
+    if wanted:
+        tma.add_floats(target, source, size)
+        cute.arch.cp_async_bulk_commit_group()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+
+
+@cute.jit
+def _wait_for(turn: Turn, wanted: Any) -> None:
+    if wanted:
+        turn.wait()
+        cute.arch.fence_proxy("async.global")
+    cute.arch.sync_warp()
+
+
+@cute.jit
+def _pass_on(turn: Turn, wanted: Any) -> None:
+    if wanted:
+        cute.arch.cp_async_bulk_wait_group(0)
+        cute.arch.fence_proxy("async.global")
+        turn.pass_on()
+    cute.arch.sync_warp()

@@ -1,7 +1,8 @@
 """What the two kernels have in common: a copying warpgroup that hands work to computing ones."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from cutlass import Int32, cute
 
@@ -13,40 +14,58 @@ WARPS = 4  # in a warpgroup
 THREADS = 32 * WARPS
 CLAIMING_WARP, STREAMING_WARP = 0, 1
 
+# Registers of a copying and of a computing thread, by the number of computing warpgroups.
+REGISTERS = {2: (24, 240), 3: (32, 160)}
+
 # Claiming a tile early would tie it to a block that may be busy for long. These last steps of the
 # tile before are enough to hide the claim and the first loads.
 _CLAIM_AHEAD_STEPS = 2
 
-Work = TypeVar("Work")
-
-
-def register_budgets(computing_warpgroups: int, knobs: Any = ()) -> tuple[int, int]:
-    """Registers of a copying and of a computing thread, out of an SM's 65,536."""
-    if "r232" in knobs:
-        return (40, 232)
-    return {2: (24, 240), 3: (32, 160)}[computing_warpgroups]
-
 
 @dataclass(frozen=True)
-class WorkQueue(Generic[Work]):
-    """Carries each claimed tile to the other warps. A negative `steps` tells them to stop."""
+class WorkQueue:
+    """Carries each claimed tile to the other warps.
+
+    A `turn` counts the tiles of this block, and an item counts their steps.
+    """
 
     mail: Channel
     demand: Channel
-    stop: Work
+    stop: Any  # a work item whose `steps` is negative
 
     @staticmethod
-    def of(memory: SharedMemory, readers: int, stop: Any) -> "WorkQueue[Any]":
+    def of(memory: SharedMemory, readers: int, stop: Any) -> "WorkQueue":
         return WorkQueue(Channel.of(memory, "mail", readers), Channel.of(memory, "demand", 1), stop)
 
-    def wait_for_demand(self, turn: Int32) -> None:
-        self.demand.acquire(turn)
+    @property
+    def channels(self) -> tuple[Channel, Channel]:
+        return self.mail, self.demand
 
-    def put(self, turn: Int32, work: Work) -> None:
-        self.mail.send(turn, work)
+    @cute.jit
+    def fill(self, source: Any, load: Callable[[Any, Int32], None]) -> None:
+        """Claim the tiles of a pass until none is left. `load(work, turn)` starts each one."""
+        turn = Int32(0)
+        number = source.schedule.claim()
+        while number < source.schedule.size():
+            work = source.describe(number)
+            self.mail.send(turn, work)
+            load(work, turn)
+            turn += 1
+            self.demand.acquire(turn)
+            number = source.schedule.claim()
+        self.mail.send(turn, self.stop)
 
-    def get(self, turn: Int32) -> Work:
-        return self.mail.receive(turn, self.stop)
+    @cute.jit
+    def drain(self, handle: Callable[[Any, Int32, Int32], None]) -> None:
+        """Call `handle(work, turn, first item)` for each tile that this block claims."""
+        turn = Int32(0)
+        item = Int32(0)
+        work = self.mail.receive(turn, self.stop)
+        while work.steps >= 0:
+            handle(work, turn, item)
+            item += work.steps
+            turn += 1
+            work = self.mail.receive(turn, self.stop)
 
     @cute.jit
     def report_progress(self, turn: Int32, step: Int32, steps: Int32) -> None:

@@ -1,23 +1,45 @@
-"""Tile shapes, tuned offline with benchmarks/sweep_tiles.py."""
+"""Tile shapes, tuned offline with benchmarks/sweep_tiles.py.
+
+Tables are indexed by head dim in panels of 64 columns.
+"""
 
 from __future__ import annotations
+
+from typing import Any
 
 from fa_core.backend import Problem
 from fa_core.kernels.features import Features
 from fa_core.kernels.shared_memory import panel_count
-from fa_sm90.variants import BackwardVariant, ForwardVariant
+from fa_sm90.variants import SHARED_MEMORY_LIMIT, BackwardVariant, ForwardVariant
+
+_FORWARD: dict[int, dict[str, Any]] = {
+    1: {"rows": 192, "keys": 128, "stages": 4, "q_stages": 2},
+    2: {"rows": 192, "keys": 80, "stages": 3, "q_stages": 2},
+    3: {"rows": 128, "keys": 112},
+    4: {"rows": 128, "keys": 80},
+}
+# Tall tiles waste more along a diagonal.
+_BANDED_FORWARD = {**_FORWARD, 2: {"rows": 128, "keys": 144, "q_in_registers": True}}
+_FORWARD_BY_PAIR: dict[tuple[int, int], dict[str, Any]] = {(3, 2): {"rows": 128, "keys": 128}}
+
+_BACKWARD = {1: (128, 128), 2: (64, 128), 3: (64, 64), 4: (64, 64)}
 
 
 def forward_variant(problem: Problem) -> ForwardVariant:
     features = Features.of(problem)
-    panels = panel_count(max(features.head_dim, features.head_dim_v))
-    rows, keys = {1: (192, 128), 2: (128, 128), 3: (128, 112), 4: (128, 80)}[panels]
-    return ForwardVariant(features, rows, keys, q_stages=2 if panels <= 2 else 1)
+    panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
+    table = _BANDED_FORWARD if problem.banded else _FORWARD
+    return ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, table[max(panels)]))
 
 
 def backward_variant(problem: Problem) -> BackwardVariant:
     features = Features.of(problem)
-    panels = panel_count(max(features.head_dim, features.head_dim_v))
-    rows, keys = {1: (128, 128), 2: (64, 128), 3: (64, 64), 4: (64, 64)}[panels]
-    return BackwardVariant(features, rows, keys, problem.deterministic, dout_stages=1 if panels == 4 else 2,
-      knobs=("late_dv",) if panels == 1 else ())
+    rows, keys = _BACKWARD[panel_count(max(features.head_dim, features.head_dim_v))]
+    # A warpgroup with two blocks of dQ gains more from a second buffer for them than for dout.
+    dq_stages = 2 if panel_count(features.head_dim) > 2 else 1
+    candidates = (
+        BackwardVariant(features, rows, keys, problem.deterministic, dout_stages=dout, dq_stages=dq)
+        for dq in range(dq_stages, 0, -1)
+        for dout in (2, 1)
+    )
+    return next(variant for variant in candidates if variant.memory.size <= SHARED_MEMORY_LIMIT)

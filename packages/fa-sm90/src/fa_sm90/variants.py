@@ -21,7 +21,6 @@ class ForwardVariant:
     stages: int = 2
     q_stages: int = 1
     q_in_registers: bool = False
-    knobs: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -42,9 +41,10 @@ class ForwardVariant:
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_sm90.forward import program
+        from fa_core.device.forward_pass import forward_program
+        from fa_sm90.forward import launch
 
-        return program(self)
+        return forward_program(self, launch, starts_early=True)
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,6 @@ class BackwardVariant:
     q_stages: int = 2
     dout_stages: int = 2
     dq_stages: int = 1
-    ds_stages: int = 2
-    knobs: tuple[str, ...] = ()
 
     @property
     def name(self) -> str:
@@ -90,7 +88,7 @@ class BackwardVariant:
             v=(1, tile_bytes(self.keys, dim_v)),
             q=(self.q_stages, tile_bytes(self.rows, dim)),
             dout=(self.dout_stages, tile_bytes(self.rows, dim_v)),
-            dscores=(self.ds_stages, tile_bytes(self.rows, self.keys)),
+            dscores=(2, tile_bytes(self.rows, self.keys)),
             dq=(2 * self.dq_stages, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
             slopes=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
             record=(self.q_stages, RowRecord(self.rows).size),
@@ -98,6 +96,7 @@ class BackwardVariant:
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_sm90.backward import program
+        from fa_core.device.backward_pass import backward_program
+        from fa_sm90.backward import launch
 
-        return program(self)
+        return backward_program(self, launch, deterministic=self.deterministic)

@@ -30,14 +30,12 @@ def multiply(
 ) -> None:
     """Start `result (+)= left @ right.T` over `depth` terms, as one group for `wait`."""
     columns, steps = 2 * cute.size(result), -(-depth // _STEP)
-    in_registers = not isinstance(left, Tile | Transposed)
     atom = _atom(left, right, columns)
-    a = (
-        cute.make_tensor(left.iterator, cute.make_layout(((2, 2, 2), 1, steps)))
-        if in_registers
-        else atom.make_fragment_A(_by_step(left, ROWS, steps))
-    )
-    # The DSL describes a transposed operand in whole panels; the instruction may read fewer columns.
+    if isinstance(left, Tile | Transposed):
+        a = atom.make_fragment_A(_by_step(left, ROWS, steps))
+    else:
+        a = cute.make_tensor(left.iterator, cute.make_layout(((2, 2, 2), 1, steps)))
+    # The DSL describes a transposed operand in whole panels, of which a product may read less.
     described = panel_count(columns) * PANEL_COLUMNS if isinstance(right, Transposed) else columns
     b = _atom(left, right, described).make_fragment_B(_by_step(right, described, steps))
     c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2, columns // 8), 1, 1)))

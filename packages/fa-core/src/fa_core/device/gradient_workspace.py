@@ -41,8 +41,8 @@ class GradientWorkspace:
         """`tile` counts query tiles over the whole call."""
         return self.records + self.record.offset(head, Int64(tile), self.heads)
 
-    def keys_reached(self, head: Int32, tile: Int32) -> Interval:
-        return Interval(*load(self.record_of(head, tile) + self.record.reached_keys, Int32, 2))
+    def keys_reached(self, tile: Int32) -> Interval:
+        return Interval(*load(self.record_of(Int32(0), tile) + self.record.reached_keys, Int32, 2))
 
     def first_octet(self, sequence: Sequence) -> Int32:
         first_row = sequence.queries.batch * self.sequences.rows[QUERIES] + sequence.queries.start

@@ -1,20 +1,25 @@
-"""The order in which the blocks of a persistent kernel take tiles."""
+"""The order in which blocks take tiles."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from cutlass import Constexpr, Int32, cute
 
+from fa_core.backend import OPEN_SIDE
+from fa_core.device.inputs import Inputs
 from fa_core.device.memory import pointer
-from fa_core.device.scalar import ceil_div, clamp, divide, lane_index, select
+from fa_core.device.scalar import ceil_div, clamp, divide, lane_index, larger, select, smaller
 from fa_core.device.sequences import Sequence, Sequences
 from fa_core.kernels.workspace import SequenceTable
+
+_LAST_SECTION_WAVES = 2
+_RUNS_IN_HEAD = 4
 
 
 class Ticket(NamedTuple):
     sequence: Sequence
     head: Int32
-    rank: Int32  # 0 for the tile of this head that is handed out first
+    rank: Int32  # 0 for the tile of this head that is handed out first: the longest, if causal
     tiles: Int32  # of this head
 
 
@@ -22,15 +27,35 @@ class Ticket(NamedTuple):
 class Schedule:
     """Tiles go out head by head, so that blocks running together share operands in L2.
 
-    Under a causal mask that would leave long tiles for the end. So the last heads, enough to hold
-    `tail_tiles` tiles, are interleaved and go out rank by rank. Within a head, a lower rank is
-    always claimed earlier, which the deterministic backward relies on.
+    Under a causal mask that would leave long tiles for the end. So the last heads form a section
+    of about `section_tiles` tiles, which goes out a run of ranks at a time across its heads.
+
+    In a `staggered` schedule all heads are in such sections and a run is one rank. Consecutive
+    ranks then start far enough apart that one seldom waits for the other's turn.
+
+    Within a head a lower rank always goes out earlier, so waiting for one cannot deadlock.
     """
 
     sequences: Sequences
     heads: Int32
-    tail_tiles: Int32
+    section_tiles: Int32
     side: Constexpr[int]
+    staggered: Constexpr[bool]
+
+    @staticmethod
+    def of(
+        inputs: Inputs,
+        sequences: Sequences,
+        side: int,
+        heads: Int32,
+        multiprocessors: Int32,
+        staggered: bool = False,
+    ) -> "Schedule":
+        section_tiles = multiprocessors
+        if not staggered:
+            is_causal = inputs.window_right < OPEN_SIDE
+            section_tiles = select(is_causal, _LAST_SECTION_WAVES * multiprocessors, 0)
+        return Schedule(sequences, heads, section_tiles, side, staggered)
 
     def size(self) -> Int32:
         return self.sequences.total_tiles(self.side) * self.heads
@@ -57,10 +82,15 @@ class Schedule:
         return Ticket(sequences.dense(batch), head, rank, tiles)
 
     def _order(self, number: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:
-        interleaved = clamp(ceil_div(self.tail_tiles, tiles), 1, heads)
-        leading = heads - interleaved
-        in_tail = number >= leading * tiles
-        slow, fast = divide(
-            select(in_tail, number - leading * tiles, number), select(in_tail, interleaved, tiles)
-        )
-        return select(in_tail, leading + fast, slow), select(in_tail, slow, fast)
+        """The head and the rank of a tile. Sections are counted from the end."""
+        size = clamp(ceil_div(self.section_tiles, tiles), 1, heads)
+        plain_head = divide(number, tiles)[0]
+        end = heads - size * divide(heads - 1 - plain_head, size)[0]
+        first, run = larger(end - size, 0), Int32(1)
+        if not self.staggered:
+            first = select(end == heads, first, plain_head)
+            end = select(end == heads, end, plain_head + 1)
+            run = ceil_div(tiles, _RUNS_IN_HEAD)
+        runs_before, within = divide(number - first * tiles, (end - first) * run)
+        head, rank = divide(within, smaller(run, tiles - runs_before * run))
+        return first + head, runs_before * run + rank

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
 from fa_core.device.inputs import Inputs
 from fa_core.device.memory import load, shared_base, store, store_if
@@ -20,15 +20,20 @@ _WARPS = 16
 _THREADS = 32 * _WARPS
 
 
-def index_sequences(inputs: Inputs, sequences: Sequences, stream: Any) -> None:
-    _index_kernel(inputs.cu_seqlens_q, inputs.cu_seqlens_k, sequences).launch(
+def index_sequences(
+    inputs: Inputs, sequences: Sequences, stream: Any, *, release_early: bool = False
+) -> None:
+    _index_kernel(inputs.cu_seqlens_q, inputs.cu_seqlens_k, sequences, release_early).launch(
         grid=1, block=_THREADS if sequences.packed else 32, smem=4 * _WARPS, stream=stream
     )
 
 
 @cute.kernel
-def _index_kernel(cu_seqlens_q: Any, cu_seqlens_k: Any, sequences: Sequences) -> None:
-    cute.arch.griddepcontrol_launch_dependents()
+def _index_kernel(
+    cu_seqlens_q: Any, cu_seqlens_k: Any, sequences: Sequences, release_early: Constexpr[bool]
+) -> None:
+    if cutlass.const_expr(release_early):
+        cute.arch.griddepcontrol_launch_dependents()
     if thread_index() == 0:
         store(sequences.table + SequenceTable.COUNTER, [Int32(0)])
     if cutlass.const_expr(sequences.packed):

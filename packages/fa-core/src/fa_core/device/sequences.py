@@ -21,6 +21,10 @@ class Span(NamedTuple):
     start: Int32
     length: Int32
 
+    @staticmethod
+    def empty() -> "Span":
+        return Span(Int32(0), Int32(0), Int32(0))
+
     @property
     def end(self) -> Int32:
         return self.start + self.length
@@ -54,7 +58,9 @@ class Sequences:
         inputs: Inputs, table: cute.Tensor, tile_rows: tuple[int, int], heads_in_tile: Any = 1
     ) -> "Sequences":
         packed = inputs.cu_seqlens_q is not None
-        count = SequenceTable.sequences(inputs.cu_seqlens_q.shape[0]) if packed else inputs.q.shape[0]
+        count = (
+            SequenceTable.sequences(inputs.cu_seqlens_q.shape[0]) if packed else inputs.q.shape[0]
+        )
         rows = (inputs.q.shape[1], inputs.k.shape[1])
         return Sequences(address_of(table), count, rows, Int32(heads_in_tile), tile_rows, packed)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import importlib.metadata
 import platform
 import sys
 import tempfile
@@ -22,12 +21,6 @@ __all__ = ["Binary", "Kernel", "Variant", "cache_directory", "loaded_kernel_coun
 Launcher = Callable[..., None]
 
 _SYMBOL = "launch"
-_TOOLCHAIN = (
-    "nvidia-cutlass-dsl",
-    "nvidia-cutlass-dsl-libs-cu12",
-    "nvidia-cutlass-dsl-libs-cu13",
-    "apache-tvm-ffi",
-)
 
 _compiler_lock = threading.RLock()  # the DSL traces through global state
 _loaded: dict[Kernel, Launcher] = {}
@@ -49,7 +42,6 @@ class Binary(NamedTuple):
     ptx: str
     cubin: bytes
     object_code: bytes
-    launcher: Launcher
 
 
 @dataclass(frozen=True)
@@ -89,16 +81,15 @@ class Kernel:
         entry = self._entry()
         with entry.locked():
             if entry.is_intact():
-                from cutlass.runtime import load_module
-
-                launcher: Launcher = load_module(str(entry.path), enable_tvm_ffi=True)[_SYMBOL]
-                return launcher
-            binary = self._build()
+                return _load(entry.path)
+            code = self._build().object_code
             try:
-                entry.write(binary.object_code)
+                entry.write(code)
             except OSError as error:
                 _warn_once(entry.path.parent, error)
-        return binary.launcher
+        with tempfile.NamedTemporaryFile(suffix=".o", buffering=0) as file:
+            file.write(code)
+            return _load(Path(file.name))
 
     def _build(self) -> Binary:
         from cutlass import cute
@@ -113,7 +104,7 @@ class Kernel:
             object_file = Path(scratch, "kernel.o")
             compiled.export_to_c(str(object_file), function_name=_SYMBOL)
             ptx = compiled.__ptx__.rstrip("\0")
-            return Binary(ptx, compiled.__cubin__, object_file.read_bytes(), compiled)
+            return Binary(ptx, compiled.__cubin__, object_file.read_bytes())
 
     def _entry(self) -> Entry:
         package = type(self.variant).__module__.partition(".")[0]
@@ -127,6 +118,12 @@ def loaded_kernel_count() -> int:
     return len(_loaded)
 
 
+def _load(path: Path) -> Launcher:
+    from cutlass.runtime import load_module
+
+    return load_module(str(path), enable_tvm_ffi=True)[_SYMBOL]
+
+
 @functools.cache
 def _source_digest(package: str) -> str:
     location = Path(str(sys.modules[package].__file__))
@@ -138,14 +135,13 @@ def _source_digest(package: str) -> str:
 
 
 @functools.cache
-def _toolchain() -> tuple[str | None, ...]:
-    def version(distribution: str) -> str | None:
-        try:
-            return importlib.metadata.version(distribution)
-        except importlib.metadata.PackageNotFoundError:
-            return None
+def _toolchain() -> tuple[str, ...]:
+    import cutlass
+    import tvm_ffi
 
-    return tuple(map(version, _TOOLCHAIN))
+    # The DSL loads its build for CUDA 12 or 13 by the driver that it finds.
+    cuda = cutlass.CUDA_VERSION
+    return cutlass.__version__, f"{cuda.major}.{cuda.minor}", tvm_ffi.__version__
 
 
 def _warn_once(directory: Path, error: OSError) -> None:

@@ -8,13 +8,12 @@ from typing import Protocol
 
 import torch
 
-from fa_core.backend import OPEN_SIDE, Call, Gradients
+from fa_core.backend import Call, Gradients
 from fa_core.kernels.cache import Kernel, Launcher, Variant
 from fa_core.kernels.features import Features
 from fa_core.kernels.layout import readable, trimmed
 from fa_core.kernels.workspace import QueryGradientSums, RowRecord, SequenceTable
 
-TAIL_WAVES = 3  # of tiles that go out longest first, across heads, at the end of a causal call
 _BUSY_WAVES = 2  # of key tiles, below which the backward shares a GQA group out among blocks
 
 
@@ -72,8 +71,8 @@ class KernelPlan:
         dsinks = None if call.sinks is None else torch.empty_like(lse)
         self._backward(
             *call,
-            *(out, dout, lse, lse if dlse is None else dlse.contiguous(), int(dlse is not None)),
-            *(dq, dk, dv, dsinks),
+            *(out, dout, dq, dk, dv),
+            *(lse, lse if dlse is None else dlse.contiguous(), dsinks, int(dlse is not None)),
             *_gradient_workspace(call, variant),
             *_schedule(call),
         )
@@ -108,15 +107,16 @@ def _prepared(call: Call, features: Features) -> Call:
     return call._replace(q=q, k=k, v=v, scale=abs(call.scale))
 
 
-def _schedule(call: Call) -> tuple[torch.Tensor, int, int]:
-    """The sequence table, the number of blocks, and `Schedule.tail_tiles`."""
+def _schedule(call: Call) -> tuple[torch.Tensor, int]:
+    """The sequence table and the number of multiprocessors."""
     packed_sequences = 0 if call.cu_seqlens_q is None else _sequence_count(call)
-    blocks = _multiprocessors(call.q.get_device())
-    tail_tiles = TAIL_WAVES * blocks if call.window_right < OPEN_SIDE else 0
-    return _scratch(call, SequenceTable.size(packed_sequences)), blocks, tail_tiles
+    table = _scratch(call, SequenceTable.size(packed_sequences))
+    return table, _multiprocessors(call.q.get_device())
 
 
-def _gradient_workspace(call: Call, variant: TiledVariant) -> tuple[torch.Tensor, torch.Tensor, int]:
+def _gradient_workspace(
+    call: Call, variant: TiledVariant
+) -> tuple[torch.Tensor, torch.Tensor, int]:
     """The row records, the dQ sums, and a bound on the number of query tiles."""
     heads, tiles = call.q.shape[-2], _most_tiles(call, call.q, variant.rows)
     sums = QueryGradientSums(variant.features.head_dim)

@@ -72,7 +72,9 @@ def _finish_kernel(workspace: GradientWorkspace, dq: cute.Tensor, scale: Float32
     if tile < workspace.sequences.total_tiles(QUERIES):
         place = _locate(workspace, tile, head)
         panels = panel_count(dq.shape[3])
-        octets = octets_within(place.sequence.queries.length, place.first_row, workspace.record.rows)
+        octets = octets_within(
+            place.sequence.queries.length, place.first_row, workspace.record.rows
+        )
         for piece in cutlass.range(thread_index(), 16 * panels * octets, _THREADS, unroll=1):
             octet, panel = divide(piece >> 4, panels)
             _round_piece(workspace, dq, scale, place, octet, panel)

@@ -1,0 +1,214 @@
+"""The backward, as far as it does not depend on how a kernel loads and multiplies.
+
+A block owns a tile of keys while the query tiles of a whole GQA group stream past. Scores are
+computed transposed, with keys as rows, so that P and dS feed dV and dK from registers.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from fa_core.device import backward_edges, strip, symbolic
+from fa_core.device.gradient_workspace import GradientWorkspace
+from fa_core.device.inputs import Inputs, batched
+from fa_core.device.mask import Interval, Mask, mask_by_column, no_keys, warp_hull
+from fa_core.device.memory import load, registers
+from fa_core.device.scalar import ceil_div, divide, lane_index, larger, ptx, select, smaller
+from fa_core.device.schedule import Schedule
+from fa_core.device.sequence_index import index_sequences
+from fa_core.device.sequences import KEYS, QUERIES, Sequence, Sequences, Span
+from fa_core.device.softmax import Score, score_gradients
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.kernels.plan import TiledVariant
+
+
+class Work(NamedTuple):
+    steps: Int32  # query tiles times the heads of the share; 0 if no row sees these keys
+    first_key: Int32
+    share: Int32  # a run of query heads with one KV head, and its index in dK and dV
+    last_tile: Int32  # within the sequence
+    first_tile: Int32  # of the sequence, within the call
+    first_octet: Int32
+    queries: Span
+    keys: Span
+
+    @staticmethod
+    def stop() -> "Work":
+        zero = Int32(0)
+        return Work(Int32(-1), zero, zero, zero, zero, zero, Span.empty(), Span.empty())
+
+
+class Step(NamedTuple):
+    head: Int32
+    first_row: Int32
+    record: Int64
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A key tile's place in the queue to add to a tile of dQ. One thread waits and passes."""
+
+    counter: Int64
+    number: Int32
+    exists: Boolean  # a key tile that the rows do not reach has only zeros to add
+
+    @cute.jit
+    def wait(self) -> None:
+        current = Int32(-1)
+        while current != self.number:
+            code = "ld.acquire.gpu.global.b32 {$w0}, [{$r0}];"
+            current = ptx(code, self.counter, results=(Int32,))
+
+    def pass_on(self) -> None:
+        ptx("st.release.gpu.global.b32 [{$r0}], {$r1};", self.counter, self.number + 1)
+
+
+@dataclass(frozen=True)
+class BackwardPass:
+    dk: cute.Tensor
+    dv: cute.Tensor
+    workspace: GradientWorkspace
+    schedule: Schedule
+    mask: Mask
+    score: Score
+    scale: Float32
+    group: Int32
+    heads_in_share: Int32
+
+    def describe(self, number: Int32) -> Work:
+        """The key tile with this number in the schedule. A whole warp calls this."""
+        ticket = self.schedule.ticket(number)
+        sequence, first_key = ticket.sequence, ticket.rank * self._keys
+        tiles = self._tiles_that_see(sequence, first_key)
+        return Work(
+            steps=larger(tiles.hi - tiles.lo, 0) * self.heads_in_share,
+            first_key=first_key,
+            share=ticket.head,
+            last_tile=tiles.hi - 1,
+            first_tile=sequence.first_tiles[QUERIES],
+            first_octet=self.workspace.first_octet(sequence),
+            queries=sequence.queries,
+            keys=sequence.keys,
+        )
+
+    def kv_head(self, work: Work) -> Int32:
+        return divide(work.share * self.heads_in_share, self.group)[0]
+
+    def step(self, work: Work, index: Int32) -> Step:
+        """Query tiles descend, so that the blocks of a causal head move through L2 together."""
+        back, member = divide(index, self.heads_in_share)
+        tile, head = work.last_tile - back, work.share * self.heads_in_share + member
+        record = self.workspace.record_of(head, work.first_tile + tile)
+        return Step(head, tile * self.workspace.record.rows, record)
+
+    def turn(self, work: Work, step: Step, queue: Int32 | int) -> Turn:
+        layout = self.workspace.record
+        reached = Interval(*load(step.record + layout.reached_keys, Int32, 2))
+        counter = step.record + Int64(layout.turns + 4 * queue)
+        number = divide(work.first_key, self._keys)[0]
+        return Turn(counter, number, reached.meets(work.first_key, self._keys))
+
+    @cute.jit
+    def weights(
+        self, scores: cute.Tensor, record: Int32, first_key: Int32, first_row: Any = 0
+    ) -> cute.Tensor:
+        """P for a strip of keys, from the step's record in shared memory. Scores become slopes."""
+        layout, rows = self.workspace.record, record + 4 * first_row
+        self.score.cap(scores)
+        common = Interval(*load(record + layout.common_keys, Int32, 2))
+        if cute.arch.vote_any_sync(not common.covers(first_key, STRIP_ROWS)):
+            lows, counts = rows + layout.array("lo"), rows + layout.array("count")
+            mask_by_column(scores, lows, counts, first_key)
+        weights = registers(cute.size(scores), self.dk.element_type)
+        self.score.weights_and_slopes(scores, rows + layout.array("lse"), weights)
+        return weights
+
+    def dscores(
+        self, slopes: cute.Tensor, dweights: cute.Tensor, record: Int32, first_row: Any = 0
+    ) -> cute.Tensor:
+        delta = record + 4 * first_row + self.workspace.record.array("delta")
+        score_gradients(slopes, dweights, delta)
+        dscores = registers(cute.size(dweights), self.dk.element_type)
+        strip.narrow(dweights, dscores)
+        return dscores
+
+    def store(self, work: Work, first_key: Int32, dk: Any, dv: Any) -> None:
+        """Write the gradients of a strip of keys. Either may be None."""
+        span = work.keys
+        if dk is not None:
+            strip.scale_rows(dk, [self.scale, self.scale])
+        for gradient, target in ((dv, self.dv), (dk, self.dk)):
+            if gradient is not None:
+                row = span.start + first_key
+                strip.store_rows(gradient, target, span.batch, row, work.share, span.end)
+
+    @property
+    def _keys(self) -> int:
+        return int(self.schedule.sequences.tile_rows[KEYS])
+
+    @cute.jit
+    def _tiles_that_see(self, sequence: Sequence, first_key: Int32) -> Interval:
+        """The hull of the sequence's query tiles that reach this key tile."""
+        rows, keys = self.workspace.record.rows, Interval(first_key, first_key + self._keys)
+        near = self.mask.rows_near(keys, sequence.queries.length, sequence.keys.length)
+        end = ceil_div(near.hi, rows)
+        lo, hi = no_keys()
+        for first in cutlass.range(divide(near.lo, rows)[0], end, 32, unroll=1):
+            tile = smaller(first + lane_index(), end - 1)
+            reached = self.workspace.keys_reached(sequence.first_tiles[QUERIES] + tile)
+            meets = reached.meets(first_key, self._keys)
+            lo, hi = select(meets, smaller(lo, tile), lo), select(meets, tile + 1, hi)
+        return warp_hull([Interval(lo, hi)])
+
+
+Launch = Callable[[Any, Inputs, cute.Tensor, BackwardPass, Int32, Any], None]
+
+
+def backward_program(
+    variant: TiledVariant, launch: Launch, *, deterministic: bool
+) -> tuple[Any, tuple[Any, ...]]:
+    """The function that `KernelPlan.backward` calls, and symbolic arguments for it.
+
+    `launch` gets the variant, the inputs, dout, the pass, the number of multiprocessors and the
+    stream.
+    """
+    features = variant.features
+
+    @cute.jit
+    def backward(*arguments: Any) -> None:
+        inputs, rest = Inputs.split(arguments)
+        out, dout, dq, dk, dv = (batched(tensor, 4) for tensor in rest[:5])
+        lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
+        has_dlse, records, sums, most_tiles, table, multiprocessors, stream = rest[8:]
+        sequences = Sequences.of(inputs, table, (variant.rows, variant.keys))
+        workspace, mask = GradientWorkspace.of(inputs, sequences, records, sums), Mask.of(inputs)
+        results = backward_edges.Results(out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks)
+        shares = dk.shape[2]
+        shared = BackwardPass(
+            dk,
+            dv,
+            workspace,
+            Schedule.of(inputs, sequences, KEYS, shares, multiprocessors, staggered=deterministic),
+            mask,
+            Score.of(inputs, features.softcap),
+            inputs.scale,
+            inputs.group,
+            inputs.q.shape[2] // shares,
+        )
+        index_sequences(inputs, sequences, stream)
+        backward_edges.prepare(workspace, results, mask, most_tiles, stream)
+        launch(variant, inputs, dout, shared, multiprocessors, stream)
+        backward_edges.finish(workspace, dq, inputs.scale, most_tiles, stream)
+
+    dim, dim_v = features.head_dim, features.head_dim_v
+    return backward, (
+        *symbolic.call(features),
+        *(symbolic.rows(features, size) for size in (dim_v, dim_v, dim, dim, dim_v)),
+        *(symbolic.lse(features), symbolic.lse(features)),
+        symbolic.lse(features) if features.sinks else None,
+        *(Int32(0), symbolic.workspace(), symbolic.workspace(), Int32(0)),
+        *(symbolic.workspace(), Int32(0), symbolic.stream()),
+    )

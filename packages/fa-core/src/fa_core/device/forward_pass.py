@@ -1,0 +1,158 @@
+"""The forward, as far as it does not depend on how a kernel loads and multiplies.
+
+A tile of queries is a run of strips, each 16 tokens of one query head, numbered with the heads of
+a KV group innermost. So one kernel packs any group.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int32, cute
+
+from fa_core.device import strip, symbolic
+from fa_core.device.inputs import Inputs, batched
+from fa_core.device.mask import Interval, Mask, mask_by_row, warp_hull, warp_intersection
+from fa_core.device.memory import address_of, store_if
+from fa_core.device.scalar import ceil_div, divide, lane_index, larger, select, smaller
+from fa_core.device.schedule import Schedule
+from fa_core.device.sequence_index import index_sequences
+from fa_core.device.sequences import KEYS, QUERIES, Sequences, Span
+from fa_core.device.softmax import OnlineSoftmax, Score
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.kernels.plan import TiledVariant
+
+
+class Work(NamedTuple):
+    steps: Int32  # key tiles, at least one
+    first_key: Int32
+    first_strip: Int32
+    kv_head: Int32
+    queries: Span
+    keys: Span
+    is_padding: Int32
+
+    @staticmethod
+    def stop() -> "Work":
+        zero = Int32(0)
+        return Work(Int32(-1), zero, zero, zero, Span.empty(), Span.empty(), zero)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One strip of queries, from its first key to its result."""
+
+    first: Int32
+    head: Int32
+    seen: list[Interval]  # by each of this thread's two rows
+    common: Interval  # seen by the whole strip, so needing no mask
+    softmax: OnlineSoftmax
+
+    @cute.jit
+    def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
+        self.softmax.score.cap(scores)
+        if not self.common.covers(first_key, 2 * cute.size(scores)):
+            mask_by_row(scores, self.seen, first_key)
+
+    def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
+        self.cap_and_mask(scores, first_key)
+        self.softmax.update(scores)
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    out: cute.Tensor
+    lse: cute.Tensor
+    sinks: Any
+    schedule: Schedule
+    mask: Mask
+    score: Score
+
+    def describe(self, number: Int32) -> Work:
+        """The tile with this number in the schedule. A whole warp calls this."""
+        ticket, tile_rows = self.schedule.ticket(number), self.schedule.sequences.tile_rows
+        sequence, strips = ticket.sequence, tile_rows[QUERIES] // STRIP_ROWS
+        queries, keys = sequence.queries, sequence.keys._replace(length=sequence.visible_keys)
+        first_strip = (ticket.tiles - 1 - ticket.rank) * strips  # the last rows see most keys
+        rows = Interval(
+            divide(first_strip, self._group)[0] * STRIP_ROWS,
+            ceil_div(first_strip + strips, self._group) * STRIP_ROWS,
+        )
+        reached = warp_hull(self.mask.keys_of_run(rows, tile_rows[QUERIES], queries, keys.length))
+        # A tile that sees nothing takes one step past the last key, where all reads as 0.
+        first_key = smaller(reached.lo, keys.length)
+        steps = ceil_div(larger(reached.hi - first_key, 1), tile_rows[KEYS])
+        return Work(steps, first_key, first_strip, ticket.head, queries, keys, sequence.is_padding)
+
+    def place_of_strip(self, work: Work, index: Int32) -> tuple[Int32, Int32]:
+        """The first row and the query head of a strip of the tile."""
+        tokens, member = divide(work.first_strip + index, self._group)
+        return tokens * STRIP_ROWS, work.kv_head * self._group + member
+
+    def rows(self, work: Work, index: Int32) -> Rows:
+        first, head = self.place_of_strip(work, index)
+        # Rows past the end are never stored. They borrow the last row's keys to avoid the mask.
+        own = [smaller(first + strip.own_row(half), work.queries.length - 1) for half in range(2)]
+        seen = [self.mask.keys_of(row, work.queries, work.keys.length) for row in own]
+        sink = None
+        if self.sinks is not None:
+            sink = select(work.is_padding == 0, self.sinks[head], -Float32.inf)
+        softmax = OnlineSoftmax.start(self.score, sink)
+        return Rows(first, head, seen, warp_intersection(seen), softmax)
+
+    def store_lse(self, work: Work, rows: Rows) -> list[Float32]:
+        """End the softmax, and return the factors that normalise the output."""
+        span, (factors, lses) = work.queries, rows.softmax.finish()
+        for half, lse in enumerate(lses):
+            token = span.start + rows.first + strip.own_row(half)
+            wanted = (token < span.end) & ((lane_index() & 3) == 0)
+            store_if(wanted, address_of(self.lse, span.batch, rows.head, token), [lse])
+        return factors
+
+    def store_out(self, work: Work, rows: Rows, output: cute.Tensor, factors: Any) -> None:
+        span = work.queries
+        strip.scale_rows(output, factors)
+        strip.store_rows(output, self.out, span.batch, span.start + rows.first, rows.head, span.end)
+
+    @property
+    def _group(self) -> Int32:
+        return self.schedule.sequences.heads_in_tile
+
+
+Launch = Callable[[Any, Inputs, ForwardPass, Int32, Any], None]
+
+
+def forward_program(
+    variant: TiledVariant, launch: Launch, *, starts_early: bool = False
+) -> tuple[Any, tuple[Any, ...]]:
+    """The function that `KernelPlan.forward` calls, and symbolic arguments for it.
+
+    `launch` gets the variant, the inputs, the pass, the number of multiprocessors and the stream.
+    A kernel that `starts_early` is a programmatic dependent of the one that indexes the sequences.
+    """
+    features = variant.features
+
+    @cute.jit
+    def forward(*arguments: Any) -> None:
+        inputs, rest = Inputs.split(arguments)
+        out, lse, table, multiprocessors, stream = rest
+        sequences = Sequences.of(inputs, table, (variant.rows, variant.keys), inputs.group)
+        index_sequences(inputs, sequences, stream, release_early=starts_early)
+        shared = ForwardPass(
+            batched(out, 4),
+            batched(lse, 3),
+            inputs.sinks,
+            Schedule.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors),
+            Mask.of(inputs),
+            Score.of(inputs, features.softcap),
+        )
+        launch(variant, inputs, shared, multiprocessors, stream)
+
+    return forward, (
+        *symbolic.call(features),
+        symbolic.rows(features, features.head_dim_v),
+        symbolic.lse(features),
+        symbolic.workspace(),
+        Int32(0),
+        symbolic.stream(),
+    )

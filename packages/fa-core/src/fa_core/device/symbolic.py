@@ -1,0 +1,56 @@
+"""The symbolic arguments that kernels are compiled from. Only head dims and dtypes are fixed."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+
+from fa_core.kernels.features import Features
+
+
+def _element_type(features: Features) -> Any:
+    return {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[features.dtype]
+
+
+def call(features: Features) -> tuple[Any, ...]:
+    lengths = [vector(Int32) if features.packed else None for _ in range(2)]
+    return (
+        rows(features, features.head_dim),
+        rows(features, features.head_dim),
+        rows(features, features.head_dim_v),
+        *lengths,
+        _tensor(Int32, 1 if features.packed else 2, 2) if features.key_range else None,
+        vector(Float32) if features.sinks else None,
+        Float32(1),
+        Float32(0),
+        Int32(0),
+        Int32(0),
+    )
+
+
+def rows(features: Features, dim: int) -> cute.Tensor:
+    """A tensor like q, whose rows are contiguous and aligned to 16 bytes."""
+    return _tensor(_element_type(features), 2 if features.packed else 3, dim, multiple=8)
+
+
+def lse(features: Features) -> cute.Tensor:
+    return _tensor(Float32, 1 if features.packed else 2, cute.sym_int32())
+
+
+def vector(dtype: Any) -> cute.Tensor:
+    return make_fake_tensor(dtype, (cute.sym_int32(),), (1,), assumed_align=dtype.width // 8)
+
+
+def workspace() -> cute.Tensor:
+    return make_fake_tensor(cutlass.Uint8, (cute.sym_int64(),), (1,), assumed_align=128)
+
+
+def stream() -> Any:
+    return make_fake_stream(use_tvm_ffi_env_stream=True)
+
+
+def _tensor(dtype: Any, outer: int, last: Any, multiple: int = 1) -> cute.Tensor:
+    shape = (*(cute.sym_int32() for _ in range(outer)), last)
+    stride = (*(cute.sym_int64(divisibility=multiple) for _ in range(outer)), 1)
+    return make_fake_tensor(dtype, shape, stride, assumed_align=multiple * dtype.width // 8)
