@@ -44,7 +44,7 @@ def attention_backward(
 ) -> None:
     block = Block.of(variant, sources, backward)
     open_channels(block.channels)
-    copying, computing = roles.REGISTERS[2]
+    copying, computing = variant.registers
     warp = warp_index()
     if warp < roles.WARPS:
         cute.arch.setmaxregister_decrease(copying)

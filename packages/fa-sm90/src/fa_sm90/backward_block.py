@@ -115,10 +115,10 @@ class Adder:
             _wait_for(turn, adds)
         blocks = variant.dq_blocks(self.warpgroup)
         for number, (panel, offset) in enumerate(blocks):
+            source = channel.wait(item * len(blocks) + number)
             row = step.first_row + offset
             size = OCTET_BYTES * octets_within(work.queries.length, row, variant.dq_rows)
             target = backward.workspace.sums_of(step.head, panel, work.first_octet + (row >> 3))
-            source = channel.wait(item * len(blocks) + number)
             _add(target, source, size, adds & (size > 0))
             channel.release(item * len(blocks) + number)
         if variant.deterministic:

@@ -49,7 +49,7 @@ def attention_forward(
 ) -> None:
     block = Block.of(variant, sources, forward)
     open_channels((block.q, block.k, block.v, *block.queue.channels))
-    copying, computing = roles.REGISTERS[variant.warpgroups]
+    copying, computing = variant.registers
     warp = warp_index()
     if warp < roles.WARPS:
         cute.arch.setmaxregister_decrease(copying)

@@ -14,9 +14,6 @@ WARPS = 4  # in a warpgroup
 THREADS = 32 * WARPS
 CLAIMING_WARP, STREAMING_WARP = 0, 1
 
-# Registers of a copying and of a computing thread, by the number of computing warpgroups.
-REGISTERS = {2: (24, 240), 3: (32, 160)}
-
 # Claiming a tile early would tie it to a block that may be busy for long. These last steps of the
 # tile before are enough to hide the claim and the first loads.
 _CLAIM_AHEAD_STEPS = 2
@@ -45,8 +42,9 @@ class WorkQueue:
     def fill(self, source: Any, load: Callable[[Any, Int32], None]) -> None:
         """Claim the tiles of a pass until none is left. `load(work, turn)` starts each one."""
         turn = Int32(0)
+        size = source.schedule.size()
         number = source.schedule.claim()
-        while number < source.schedule.size():
+        while number < size:
             work = source.describe(number)
             self.mail.send(turn, work)
             load(work, turn)

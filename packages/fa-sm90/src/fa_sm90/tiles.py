@@ -23,6 +23,8 @@ _BANDED_FORWARD = {**_FORWARD, 2: {"rows": 128, "keys": 144, "q_in_registers": T
 _FORWARD_BY_PAIR: dict[tuple[int, int], dict[str, Any]] = {(3, 2): {"rows": 128, "keys": 128}}
 
 _BACKWARD = {1: (128, 128), 2: (64, 128), 3: (64, 64), 4: (64, 64)}
+# The derivative of the cap takes registers of its own.
+_SOFTCAP_BACKWARD = {**_BACKWARD, 1: (96, 128), 2: (48, 128)}
 
 
 def forward_variant(problem: Problem) -> ForwardVariant:
@@ -34,9 +36,10 @@ def forward_variant(problem: Problem) -> ForwardVariant:
 
 def backward_variant(problem: Problem) -> BackwardVariant:
     features = Features.of(problem)
-    rows, keys = _BACKWARD[panel_count(max(features.head_dim, features.head_dim_v))]
-    # A warpgroup with two blocks of dQ gains more from a second buffer for them than for dout.
-    dq_stages = 2 if panel_count(features.head_dim) > 2 else 1
+    table = _SOFTCAP_BACKWARD if features.softcap else _BACKWARD
+    rows, keys = table[panel_count(max(features.head_dim, features.head_dim_v))]
+    # With three panels, a second buffer of dQ is worth more than one of dout. Four leave no room.
+    dq_stages = 2 if panel_count(features.head_dim) == 3 else 1
     candidates = (
         BackwardVariant(features, rows, keys, problem.deterministic, dout_stages=dout, dq_stages=dq)
         for dq in range(dq_stages, 0, -1)

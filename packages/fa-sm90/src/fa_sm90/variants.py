@@ -31,6 +31,11 @@ class ForwardVariant:
         return self.rows // 64
 
     @property
+    def registers(self) -> tuple[int, int]:
+        """Of a copying and of a computing thread."""
+        return (24, 240) if self.warpgroups == 2 else (32, 160)
+
+    @property
     def memory(self) -> SharedMemory:
         dim, dim_v = self.features.head_dim, self.features.head_dim_v
         return SharedMemory(
@@ -65,6 +70,11 @@ class BackwardVariant:
     @property
     def splits_keys(self) -> bool:
         return self.keys == 128
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """Of a copying and of a computing thread. Two buffers of dQ take more to address."""
+        return (40, 232) if self.dq_stages == 2 else (24, 240)
 
     @property
     def dq_rows(self) -> int:

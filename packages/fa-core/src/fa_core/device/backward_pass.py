@@ -154,10 +154,9 @@ class BackwardPass:
         """The hull of the sequence's query tiles that reach this key tile."""
         rows, keys = self.workspace.record.rows, Interval(first_key, first_key + self._keys)
         near = self.mask.rows_near(keys, sequence.queries.length, sequence.keys.length)
-        end = ceil_div(near.hi, rows)
+        first = divide(near.lo, rows)[0] + lane_index()
         lo, hi = no_keys()
-        for first in cutlass.range(divide(near.lo, rows)[0], end, 32, unroll=1):
-            tile = smaller(first + lane_index(), end - 1)
+        for tile in cutlass.range(first, ceil_div(near.hi, rows), 32, unroll=1):
             reached = self.workspace.keys_reached(sequence.first_tiles[QUERIES] + tile)
             meets = reached.meets(first_key, self._keys)
             lo, hi = select(meets, smaller(lo, tile), lo), select(meets, tile + 1, hi)

@@ -85,12 +85,13 @@ class Schedule:
         """The head and the rank of a tile. Sections are counted from the end."""
         size = clamp(ceil_div(self.section_tiles, tiles), 1, heads)
         plain_head = divide(number, tiles)[0]
-        end = heads - size * divide(heads - 1 - plain_head, size)[0]
-        first, run = larger(end - size, 0), Int32(1)
-        if not self.staggered:
-            first = select(end == heads, first, plain_head)
-            end = select(end == heads, end, plain_head + 1)
-            run = ceil_div(tiles, _RUNS_IN_HEAD)
-        runs_before, within = divide(number - first * tiles, (end - first) * run)
+        if self.staggered:
+            end = heads - size * divide(heads - 1 - plain_head, size)[0]
+            first = larger(end - size, 0)
+            rank, head = divide(number - first * tiles, end - first)
+            return first + head, rank
+        first = smaller(plain_head, heads - size)
+        members, run = select(first == heads - size, size, 1), ceil_div(tiles, _RUNS_IN_HEAD)
+        runs_before, within = divide(number - first * tiles, members * run)
         head, rank = divide(within, smaller(run, tiles - runs_before * run))
         return first + head, runs_before * run + rank

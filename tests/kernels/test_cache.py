@@ -1,0 +1,118 @@
+import errno
+import os
+import stat
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+
+from fa_core.kernels import cache
+
+from . import adder
+from .adder import Adder, add_to_ten
+
+
+@pytest.fixture(autouse=True)
+def directory(tmp_path, monkeypatch):
+    monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "_loaded", {})
+    monkeypatch.setattr(adder, "compiled", [])
+    return tmp_path / "cache" / "kernels"
+
+
+def restart():
+    cache._loaded.clear()
+    adder.compiled.clear()
+
+
+def test_a_kernel_compiles_once_and_then_loads_from_disk():
+    assert [add_to_ten(1), add_to_ten(1), add_to_ten(2)] == [11, 11, 12]
+    assert adder.compiled == [Adder(1), Adder(2)]
+    assert cache.loaded_kernel_count() == 2
+    restart()
+    assert [add_to_ten(2), add_to_ten(1)] == [12, 11]
+    assert adder.compiled == []
+
+
+def test_twelve_processes_on_an_empty_cache_compile_once(directory):
+    command = [sys.executable, adder.__file__]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(12)]
+    reports = sorted(process.communicate(timeout=300)[0].split() for process in processes)
+    assert reports == [["15", "0"]] * 11 + [["15", "1"]]
+    assert sorted(path.suffix for path in directory.iterdir()) == [".lock", ".o"]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[: len(data) // 2], lambda data: b"\xff" + data[1:]],
+    ids=["empty", "truncated", "altered"],
+)
+def test_a_damaged_entry_is_rebuilt(directory, damage):
+    add_to_ten(1)
+    (entry,) = directory.glob("*.o")
+    entry.write_bytes(damage(entry.read_bytes()))
+    for expected_compiles in (1, 0):
+        restart()
+        assert add_to_ten(1) == 11
+        assert len(adder.compiled) == expected_compiles
+
+
+@pytest.mark.parametrize("part", ["_source_digest", "_toolchain"])
+def test_other_sources_or_another_toolchain_miss(monkeypatch, part):
+    add_to_ten(1)
+    restart()
+    monkeypatch.setattr(cache, part, lambda *_: "changed")
+    assert add_to_ten(1) == 11
+    assert len(adder.compiled) == 1
+
+
+def test_each_target_has_its_own_entry():
+    kernels = [cache.Kernel(Adder(1), arch) for arch in ("sm_90a", "sm_80", "sm_90a")]
+    assert [kernel.ensure_cached() for kernel in kernels] == [True, True, False]
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.ENOSPC], ids=["read_only", "full"])
+def test_an_unwritable_directory_gives_results_and_one_warning(directory, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "replace", refuse)  # permissions would not stop root
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        assert [add_to_ten(1), add_to_ten(2)] == [11, 12]
+    (warning,) = (w for w in caught if w.category is RuntimeWarning)
+    assert os.strerror(code) in str(warning.message)
+    assert "FA_CACHE_DIR" in str(warning.message)
+    assert {path.suffix for path in directory.iterdir()} == {".lock"}
+
+
+def test_a_file_in_place_of_the_directory_is_left_alone(directory):
+    directory.parent.write_text("mine")
+    with pytest.warns(RuntimeWarning, match="cannot store kernels"):
+        assert add_to_ten(1) == 11
+    assert directory.parent.read_text() == "mine"
+
+
+def test_the_directory_is_private(directory):
+    add_to_ten(1)
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+
+
+def test_a_directory_that_others_can_write_is_not_trusted(directory):
+    add_to_ten(1)
+    directory.chmod(0o777)
+    restart()
+    with pytest.warns(RuntimeWarning, match="another user can write"):
+        assert add_to_ten(1) == 11
+    assert len(adder.compiled) == 1
+
+
+def test_default_directory(monkeypatch):
+    monkeypatch.delenv("FA_CACHE_DIR")
+    monkeypatch.setenv("HOME", "/home/someone")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/var/cache")
+    assert cache.cache_directory() == Path("/var/cache/fa/kernels")
+    monkeypatch.setenv("XDG_CACHE_HOME", "relative")
+    assert cache.cache_directory() == Path("/home/someone/.cache/fa/kernels")

@@ -1,0 +1,58 @@
+"""Compiles a kernel for its target and reads the result, without a GPU."""
+
+import re
+import shutil
+import subprocess
+import sysconfig
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Function(NamedTuple):
+    registers: int
+    stack_bytes: int
+    static_shared_bytes: int
+    instructions: list[str]  # opcodes with their modifiers, in order
+
+    def count(self, prefix):
+        return sum(n for name, n in Counter(self.instructions).items() if name.startswith(prefix))
+
+
+class MachineCode(NamedTuple):
+    ptx: str
+    functions: dict[str, Function]
+
+    def function(self, part_of_name):
+        (found,) = (f for name, f in self.functions.items() if part_of_name in name)
+        return found
+
+
+def machine_code(kernel):
+    binary = kernel.compile()
+    with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as cubin:
+        cubin.write(binary.cubin)
+        usage = _run("cuobjdump", "--dump-resource-usage", cubin.name)
+        listing = _run("nvdisasm", "--print-code", cubin.name)
+    parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
+    code = dict(zip(parts[1::2], parts[2::2], strict=True))
+    functions = {
+        name: Function(*map(int, figures), _opcodes(code[name]))
+        for name, *figures in re.findall(
+            r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage
+        )
+    }
+    assert functions.keys() == code.keys()
+    return MachineCode(binary.ptx, functions)
+
+
+def _opcodes(listing):
+    return re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?([A-Z][\w.]*)", listing)
+
+
+def _run(tool, *arguments):
+    from_wheel = Path(sysconfig.get_path("purelib")).glob(f"nvidia/*/bin/{tool}")
+    program = next(from_wheel, None) or shutil.which(tool)
+    assert program, f"{tool} is missing: pip install nvidia-cuda-{tool}"
+    return subprocess.check_output([program, *arguments], text=True)

@@ -1,0 +1,45 @@
+"""A covering set of variants: every entry of the tile tables, and every switch both ways."""
+
+import pytest
+import torch
+
+from fa_core.backend import Device, Problem
+from fa_sm90 import backend
+
+from ..machine_code import machine_code
+
+HOPPER = Device("cuda", (9, 0))
+ALL = dict.fromkeys(("packed", "banded", "key_range", "softcap", "sinks", "deterministic"), True)
+PROBLEMS = [
+    *(Problem(torch.bfloat16, dim, dim, needs_grad=True) for dim in (64, 128, 192, 256)),
+    *(Problem(torch.float16, dim, dim, needs_grad=True, **ALL) for dim in (64, 128, 192, 256)),
+    Problem(torch.bfloat16, 1, 1, packed=True, needs_grad=True),
+    Problem(torch.bfloat16, 104, 104, banded=True, needs_grad=True),
+    Problem(torch.bfloat16, 128, 128, needs_grad=True, **{**ALL, "banded": False}),
+    Problem(torch.bfloat16, 192, 128, banded=True, deterministic=True, needs_grad=True),
+    Problem(torch.bfloat16, 64, 256, key_range=True, needs_grad=True),
+    Problem(torch.bfloat16, 256, 40, sinks=True, needs_grad=True),
+]
+KERNELS = [kernel for problem in PROBLEMS for kernel in backend.plan(problem, HOPPER).kernels()]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_machine_code(kernel, tmp_path, monkeypatch):
+    monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
+    code = machine_code(kernel)
+    for name, function in code.functions.items():
+        assert function.stack_bytes == 0, f"{name} spills"
+    main = code.function("attention_")
+    # The driver's own kilobyte is all that lies outside the variant's map.
+    assert main.static_shared_bytes <= 1024
+    assert kernel.variant.memory.size <= 227 * 1024
+
+    assert main.count("HGMMA") > 0
+    assert main.count("HMMA") == 0
+    assert main.count("UTMALDG") > 0
+    assert main.count("USETMAXREG") == 2
+    # Short of registers, ptxas quietly waits after every wgmma.
+    assert main.count("WARPGROUP.DEPBAR") <= 8
+    assert main.count("WARPGROUP.DEPBAR") < main.count("HGMMA")
+    if kernel.name.startswith("backward"):
+        assert main.count("UBLKRED") > 0
