@@ -14,11 +14,19 @@ def pytest_addoption(parser):
         help="run the conformance suite on this backend; repeatable "
         "(default: every backend that this machine can run)",
     )
+    parser.addoption(
+        "--device",
+        action="append",
+        default=[],
+        choices=["cpu", "cuda"],
+        help="run tests/linear on this device; repeatable (default: every device that there is)",
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "memcheck: a small case to run under compute-sanitizer")
     config.addinivalue_line("markers", "needs(trait): generated only for backends with the trait")
+    config.addinivalue_line("markers", "cuda_only: in tests/linear, generated only for a GPU")
     # Inductor's pool of compilers takes longer to start than our few graphs take to compile.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if hasattr(config, "workerinput"):  # xdist already runs a process per core

@@ -18,7 +18,7 @@ from fa_core.ops import Inputs
 
 Window = Sequence[int | None]
 
-_INDEX_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
+INDEX_DTYPES = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
 
 
 def prepare(
@@ -52,8 +52,8 @@ def prepare(
         _check_key_range(q, key_range)
     if sinks is not None:
         _check_sinks(q, sinks)
-    _check_flag("causal", causal)
-    _check_flag("deterministic", deterministic)
+    check_flag("causal", causal)
+    check_flag("deterministic", deterministic)
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a string or None, got {type(backend).__name__}")
 
@@ -72,7 +72,7 @@ def prepare(
         cu_seqlens_k,
         key_range,
         sinks,
-        None if scale is None else _finite_float("scale", scale),
+        None if scale is None else finite_float("scale", scale),
         0.0 if softcap is None else _softcap(softcap),
         left,
         0 if causal else right,
@@ -137,7 +137,7 @@ def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, packed: bool) -> 
 
 def _check_indices(device: torch.device, name: str, value: Any) -> None:
     _check_tensor_on(device, name, value)
-    if value.dtype not in _INDEX_DTYPES:
+    if value.dtype not in INDEX_DTYPES:
         raise TypeError(f"{name} must have an integer dtype such as torch.int32, got {value.dtype}")
 
 
@@ -174,12 +174,12 @@ def _check_sinks(q: Tensor, sinks: Tensor) -> None:
         )
 
 
-def _check_flag(name: str, value: object) -> None:
+def check_flag(name: str, value: object) -> None:
     if not isinstance(value, (bool, torch.SymBool)):
         raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
 
 
-def _finite_float(name: str, value: Any) -> float:
+def finite_float(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise TypeError(f"{name} must be a number or None, got {type(value).__name__}")
     number = float(value)
@@ -189,7 +189,7 @@ def _finite_float(name: str, value: Any) -> float:
 
 
 def _softcap(value: object) -> float:
-    softcap = _finite_float("softcap", value)
+    softcap = finite_float("softcap", value)
     if softcap <= 0:
         raise ValueError(f"softcap must be positive, or None for no cap, got {softcap}")
     return softcap

@@ -73,7 +73,7 @@ def _plan(inputs: Inputs) -> Plan:
     return dispatch.cached_plan(problem_fields(inputs), inputs.q.device, inputs.backend)
 
 
-def _as_int32(indices: Tensor | None) -> Tensor | None:
+def as_int32(indices: Tensor | None) -> Tensor | None:
     if indices is None:
         return None
     if indices.dtype == torch.int32:
@@ -87,13 +87,13 @@ def _call(inputs: Inputs) -> Call:
     q, k, v, cu_seqlens_q, cu_seqlens_k, key_range, sinks, scale, softcap, left, right, *_ = inputs
     if cu_seqlens_q is not None:
         shared = cu_seqlens_k is cu_seqlens_q
-        cu_seqlens_q = _as_int32(cu_seqlens_q)
-        cu_seqlens_k = cu_seqlens_q if shared else _as_int32(cu_seqlens_k)
+        cu_seqlens_q = as_int32(cu_seqlens_q)
+        cu_seqlens_k = cu_seqlens_q if shared else as_int32(cu_seqlens_k)
     if sinks is not None:
         sinks = sinks.to(lse_dtype(q.dtype)).contiguous()
     if scale is None:
         scale = q.shape[-1] ** -0.5
-    key_range = _as_int32(key_range)
+    key_range = as_int32(key_range)
     return Call(q, k, v, cu_seqlens_q, cu_seqlens_k, key_range, sinks, scale, softcap, left, right)
 
 

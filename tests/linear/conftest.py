@@ -1,0 +1,67 @@
+"""Runs each test that takes `device` once for every selected device."""
+
+import os
+
+import pytest
+import torch
+from filelock import FileLock
+
+from ..conformance.harness.memory import release_large_cache
+
+
+def selected_devices(config):
+    present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    wanted = config.getoption("device") or present
+    if "cuda" in wanted and "cuda" not in present:
+        raise pytest.UsageError("cannot test --device cuda: there is no CUDA device")
+    return [name for name in present if name in wanted]
+
+
+def pytest_configure(config):
+    selected_devices(config)  # refuse once here, and not in every file
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", selected_devices(metafunc.config))
+
+
+def pytest_collection_modifyitems(config, items):
+    # A test that has no meaning on a device is left out, so that a skip is always news.
+    # Tests without a `device` belong to the CPU.
+    devices = selected_devices(config)
+
+    def applies(item):
+        if os.path.dirname(__file__) != str(item.path.parent):
+            return True
+        device = item.callspec.params["device"] if "device" in item.fixturenames else "cpu"
+        return device in devices and (device == "cuda" or not item.get_closest_marker("cuda_only"))
+
+    items[:] = filter(applies, items)
+
+
+@pytest.fixture(autouse=True)
+def healthy_gpu(request):
+    """Keep one test's device fault or cached memory from failing the tests after it."""
+    on_gpu = "device" in request.fixturenames and request.getfixturevalue("device") == "cuda"
+    yield
+    if not on_gpu:
+        return
+    try:
+        torch.cuda.synchronize()
+    except RuntimeError as fault:
+        # A CUDA context never recovers from a fault. xdist replaces a worker that exits.
+        if hasattr(request.config, "workerinput"):
+            os._exit(1)
+        request.session.shouldfail = f"the GPU faulted in {request.node.nodeid}: {fault}"
+        raise
+    release_large_cache()
+
+
+@pytest.fixture
+def most_of_the_gpu(device, tmp_path_factory):
+    """For a case that takes up to 35 GB: the processes of one run take turns."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "large-offsets.lock"):
+        yield
+        if device == "cuda":
+            torch.cuda.empty_cache()
