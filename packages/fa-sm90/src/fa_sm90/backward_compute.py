@@ -7,17 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 
 from fa_core.device import strip, tma
 from fa_core.device.backward_pass import Work
-from fa_core.device.memory import load, store
-from fa_core.device.scalar import thread_index
 from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile
-from fa_sm90 import roles, wgmma
+from fa_core.device.tile import Tile, Transposed
+from fa_sm90 import wgmma
 from fa_sm90.backward_block import Block
-from fa_sm90.wgmma import Transposed
 
 
 @dataclass(frozen=True)
@@ -91,7 +88,7 @@ class Warp:
         slopes = block.slopes.acquire(item)
         wgmma.wait()
         weights = block.backward.weights(scores, block.record.buffer(item), keys.first_key)
-        _spill(scores, slopes)
+        strip.spill(scores, slopes)
         block.slopes.publish(item)
         block.q.release(item)
         dout = block.query_tile(block.dout.wait(item))
@@ -111,7 +108,7 @@ class Warp:
         shared = block.query_tile(block.dscores.acquire(item))
         wgmma.wait()
         block.dout.release(item)
-        _unspill(slopes, block.slopes.wait(item))
+        strip.unspill(slopes, block.slopes.wait(item))
         block.slopes.release(item)
         dscores = block.backward.dscores(slopes, dweights, block.record.buffer(item))
         self._share_dscores(dscores, shared, item)
@@ -122,7 +119,7 @@ class Warp:
         self._finish_dq(dq, 1, item)
 
     def _share_dscores(self, dscores: cute.Tensor, target: Tile, item: Int32) -> None:
-        target.store_transposed(dscores, self.index & 3)
+        target.from_column(STRIP_ROWS * (self.index & 3)).store_transposed(dscores)
         tma.make_visible_to_async_readers()
         self.block.dscores.publish(item)
 
@@ -140,7 +137,7 @@ class Warp:
         channel = self.block.dq(warpgroup)
         for index, dq in enumerate(started):
             wgmma.wait(pending=len(started) - 1 - index)
-            _spill(dq, channel.acquire(item * len(started) + index))
+            strip.spill(dq, channel.acquire(item * len(started) + index))
             tma.make_visible_to_async_readers()
             channel.publish(item * len(started) + index)
         self.block.dscores.release(item)
@@ -153,20 +150,3 @@ class Warp:
         first_key = work.first_key + STRIP_ROWS * (self.index & (strips - 1))
         k, v = (block.key_tile(channel.wait(turn)) for channel in (block.k, block.v))
         return KeyTile(k, v, first_key, dk, dv)
-
-
-def _spill(values: cute.Tensor, buffer: Int32) -> None:
-    """Write a warpgroup's accumulator in register order, which is the order of the dQ sums."""
-    for first, address in _quads(values, buffer):
-        store(address, [values[first + i] for i in range(4)])
-
-
-def _unspill(values: cute.Tensor, buffer: Int32) -> None:
-    for first, address in _quads(values, buffer):
-        for i, value in enumerate(load(address, Float32, 4)):
-            values[first + i] = value
-
-
-def _quads(values: cute.Tensor, buffer: Int32) -> list[tuple[int, Int32]]:
-    own = buffer + 16 * (thread_index() & (roles.THREADS - 1))
-    return [(first, own + 4 * first * roles.THREADS) for first in range(0, cute.size(values), 4)]

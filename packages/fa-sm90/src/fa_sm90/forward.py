@@ -13,13 +13,12 @@ from fa_core.device.inputs import Inputs
 from fa_core.device.memory import registers
 from fa_core.device.scalar import warp_index
 from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile
+from fa_core.device.tile import Tile, Transposed
 from fa_core.device.tma import RowSource
 from fa_core.kernels.features import round_up
 from fa_sm90 import roles, wgmma
 from fa_sm90.roles import WorkQueue
 from fa_sm90.variants import ForwardVariant
-from fa_sm90.wgmma import Transposed
 
 
 class Sources(NamedTuple):

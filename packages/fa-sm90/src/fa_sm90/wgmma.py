@@ -1,23 +1,15 @@
 """Asynchronous matrix products of a warpgroup, 64 rows at a time."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from cutlass import Float32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
-from fa_core.device.tile import Tile
+from fa_core.device.tile import Tile, Transposed
 from fa_core.kernels.shared_memory import PANEL_COLUMNS, panel_count
 
 ROWS = 64
 _STEP = 16  # of the summed index, in one instruction
-
-
-@dataclass(frozen=True)
-class Transposed:
-    """An operand whose summed index runs down the rows of its tile."""
-
-    tile: Tile
 
 
 def multiply(

@@ -3,6 +3,7 @@
 `prepare` writes the tile's record and clears its dQ sums. `finish` scales and rounds those sums.
 """
 
+import itertools
 from typing import Any, NamedTuple
 
 import cutlass
@@ -167,8 +168,11 @@ def _round_piece(
     queries = place.sequence.queries
     warp, pair = (thread_index() >> 2) & 3, thread_index() & 3
     first = workspace.first_octet(place.sequence) + (place.first_row >> 3)
-    start = workspace.sums_of(place.head, panel, first + octet) + Int64(16 * (32 * warp + pair))
-    held = [load(start + 64 * i, Float32, 4) for i in range(8)]
+    start, layout = workspace.sums_of(place.head, panel, first + octet), workspace.sums_layout
+    held: list[list[Float32]] = [[] for _ in range(8)]
+    for i, element in itertools.product(range(8), range(0, 4, layout.floats_at_once)):
+        offset = Int64(layout.in_octet(warp, 4 * i + pair, element))
+        held[i] += load(start + offset, Float32, layout.floats_at_once)
     for token in range(2):
         row = place.first_row + OCTET_ROWS * octet + 2 * pair + token
         address = address_of(dq, queries.batch, queries.start + row, place.head)

@@ -167,12 +167,12 @@ Launch = Callable[[Any, Inputs, cute.Tensor, BackwardPass, Int32, Any], None]
 
 
 def backward_program(
-    variant: TiledVariant, launch: Launch, *, deterministic: bool
+    variant: TiledVariant, launch: Launch, *, deterministic: bool, floats_at_once: int = 4
 ) -> tuple[Any, tuple[Any, ...]]:
     """The function that `KernelPlan.backward` calls, and symbolic arguments for it.
 
     `launch` gets the variant, the inputs, dout, the pass, the number of multiprocessors and the
-    stream.
+    stream. `floats_at_once` chooses the layout of `QueryGradientSums`.
     """
     features = variant.features
 
@@ -183,7 +183,8 @@ def backward_program(
         lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
         has_dlse, records, sums, most_tiles, table, multiprocessors, stream = rest[8:]
         sequences = Sequences.of(inputs, table, (variant.rows, variant.keys))
-        workspace, mask = GradientWorkspace.of(inputs, sequences, records, sums), Mask.of(inputs)
+        workspace = GradientWorkspace.of(inputs, sequences, records, sums, floats_at_once)
+        mask = Mask.of(inputs)
         results = backward_edges.Results(out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks)
         shares = dk.shape[2]
         shared = BackwardPass(

@@ -56,7 +56,8 @@ class Rows:
 
     def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.cap_and_mask(scores, first_key)
-        self.softmax.update(scores)
+        self.softmax.advance(scores)
+        self.softmax.exponentiate(scores)
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,11 @@ class GradientWorkspace:
 
     @staticmethod
     def of(
-        inputs: Inputs, sequences: Sequences, records: cute.Tensor, sums: cute.Tensor
+        inputs: Inputs,
+        sequences: Sequences,
+        records: cute.Tensor,
+        sums: cute.Tensor,
+        floats_at_once: int,
     ) -> "GradientWorkspace":
         batch, rows, heads, dim = inputs.q.shape
         return GradientWorkspace(
@@ -34,7 +38,7 @@ class GradientWorkspace:
             address_of(sums),
             QueryGradientSums.octet(batch * rows, sequences.count),
             RowRecord(sequences.tile_rows[QUERIES]),
-            QueryGradientSums(dim),
+            QueryGradientSums(dim, floats_at_once),
         )
 
     def record_of(self, head: Int32, tile: Int32) -> Int64:

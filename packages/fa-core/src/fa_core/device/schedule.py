@@ -60,6 +60,10 @@ class Schedule:
     def size(self) -> Int32:
         return self.sequences.total_tiles(self.side) * self.heads
 
+    def most(self) -> Int32:
+        """A bound on `size` that the host can compute."""
+        return self.sequences.most_tiles(self.side) * self.heads
+
     @cute.jit
     def claim(self) -> Int32:
         """Draw the next number for this warp. There is no work left once it reaches `size`."""

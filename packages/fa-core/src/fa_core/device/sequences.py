@@ -73,6 +73,12 @@ class Sequences:
             return self._boundary(self.count)[2 + side]
         return self.count * self.tiles_in(side, self.rows[side])
 
+    def most_tiles(self, side: int) -> Int32:
+        """A bound on `total_tiles` that the host can compute."""
+        if self.packed:
+            return self.tiles_in(side, self.rows[side] + STRIP_ROWS * self.count) + self.count
+        return self.total_tiles(side)
+
     def holding(self, side: int, tile: Int32) -> Sequence:
         """The sequence that a tile belongs to. A whole warp calls this with the same tile."""
         if self.packed:

@@ -76,7 +76,7 @@ class OnlineSoftmax:
     score: Score
     shift: cute.Tensor
     total: cute.Tensor  # of this thread's columns only, until `finish`
-    decay: cute.Tensor  # what the last `update` did to the earlier weights
+    decay: cute.Tensor  # what the last `advance` did to the earlier weights
 
     @staticmethod
     def start(score: Score, sink: Any = None) -> "OnlineSoftmax":
@@ -89,14 +89,17 @@ class OnlineSoftmax:
         state = (registers(2, Float32, value) for value in (shift, total, Float32(1)))
         return OnlineSoftmax(score, *state)
 
-    def update(self, scores: cute.Tensor) -> None:
-        """Turn masked scores into weights in place."""
+    def advance(self, scores: cute.Tensor) -> None:
+        """Move the shift to suit these masked scores."""
         for half in range(2):
             elements = strip.row_elements(scores, half)
             top = _across_quad(_fold([scores[i] for i in elements], cute.arch.fmax), cute.arch.fmax)
             top, old = top * self.score.to_exponent, self.shift[half]
             self.shift[half] = select(top > old + _SHIFT_SLACK, top, old)
             self.decay[half] = exp2(old - self.shift[half])
+
+    def exponentiate(self, scores: cute.Tensor) -> None:
+        """After `advance`, turn the scores into weights in place."""
         for i in range(cute.size(scores)):
             scores[i] = exp2(self.score.exponent(scores[i], self.shift[strip.half(i)]))
         for half in range(2):
@@ -105,7 +108,7 @@ class OnlineSoftmax:
 
     @cute.jit
     def rescale(self, output: cute.Tensor) -> None:
-        """Bring the accumulator to the last `update`'s shift, which seldom moves."""
+        """Bring the accumulator to the last `advance`'s shift, which seldom moves."""
         moved = Boolean(cute.arch.vote_any_sync((self.decay[0] < 1.0) | (self.decay[1] < 1.0)))
         if moved:
             strip.scale_rows(output, [self.decay[0], self.decay[1]])

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
-from fa_core.device.memory import address_of, registers, store_if
-from fa_core.device.scalar import lane_index, ptx, select
+from fa_core.device.memory import address_of, load, registers, store, store_if
+from fa_core.device.scalar import lane_index, ptx, select, smaller, thread_index
 
 STRIP_ROWS = 16
 
@@ -74,8 +74,45 @@ def store_rows(
             store_if(wanted, address + 16 * first, _transpose_in_quad(words))
 
 
+def load_rows(
+    tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, end: Int32
+) -> cute.Tensor:
+    """Read 16 rows as a left operand, padded with 0 to whole blocks of 16 columns.
+
+    The row before `end` stands in for those after it.
+    """
+    chunks = tensor.shape[3] // 8
+    pairs = registers(4 * -(-chunks // 2), Int32, 0)
+    for which_half in range(2):
+        address = address_of(tensor, batch, smaller(row + own_row(which_half), end - 1), head)
+        for first in range(0, chunks, 4):
+            chunk = first + (lane_index() & 3)
+            chunk = smaller(chunk, chunks - 1) if first + 4 > chunks else chunk
+            words = _transpose_in_quad(load(address + Int64(16 * chunk), Int32, 4))
+            for i, word in enumerate(words[: chunks - first]):
+                pairs[2 * (first + i) + which_half] = word
+    return cute.recast_tensor(pairs, tensor.element_type)
+
+
+def spill(strip: cute.Tensor, buffer: Int32) -> None:
+    """Write the strips of four warps to shared memory, four elements of each thread at a time."""
+    for first, address in _quartets(strip, buffer):
+        store(address, [strip[first + i] for i in range(4)])
+
+
+def unspill(strip: cute.Tensor, buffer: Int32) -> None:
+    for first, address in _quartets(strip, buffer):
+        for i, value in enumerate(load(address, Float32, 4)):
+            strip[first + i] = value
+
+
+def _quartets(strip: cute.Tensor, buffer: Int32) -> list[tuple[int, Int32]]:
+    own = buffer + 16 * (thread_index() & 127)
+    return [(first, own + 4 * 128 * first) for first in range(0, cute.size(strip), 4)]
+
+
 def _transpose_in_quad(words: list[Int32]) -> list[Int32]:
-    """Trade four bytes of four chunks for one whole chunk, so that stores are 16 bytes wide."""
+    """Trade four bytes of four chunks for one whole chunk or back, for 16-byte accesses."""
     for distance in (1, 2):
         upper = (lane_index() & distance) != 0
         for low in (i for i in range(4) if not i & distance):

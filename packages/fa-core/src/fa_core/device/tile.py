@@ -1,13 +1,14 @@
 """Tiles of 16-bit values in shared memory, as TMA writes them and tensor cores read them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutlass import Int32, cute
 
-from fa_core.device.memory import registers
+from fa_core.device.memory import registers, store
 from fa_core.device.scalar import lane_index, ptx
-from fa_core.kernels.shared_memory import PANEL_COLUMNS, PANEL_ROW_BYTES
+from fa_core.device.strip import own_column, own_row
+from fa_core.kernels.shared_memory import PANEL_ROW_BYTES
 
 
 @dataclass(frozen=True)
@@ -20,13 +21,18 @@ class Tile:
     address: Int32
     rows: int  # of a whole panel, also in a view that starts further down
     dtype: Any
+    first_chunk: Any = 0
 
     def view(self, row: Int32 | int = 0, panel: Int32 | int = 0) -> "Tile":
         """The part from a row that is a multiple of 8, and from a panel."""
-        offset = (panel * self.rows + row) * PANEL_ROW_BYTES
-        return Tile(self.address + offset, self.rows, self.dtype)
+        return replace(self, address=self.address + (panel * self.rows + row) * PANEL_ROW_BYTES)
+
+    def from_column(self, column: Int32 | int) -> "Tile":
+        """The part from a multiple of 16 columns. TMA and wgmma cannot take such a view."""
+        return replace(self, first_chunk=self.first_chunk + (column >> 3))
 
     def pointer(self) -> cute.Pointer:
+        assert isinstance(self.first_chunk, int) and self.first_chunk == 0
         return cute.make_ptr(
             self.dtype,
             self.address,
@@ -35,33 +41,54 @@ class Tile:
             swizzle_=cute.make_swizzle(3, 4, 3),
         )
 
+    def chunk(self, row: Int32, chunk: Int32 | int = 0) -> Int32:
+        """The address of one of a row's first two chunks, or of any if the view starts a panel."""
+        panel, within = self.first_chunk >> 3, (self.first_chunk & 7) + chunk
+        return self.view(panel=panel).address + (row * PANEL_ROW_BYTES + 16 * (within ^ (row & 7)))
+
+    def load_block(self, *, down_first: bool, transposed: bool = False) -> list[Int32]:
+        """Read the first 16 x 16 values as four 8 x 8 matrices, going down or across first."""
+        form = "x4.trans" if transposed else "x4"
+        code = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 "
+        code += "{{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
+        return list(ptx(code, self._matrix_rows(down_first), results=(Int32,) * 4))
+
     def load_strip(self, columns: int) -> cute.Tensor:
         """Read the first 16 rows into this warp's registers, as the left operand of a product."""
         operand = registers(columns // 2, self.dtype)
-        words, lane = cute.recast_tensor(operand, Int32), lane_index()
+        words = cute.recast_tensor(operand, Int32)
         for block in range(columns // 16):
-            panel, first_chunk = divmod(2 * block, PANEL_COLUMNS // 8)
-            address = self.view(panel=panel)._chunk(lane & 15, first_chunk + (lane >> 4))
-            loaded = ptx(
-                "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];",
-                address,
-                results=(Int32,) * 4,
-            )
-            for i, word in enumerate(loaded):
+            for i, word in enumerate(self.from_column(16 * block).load_block(down_first=True)):
                 words[4 * block + i] = word
         return operand
 
-    def store_transposed(self, operand: cute.Tensor, strip: Int32) -> None:
-        """Write this warp's rows as the 16 columns from `16 * strip` of the first panel."""
-        words, lane = cute.recast_tensor(operand, Int32), lane_index()
-        address = self._chunk((lane & 7) + 8 * (lane >> 4), 2 * strip + ((lane >> 3) & 1))
+    def store_strip(self, operand: cute.Tensor) -> None:
+        """Write this warp's left operand to the first 16 rows."""
+        words = cute.recast_tensor(operand, Int32)
+        for i in range(cute.size(words)):
+            chunk = self.from_column(16 * (i >> 2)).chunk(own_row(0), (i >> 1) & 1)
+            store(chunk + 2 * own_column() + 8 * (i & 1) * PANEL_ROW_BYTES, [words[i]])
+
+    def store_transposed(self, operand: cute.Tensor) -> None:
+        """Write this warp's left operand to the first 16 columns. This needs stmatrix."""
+        words = cute.recast_tensor(operand, Int32)
         for block in range(cute.size(words) // 4):
             ptx(
                 "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [{$r0}], "
                 "{{$r1}, {$r2}, {$r3}, {$r4}};",
-                address + 16 * block * PANEL_ROW_BYTES,
+                self._matrix_rows(down_first=False) + 16 * block * PANEL_ROW_BYTES,
                 *(words[4 * block + i] for i in range(4)),
             )
 
-    def _chunk(self, row: Int32, chunk: Int32) -> Int32:
-        return self.address + row * PANEL_ROW_BYTES + 16 * (chunk ^ (row & 7))
+    def _matrix_rows(self, down_first: bool) -> Int32:
+        lane = lane_index()
+        if down_first:
+            return self.chunk(lane & 15, lane >> 4)
+        return self.chunk((lane & 7) + 8 * (lane >> 4), (lane >> 3) & 1)
+
+
+@dataclass(frozen=True)
+class Transposed:
+    """An operand of a product whose summed index runs down the rows of its tile."""
+
+    tile: Tile

@@ -75,11 +75,18 @@ class RowRecord:
 class QueryGradientSums:
     """dQ in fp32, indexed by head, panel of 64 columns and octet of 8 tokens.
 
-    An octet is the transposed 64 x 8 block as four warps hold it: thread `t` has the four floats
-    at `4 * t`. Each sequence starts a new octet, so padding is at most 8 rows a sequence.
+    An octet is the transposed 64 x 8 block as four warps hold it, four floats a thread. Each
+    sequence starts a new octet, so padding is at most 8 rows a sequence.
     """
 
     head_dim: int
+    floats_at_once: int = 4  # or 1: how many a thread adds in one instruction
+
+    def in_octet(self, warp: Count, lane: Count, element: int) -> Count:
+        """The byte offset of a thread's float, such that a warp's additions are contiguous."""
+        if self.floats_at_once == 1:
+            return 4 * (128 * warp + 32 * element + lane)
+        return 4 * (128 * warp + 4 * lane + element)
 
     @staticmethod
     def octet(first_row: Count, sequence: Count) -> Count:
