@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+# dq, dk, dv, dg, dbeta and, if there is an initial state, its gradient.
+Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]
+
 
 class Call(NamedTuple):
     """Checked arguments. q, k and v may have any strides; the other tensors are contiguous.

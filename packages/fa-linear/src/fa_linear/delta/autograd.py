@@ -1,0 +1,65 @@
+"""Gradients of the delta rule's ops, and the way into them that costs the least host time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+
+from fa_linear.delta import ops
+from fa_linear.delta.ops import TENSOR_INPUTS, Inputs
+from fa_linear.library import library
+
+
+def run(inputs: Inputs) -> Sequence[Tensor]:
+    """Run the forward op and return its results."""
+    if torch.compiler.is_compiling() or _are_functorch_transforms_active():
+        return ops.forward(*inputs)
+    return _DeltaRule.apply(*inputs)  # saves eager calls a trip through the dispatcher
+
+
+class _DeltaRule(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        with _AutoDispatchBelowAutograd():
+            results = ops.forward(*arguments)
+        ctx.has_final_state = Inputs._make(arguments).return_final_state
+        saved = results[2 if ctx.has_final_state else 1 :]
+        ctx.mark_non_differentiable(*saved)
+        ctx.save_for_backward(*arguments[:TENSOR_INPUTS], *saved)
+        ctx.options = arguments[TENSOR_INPUTS:]
+        ctx.set_materialize_grads(False)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, *rest: Tensor | None) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        inputs = Inputs._make(tensors[:TENSOR_INPUTS] + ctx.options)
+        if dout is None:
+            dout = inputs.v.new_zeros(inputs.v.shape)
+        dfinal_state = rest[0] if ctx.has_final_state else None
+        arguments = (list(tensors[TENSOR_INPUTS:]), dout, dfinal_state, *inputs)
+        if torch.is_grad_enabled():
+            dq, dk, dv, dg, dbeta, *dstate = ops.backward(*arguments)
+        else:
+            with _AutoDispatchBelowAutograd():
+                dq, dk, dv, dg, dbeta, *dstate = ops.backward(*arguments)
+        tensor_gradients = (dq, dk, dv, dg, dbeta, None, dstate[0] if dstate else None)
+        return tensor_gradients + (None,) * len(ctx.options)
+
+
+def _forward_with_autograd(*arguments: Any) -> list[Tensor]:
+    return list(_DeltaRule.apply(*arguments))
+
+
+def _refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
+    raise RuntimeError(
+        "gated_delta_rule has no double backward: its gradients cannot be differentiated again"
+    )
+
+
+library.impl("gated_delta_rule_forward", _forward_with_autograd, "Autograd")
+torch.library.register_autograd(ops.backward, _refuse_double_backward, lib=library)

@@ -1,0 +1,162 @@
+"""The delta rule's `torch.library` ops: their schemas, their kernels and their fake kernels."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fa_linear import checks
+from fa_linear.delta import reference
+from fa_linear.delta.call import Call, Gradients
+from fa_linear.library import library
+
+KERNEL_DTYPES = (torch.bfloat16, torch.float16)
+MAX_KERNEL_DIM = 256
+
+
+class Inputs(NamedTuple):
+    """The checked arguments of the forward op, in the user's dtypes and layouts."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    cu_seqlens: Tensor | None
+    initial_state: Tensor | None
+    scale: float | None  # the default is left to the kernel, where the head dim is never symbolic
+    normalize_qk: bool
+    return_final_state: bool
+
+    def differentiable(self) -> list[Tensor]:
+        tensors = (self.q, self.k, self.v, self.g, self.beta, self.initial_state)
+        return [x for x in tensors if x is not None]
+
+
+TENSOR_INPUTS = Inputs._fields.index("scale")
+
+_INPUTS_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? cu_seqlens, "
+    "Tensor? initial_state, float? scale, bool normalize_qk, bool return_final_state"
+)
+
+# Returns the output, the final state if it is asked for, and what the kernels save.
+library.define(
+    f"gated_delta_rule_forward({_INPUTS_SCHEMA}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
+)
+# Returns the gradients of `Inputs.differentiable()`.
+library.define(
+    "gated_delta_rule_backward(Tensor[] saved, Tensor dout, Tensor? dfinal_state, "
+    f"{_INPUTS_SCHEMA}) -> Tensor[]",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+forward = torch.ops.fa_linear.gated_delta_rule_forward.default
+backward = torch.ops.fa_linear.gated_delta_rule_backward.default
+
+
+def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype).contiguous()
+
+
+def _call(inputs: Inputs, cu_seqlens: Tensor | None, scale: float) -> Call:
+    q, k, v, g, beta, _, state, _, normalize_qk, return_final_state = inputs
+    dtype = checks.state_dtype(q.dtype)
+    g, beta = _dense(g, dtype), _dense(beta, dtype)
+    state = None if state is None else _dense(state, dtype)
+    return Call(q, k, v, g, beta, cu_seqlens, state, scale, normalize_qk, return_final_state)
+
+
+def _scale(inputs: Inputs) -> float:
+    return inputs.q.shape[-1] ** -0.5 if inputs.scale is None else inputs.scale
+
+
+def _is_empty(call: Call) -> bool:
+    return call.v.numel() == 0 or call.sequences == 0
+
+
+def _check_kernel_dims(inputs: Inputs) -> None:
+    for name, x in (("q", inputs.q), ("v", inputs.v)):
+        if x.shape[-1] > MAX_KERNEL_DIM:
+            raise ValueError(
+                f"{name} must have a head dim of at most {MAX_KERNEL_DIM} on a GPU, "
+                f"got {x.shape[-1]}"
+            )
+
+
+def _passed_through(call: Call, state: Tensor | None) -> Tensor:
+    return call.g.new_zeros(call.state_shape) if state is None else state.clone()
+
+
+def _forward(*arguments: Any) -> list[Tensor]:
+    inputs = Inputs._make(arguments)
+    # For an empty call too, so that what is accepted never depends on the number of tokens.
+    if not inputs.q.is_cpu:
+        checks.check_kernels_accept("q", inputs.q, KERNEL_DTYPES)
+        _check_kernel_dims(inputs)
+    cu_seqlens = checks.kernel_cu_seqlens(inputs.cu_seqlens, inputs.q.shape[1])
+    call = _call(inputs, cu_seqlens, _scale(inputs))
+
+    saved: list[Tensor] = []
+    if _is_empty(call):
+        out = call.v.new_zeros(call.v.shape)
+        final_state = _passed_through(call, call.initial_state) if call.return_final_state else None
+    elif call.q.is_cpu:
+        out, final_state = reference.forward(call)
+    else:
+        from fa_linear.delta.kernels import launch
+
+        out, final_state, saved = launch.forward(call)
+    return [out, *saved] if final_state is None else [out, final_state, *saved]
+
+
+def _empty_backward(call: Call, dfinal_state: Tensor | None) -> Gradients:
+    dq, dk, dv, dg, dbeta = (x.new_zeros(x.shape) for x in call[:5])
+    dinitial_state = None if call.initial_state is None else _passed_through(call, dfinal_state)
+    return dq, dk, dv, dg, dbeta, dinitial_state
+
+
+def _backward(
+    saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None, *arguments: Any
+) -> list[Tensor]:
+    inputs = Inputs._make(arguments)
+    call = _call(inputs, checks.as_int32(inputs.cu_seqlens), _scale(inputs))
+    if dfinal_state is not None:
+        dfinal_state = dfinal_state.contiguous()
+    if _is_empty(call):
+        gradients = _empty_backward(call, dfinal_state)
+    elif call.q.is_cpu:
+        gradients = reference.backward(call, dout, dfinal_state)
+    else:
+        from fa_linear.delta.kernels import launch
+
+        gradients = launch.backward(call, saved, dout, dfinal_state)
+    present = (gradient for gradient in gradients if gradient is not None)
+    return [dx.to(x.dtype) for dx, x in zip(present, inputs.differentiable(), strict=True)]
+
+
+def _fake_forward(*arguments: Any) -> list[Tensor]:
+    inputs = Inputs._make(arguments)
+    call = _call(inputs, checks.as_int32(inputs.cu_seqlens), scale=1.0)
+    results = [call.v.new_empty(call.v.shape)]
+    if call.return_final_state:
+        results.append(call.g.new_empty(call.state_shape))
+    if call.q.is_cuda and not _is_empty(call):
+        from fa_linear.delta.kernels import launch
+
+        _check_kernel_dims(inputs)
+        results += launch.empty_saved(call)
+    return results
+
+
+def _fake_backward(
+    saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None, *arguments: Any
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in Inputs._make(arguments).differentiable()]
+
+
+library.impl("gated_delta_rule_forward", _forward, "CompositeExplicitAutograd")
+library.impl("gated_delta_rule_backward", _backward, "CompositeExplicitAutograd")
+torch.library.register_fake(forward, _fake_forward, lib=library)
+torch.library.register_fake(backward, _fake_backward, lib=library)
