@@ -1,0 +1,130 @@
+"""The conv's `torch.library` ops: schemas, kernels, fake kernels and gradients."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fa_linear import checks
+from fa_linear.conv import launch, reference
+from fa_linear.conv.call import Call, Gradients, StepCall
+from fa_linear.library import library
+from fa_linear.streaming import host, pool
+
+_TAGS = [torch.Tag.pt2_compliant_tag]
+_CALL = (
+    "Tensor x, Tensor weight, Tensor? bias, Tensor? initial_state, Tensor? cu_seqlens, "
+    "str? activation"
+)
+
+# The final state has no entries unless it is asked for.
+library.define(f"conv_forward(bool return_final_state, {_CALL}) -> (Tensor, Tensor)", tags=_TAGS)
+# Returns the gradients of x, weight, bias and initial_state, without those that are absent.
+library.define(f"conv_backward(Tensor dout, Tensor? dfinal_state, {_CALL}) -> Tensor[]", tags=_TAGS)
+library.define(
+    "conv_step(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? state_indices, "
+    "str? activation) -> Tensor",
+    tags=_TAGS,
+)
+conv_forward = torch.ops.fa_linear.conv_forward.default
+conv_backward = torch.ops.fa_linear.conv_backward.default
+conv_step = torch.ops.fa_linear.conv_step.default
+
+
+def _call(arguments: tuple[Any, ...]) -> Call:
+    call = Call._make(arguments)
+    if not call.x.is_cpu:
+        launch.check_accepted(call.x, call.weight)
+    return call._replace(cu_seqlens=checks.kernel_cu_seqlens(call.cu_seqlens, call.x.shape[1]))
+
+
+def _forward(return_final_state: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+    call = _call(arguments)
+    if call.x.numel():
+        out, final_state = (reference if call.x.is_cpu else launch).forward(
+            call, return_final_state
+        )
+    else:
+        out = call.x.new_empty(call.x.shape)
+        final_state = _passed_through(call, call.initial_state) if return_final_state else None
+    return out, call.x.new_empty(0, dtype=call.state_dtype) if final_state is None else final_state
+
+
+def _backward(dout: Tensor, dfinal_state: Tensor | None, *arguments: Any) -> list[Tensor]:
+    call = _call(arguments)
+    if call.x.numel():
+        gradients = (reference if call.x.is_cpu else launch).backward(call, dout, dfinal_state)
+    else:
+        gradients = Gradients(
+            call.x.new_empty(call.x.shape),
+            call.weight.new_zeros(call.weight.shape),
+            None if call.bias is None else call.bias.new_zeros(call.bias.shape),
+            None if call.initial_state is None else _passed_through(call, dfinal_state),
+        )
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+def _passed_through(call: Call, state: Tensor | None) -> Tensor:
+    if state is None:
+        return call.x.new_zeros(call.state_shape, dtype=call.state_dtype)
+    return host.dense_copy(state, call.state_dtype)
+
+
+def _step(*arguments: Any) -> Tensor:
+    call = StepCall._make(arguments)
+    pool.check_writable(call.state)
+    if call.x.is_cpu:
+        return reference.step(call)
+    launch.check_accepted(call.x, call.weight)
+    checks.check_kernels_accept("state", call.state, host.DTYPES)
+    if not call.x.numel() or not call.state.shape[0]:
+        return call.x.new_zeros(call.x.shape)
+    torch.autograd.graph.increment_version(call.state)
+    return launch.step(call)
+
+
+def _fake_forward(return_final_state: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+    call = Call._make(arguments)
+    state_shape = call.state_shape if return_final_state else (0,)
+    return call.x.new_empty(call.x.shape), call.x.new_empty(state_shape, dtype=call.state_dtype)
+
+
+def _fake_backward(dout: Tensor, dfinal_state: Tensor | None, *arguments: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in arguments[:4] if x is not None]
+
+
+def _fake_step(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.return_final_state, *tensors, ctx.activation = inputs
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(
+    ctx: Any, dout: Tensor | None, dfinal_state: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    call = Call._make((*ctx.saved_tensors, ctx.activation))
+    dout = torch.zeros_like(call.x) if dout is None else dout
+    found = iter(conv_backward(dout, dfinal_state if ctx.return_final_state else None, *call))
+    return None, *(None if x is None else next(found) for x in call[:4]), None, None
+
+
+def _refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
+    raise RuntimeError(
+        "causal_conv1d has no double backward: its gradients cannot be differentiated again"
+    )
+
+
+library.impl("conv_forward", _forward, "CompositeExplicitAutograd")
+library.impl("conv_backward", _backward, "CompositeExplicitAutograd")
+library.impl("conv_step", _step, "CompositeExplicitAutograd")
+torch.library.register_fake(conv_forward, _fake_forward, lib=library)
+torch.library.register_fake(conv_backward, _fake_backward, lib=library)
+torch.library.register_fake(conv_step, _fake_step, lib=library)
+torch.library.register_autograd(conv_forward, _differentiate, setup_context=_save, lib=library)
+torch.library.register_autograd(conv_backward, _refuse_double_backward, lib=library)

@@ -1,0 +1,109 @@
+"""The conv in plain PyTorch, which is what CPU tensors run."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fa_core.sequences import boundaries
+from fa_linear.checks import state_dtype
+from fa_linear.conv.call import Call, Gradients, StepCall
+from fa_linear.streaming.host import dense_copy
+from fa_linear.streaming.pool import live_rows
+
+
+class _Tape(NamedTuple):
+    """Every sequence, preceded by its initial state, laid end to end."""
+
+    values: Tensor  # (entries, dim)
+    rows: slice  # of the flattened x that lie in a sequence
+    windows: Tensor  # for each of those rows, the first entry that its output depends on
+    initial: Tensor  # (sequences, width - 1): the entries of each initial state
+    final: Tensor
+
+    def sums(self, call: Call) -> Tensor:
+        """The outputs before the activation."""
+        sums = self.values.new_zeros((len(self.windows), self.values.shape[1]))
+        if call.bias is not None:
+            sums += call.bias
+        for position, tap in enumerate(call.weight.to(sums.dtype).T):
+            sums += tap * self.values[self.windows + position]
+        return sums
+
+    def scattered(self, values: Tensor, x: Tensor) -> Tensor:
+        """One value for each of `rows`, in the shape of x."""
+        result = x.new_zeros(x.shape)
+        result.flatten(0, 1)[self.rows] = values
+        return result
+
+
+def forward(call: Call, return_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    tape = _lay_out(call)
+    out = tape.scattered(_activate(tape.sums(call), call.activation), call.x)
+    if not return_final_state:
+        return out, None
+    return out, dense_copy(tape.values[tape.final].mT, call.state_dtype)
+
+
+def backward(call: Call, dout: Tensor, dfinal_state: Tensor | None) -> Gradients:
+    tape = _lay_out(call)
+    dsums = dout.flatten(0, 1)[tape.rows].to(tape.values.dtype)
+    if call.activation is not None:
+        dsums = torch.ops.aten.silu_backward(dsums, tape.sums(call))
+    dvalues = torch.zeros_like(tape.values)
+    dweight = call.weight.new_empty(call.weight.shape)
+    for position, tap in enumerate(call.weight.to(dsums.dtype).T):
+        dvalues[tape.windows + position] += tap * dsums
+        dweight[:, position] = (dsums * tape.values[tape.windows + position]).sum(0)
+    if dfinal_state is not None:
+        dvalues[tape.final] += dfinal_state.mT
+    dinitial_state = dense_copy(dvalues[tape.initial].mT, call.state_dtype)
+    return Gradients(
+        tape.scattered(dvalues[tape.windows + call.state_shape[2]], call.x),
+        dweight,
+        None if call.bias is None else dsums.sum(0).to(call.bias.dtype),
+        None if call.initial_state is None else dinitial_state,
+    )
+
+
+def step(call: StepCall) -> Tensor:
+    x, state, weight, bias, state_indices, activation = call
+    dtype = state_dtype(x.dtype)
+    rows, slots = live_rows(state, state_indices)
+    older, newest = state[slots], x[rows].unsqueeze(2)
+    window = torch.cat([older.to(dtype), newest.to(dtype)], dim=2)[..., -weight.shape[1] :]
+    sums = (window * weight.to(dtype)).sum(2)
+    if bias is not None:
+        sums += bias
+    state[slots] = torch.cat([older, newest.to(state.dtype)], dim=2)[..., 1:]
+    out = x.new_zeros(x.shape)
+    out[rows] = _activate(sums, activation).to(x.dtype)
+    return out
+
+
+def _activate(sums: Tensor, activation: str | None) -> Tensor:
+    return sums if activation is None else functional.silu(sums)
+
+
+def _lay_out(call: Call) -> _Tape:
+    (batch, length, dim), (count, _, history) = call.x.shape, call.state_shape
+    if call.cu_seqlens is None:
+        edges = torch.arange(batch + 1) * length
+    else:
+        edges = boundaries(call.cu_seqlens, length)
+    first, last = int(edges[0]), int(edges[-1])
+    shifts = torch.arange(count) * history
+    windows = torch.arange(first, last) + shifts.repeat_interleave(edges.diff())
+    initial, final = (
+        (at + shifts)[:, None] + torch.arange(history) for at in (edges[:-1], edges[1:])
+    )
+
+    dtype = state_dtype(call.x.dtype)
+    values = call.x.new_zeros((last + count * history, dim), dtype=dtype)
+    values[windows + history] = call.x.flatten(0, 1)[first:last].to(dtype)
+    if call.initial_state is not None:
+        values[initial] = call.initial_state.mT.to(dtype)
+    return _Tape(values, slice(first, last), windows, initial, final)

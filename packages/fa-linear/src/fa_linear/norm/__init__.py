@@ -1,0 +1,1 @@
+"""RMS normalisation, multiplied by an activated gate."""

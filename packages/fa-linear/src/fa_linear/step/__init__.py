@@ -1,0 +1,1 @@
+"""The decode step of the gated delta rule."""

@@ -1,0 +1,194 @@
+"""The step's kernel. It reads each state once, holds it in registers, and writes it once.
+
+With `u = beta * (v - decay * Sᵀk)`, the new state is `decay * S + k uᵀ` and its product with q is
+`decay * Sᵀq + (k · q) u`. So one sum across the block gives everything, the norms included.
+"""
+
+from typing import Any, NamedTuple
+
+import cutlass
+import torch
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+
+from fa_core.device.memory import address_of, shared_base, store
+from fa_core.device.scalar import LOG2_E, ceil_div, divide, exp2, select, smaller, thread_index
+from fa_core.device.symbolic import stream
+from fa_linear.step.call import NORM_EPS
+from fa_linear.step.variants import StepVariant
+from fa_linear.streaming import symbolic
+from fa_linear.streaming.grid import launch_blocks
+from fa_linear.streaming.vectors import (
+    Floats,
+    dot,
+    load_float,
+    load_floats,
+    pool_slot,
+    store_floats_if,
+)
+
+
+class Arguments(NamedTuple):
+    q: cute.Tensor
+    k: cute.Tensor
+    v: cute.Tensor
+    g: cute.Tensor
+    beta: cute.Tensor
+    state: cute.Tensor
+    out: cute.Tensor
+    state_indices: Int64
+    scale: Float32
+    normalize_qk: Int32
+
+
+class _Place(NamedTuple):
+    row: Int32  # of the batch
+    head: Int32  # of v
+    group: Int32
+    lane: Int32
+    column: Int32  # a thread past the last column repeats it, and stores nothing
+    stores: Boolean
+
+
+class _Products(NamedTuple):
+    state_k: Floats
+    state_q: Floats
+    pairs: Floats  # k · k, q · q, k · q and 0
+
+
+def program(variant: StepVariant) -> tuple[Any, tuple[Any, ...]]:
+    @cute.jit
+    def step(*values: Any) -> None:
+        arguments = Arguments(*values[:-1])
+        batch, v_heads, dv = arguments.v.shape
+        blocks = batch * v_heads * ceil_div(dv, variant.lanes * variant.columns)
+        kernel = delta_step(variant, arguments)
+        launch_blocks(kernel, blocks, variant.tuning, variant.shared_bytes, values[-1])
+
+    fp32 = torch.float32
+    return step, (
+        *(symbolic.strided(variant.dtype, 3) for _ in range(3)),
+        symbolic.strided(variant.g_dtype, 2),
+        symbolic.strided(variant.beta_dtype, 2),
+        symbolic.rows(fp32, 4, multiple=4) if variant.vectorised else symbolic.strided(fp32, 4),
+        symbolic.strided(variant.dtype, 3),
+        Int64(0),
+        Float32(1),
+        Int32(0),
+        stream(),
+    )
+
+
+@cute.kernel
+def delta_step(variant: Constexpr[StepVariant], arguments: Arguments) -> None:
+    place = _locate(variant, arguments)
+    slot = pool_slot(arguments.state_indices, place.row)
+    if (slot >= 0) & (slot < arguments.state.shape[0]):
+        _advance(variant, arguments, place, slot)
+    else:
+        _store_output(arguments.out, place, [Float32(0)] * variant.columns)
+
+
+def _locate(variant: StepVariant, arguments: Arguments) -> _Place:
+    _, v_heads, dv = arguments.v.shape
+    state, part = divide(cute.arch.block_idx()[0], ceil_div(dv, variant.lanes * variant.columns))
+    row, head = divide(state, v_heads)
+    group, lane = divide(thread_index(), variant.lanes)
+    column = (part * variant.lanes + lane) * variant.columns
+    return _Place(row, head, group, lane, smaller(column, dv - variant.columns), column < dv)
+
+
+def _advance(variant: StepVariant, arguments: Arguments, place: _Place, slot: Int32) -> None:
+    rows = _state_rows(variant, arguments.state, place, slot)
+    state = [load_floats(address, Float32, variant.columns) for address, _ in rows]
+    v = [_element(arguments.v, place, place.column + i) for i in range(variant.columns)]
+    decay, beta = exp2(_element(arguments.g, place) * LOG2_E), _element(arguments.beta, place)
+    k, q = _share_k_and_q(variant, arguments, place)
+
+    columns = [list(column) for column in zip(*state, strict=True)]
+    own = _Products(
+        [dot(column, k) for column in columns],
+        [dot(column, q) for column in columns],
+        [dot(k, k), dot(q, q), dot(k, q), Float32(0)],
+    )
+    state_k, state_q, (k_k, q_q, k_q, _) = _add_across_groups(variant, place, own)
+    k_scale, q_scale = (_inverse_norm(arguments, squares) for squares in (k_k, q_q))
+    # This is u times k's scale, because k is held as it was given.
+    update = [k_scale * beta * (x - decay * k_scale * s) for x, s in zip(v, state_k, strict=True)]
+
+    for (address, exists), old, key in zip(rows, state, k, strict=True):
+        new = [decay * value + key * u for value, u in zip(old, update, strict=True)]
+        store_floats_if(place.stores & exists, address, Float32, new)
+    scale = arguments.scale * q_scale
+    out = [scale * (decay * s + k_q * u) for s, u in zip(state_q, update, strict=True)]
+    _store_output(arguments.out, place, out)
+
+
+def _state_rows(
+    variant: StepVariant, state: cute.Tensor, place: _Place, slot: Int32
+) -> list[tuple[Int64, Boolean]]:
+    """Each row's address, and whether it exists. One that does not repeats an earlier row."""
+    first = place.group * variant.rows
+    address = address_of(state, slot, place.head, first, place.column)
+    in_every_group = variant.dk - (variant.groups - 1) * variant.rows
+    rows = []
+    for i in range(variant.rows):
+        exists = Boolean(True) if i < in_every_group else first + i < variant.dk
+        if i:
+            address += select(exists, 4 * Int64(state.stride[2]), 0)
+        rows.append((address, exists))
+    return rows
+
+
+def _element(tensor: cute.Tensor, place: _Place, *index: Int32) -> Float32:
+    return load_float(address_of(tensor, place.row, place.head, *index), tensor.element_type)
+
+
+def _share_k_and_q(variant: StepVariant, arguments: Arguments, place: _Place) -> list[Floats]:
+    """Read both once for the block, and return the entries that belong to the thread's rows."""
+    v_heads_to_a_head = divide(arguments.v.shape[1], arguments.q.shape[1])[0]
+    source = place._replace(head=divide(place.head, v_heads_to_a_head)[0])
+    entries = variant.groups * variant.rows
+    buffers = (shared_base(), shared_base() + variant.vector_bytes)
+    for first in range(0, entries, variant.threads):
+        entry = first + thread_index()
+        read = smaller(entry, variant.dk - 1)
+        values = [_element(tensor, source, read) for tensor in (arguments.k, arguments.q)]
+        for buffer, value in zip(buffers, values, strict=True):
+            kept = [select(entry < variant.dk, value, 0.0)]
+            store_floats_if(entry < entries, buffer + 4 * entry, Float32, kept)
+    cute.arch.sync_threads()
+    own = 4 * variant.rows * place.group
+    return [load_floats(buffer + own, Float32, variant.rows) for buffer in buffers]
+
+
+def _add_across_groups(variant: StepVariant, place: _Place, own: _Products) -> _Products:
+    part_bytes = 4 * variant.columns
+    pairs = shared_base() + 2 * variant.vector_bytes
+    state_k = pairs + 16 * variant.groups + place.lane * part_bytes
+    state_q = state_k + variant.threads * part_bytes
+    group_bytes = variant.lanes * part_bytes
+    arrays = ((state_k, group_bytes), (state_q, group_bytes), (pairs, 16))
+    writers = (Boolean(True), Boolean(True), place.lane == 0)
+    for (start, stride), values, writes in zip(arrays, own, writers, strict=True):
+        store_floats_if(writes, start + place.group * stride, Float32, values)
+    cute.arch.sync_threads()
+    totals = []
+    for (start, stride), values in zip(arrays, own, strict=True):
+        parts = [
+            load_floats(start + i * stride, Float32, len(values)) for i in range(variant.groups)
+        ]
+        totals.append([sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)])
+    return _Products(*totals)
+
+
+def _inverse_norm(arguments: Arguments, squares: Float32) -> Float32:
+    inverse = Float32(cute.math.rsqrt(squares + NORM_EPS, approx=True, ftz=True))
+    return select(arguments.normalize_qk != 0, inverse, 1.0)
+
+
+@cute.jit
+def _store_output(out: cute.Tensor, place: _Place, values: Floats) -> None:
+    if place.stores & (place.group == 0):
+        for i in cutlass.range_constexpr(len(values)):
+            address = address_of(out, place.row, place.head, place.column + i)
+            store(address, [values[i].to(out.element_type)])

@@ -1,0 +1,70 @@
+"""The host's side of a launch: types, parameters, the grid and the launcher."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fa_core.dispatch import describe_device
+from fa_core.kernels.cache import Kernel, Launcher, Variant
+from fa_linear.streaming.tuning import Tuning
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+VECTOR_BYTES = 16
+CHANNEL_MULTIPLE = 8
+
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def padded(channels: int) -> int:
+    return ceil_div(channels, CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+
+
+def dtype_names(*dtypes: torch.dtype) -> str:
+    return "-".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
+
+
+def common_dtype(x: Tensor, *others: Tensor | None) -> torch.dtype:
+    """The dtype in which a kernel reads `others`: x's if they all have it, or else fp32."""
+    alike = all(other is None or other.dtype == x.dtype for other in others)
+    return x.dtype if alike else torch.float32
+
+
+def dense_parameter(tensor: Tensor, dtype: torch.dtype, channels: int) -> Tensor:
+    """The tensor, contiguous and aligned, with its first axis zero-padded to `channels`."""
+    given = tensor.shape[0]
+    in_place = tensor.is_contiguous() and not tensor.data_ptr() % VECTOR_BYTES
+    if in_place and given == channels and tensor.dtype == dtype:
+        return tensor
+    allocate = tensor.new_empty if given == channels else tensor.new_zeros
+    copy = allocate((channels, *tensor.shape[1:]), dtype=dtype)
+    copy[:given] = tensor
+    return copy
+
+
+def dense_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.new_empty(tensor.shape, dtype=dtype).copy_(tensor)
+
+
+def address(tensor: Tensor | None) -> int:
+    """Contiguous tensors are passed by address, where 0 is absence. That saves a variant each."""
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@functools.cache
+def launcher(variant: Variant, device: torch.device) -> Launcher:
+    return Kernel(variant, describe_device(device).arch).launcher()
+
+
+@functools.cache
+def resident_blocks(tuning: Tuning, shared_bytes: int, device: torch.device) -> int:
+    """How many blocks the whole GPU runs at once."""
+    gpu = torch.cuda.get_device_properties(device)
+    fitting = gpu.shared_memory_per_multiprocessor // (shared_bytes + _RESERVED_SHARED_BYTES)
+    return int(gpu.multi_processor_count * max(1, min(tuning.resident_blocks, fitting)))

@@ -1,0 +1,49 @@
+"""What the two decode steps share: a pool of states that is updated in place."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fa_linear import checks
+
+
+def check_pool(state: Tensor, state_indices: Tensor | None, batch: int) -> None:
+    if state_indices is not None:
+        checks.check_indices("state_indices", state_indices, state.device)
+        checks.check_shape("state_indices", state_indices, (batch,), "(batch,)")
+    elif state.shape[0] != batch:
+        raise ValueError(
+            f"state must have one entry for each of the {batch} rows unless state_indices is "
+            f"given, got {state.shape[0]}"
+        )
+
+
+def check_writable(state: Tensor) -> None:
+    """This runs inside the ops, where strides are never symbolic."""
+    strides = state.stride()
+    if 0 in strides and state.numel():
+        if any(size > 1 and not stride for size, stride in zip(state.shape, strides, strict=True)):
+            raise ValueError(
+                f"state is updated in place, so it must not be expanded, got strides {strides}"
+            )
+
+
+def refuse_gradients(function: str, instead: str, **tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled():
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.requires_grad:
+                raise RuntimeError(
+                    f"{function} is for inference, but {name} requires a gradient: call it under "
+                    f"torch.no_grad(), or use {instead} with initial_state"
+                )
+
+
+def live_rows(state: Tensor, state_indices: Tensor | None) -> tuple[Tensor, Tensor]:
+    """For the references: the rows that have a state, and where in the pool each state is."""
+    if state_indices is None:
+        rows = torch.arange(state.shape[0], device=state.device)
+        return rows, rows
+    slots = state_indices.long()
+    rows = ((slots >= 0) & (slots < state.shape[0])).nonzero().flatten()
+    return rows, slots[rows]

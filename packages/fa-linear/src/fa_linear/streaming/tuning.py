@@ -1,0 +1,48 @@
+"""The choices that change how fast the memory-bound kernels run, but not what they compute."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    threads: int  # in a block
+    resident_threads: int  # on a multiprocessor, which caps the registers of each
+    stages: int  # rows that a thread has in flight
+    waves: int  # the grid is at most this many times what is resident; blocks loop over the rest
+
+    @property
+    def name(self) -> str:
+        return f"{self.threads}of{self.resident_threads}x{self.stages}"
+
+    @property
+    def resident_blocks(self) -> int:
+        return max(1, self.resident_threads // self.threads)
+
+
+class ConvTuning(NamedTuple):
+    block: Tuning
+    channels: int  # of a thread
+    unroll: int
+    tile_rows: int  # a power of two
+
+
+class StepTuning(NamedTuple):
+    lanes: int  # threads across the columns of a state
+    rows: int  # of a state, held by one thread
+    resident_threads: int
+
+
+# A backward writes partial weight gradients for each thread, so it runs in one wave.
+CONV = {
+    "forward": ConvTuning(Tuning(128, 384, 8, 64), channels=8, unroll=3, tile_rows=64),
+    "backward": ConvTuning(Tuning(128, 256, 8, 1), channels=8, unroll=3, tile_rows=128),
+}
+# By direction, and by the number of 16-byte vectors of a row that one thread holds.
+NORM = {
+    ("forward", 1): Tuning(256, 768, 3, 16),
+    ("forward", 2): Tuning(256, 512, 3, 1),
+    ("backward", 1): Tuning(256, 512, 3, 1),
+    ("backward", 2): Tuning(128, 384, 3, 1),
+}
+DELTA_STEP = StepTuning(lanes=16, rows=8, resident_threads=768)
