@@ -9,7 +9,7 @@ from importlib import metadata
 import torch
 
 import fa_core
-from fa_core import dispatch, registry
+from fa_core import dispatch, linear_package, registry
 from fa_core.backend import Device, Problem
 from fa_core.kernels.cache import cache_directory
 
@@ -20,6 +20,7 @@ _TYPICAL = Problem(torch.bfloat16, head_dim=128, head_dim_v=128, banded=True, ne
 def run() -> int:
     _print_versions()
     healthy = _print_backends()
+    linear_is_healthy = _print_linear()
     print("GPUs")
     gpus = _gpus()
     for label, device in gpus.items():
@@ -32,7 +33,7 @@ def run() -> int:
         cause = "" if torch.version.cuda else " (this build of PyTorch has no CUDA)"
         print(f"  none{cause}; CPU tensors run the reference")
     print(f"Kernel cache\n  {cache_directory()}")
-    return 0 if healthy else 1
+    return 0 if healthy and linear_is_healthy else 1
 
 
 def _print_row(name: str, value: str) -> None:
@@ -68,6 +69,20 @@ def _print_backends() -> bool:
         _print_row(name, f"not installed; {registry.install_advice(name)}")
     _print_row(registry.REFERENCE, "built in")
     return healthy
+
+
+def _print_linear() -> bool:
+    """Return False if fa-linear is installed and cannot be imported."""
+    print("Linear attention")
+    try:
+        package = linear_package.load()
+    except Exception as error:
+        traceback.print_exc()
+        _print_row("fa-linear", f"installed, but fails to import: {error!r}")
+        return False
+    missing = f"not installed; {linear_package.INSTALL_ADVICE}"
+    _print_row("fa-linear", missing if package is None else package.__version__)
+    return True
 
 
 def _gpus() -> dict[str, Device]:
