@@ -1,0 +1,195 @@
+"""The last pass of the backward. A block finds dq, dk, dg and dbeta of one chunk of one key head.
+
+It goes through the panels of key columns, in each through the group's value heads, and streams each
+head in slices of 16 value columns. All sums have a fixed order.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from fa_core.device import async_copy, strip
+from fa_core.device.memory import store_if
+from fa_core.device.scalar import divide, lane_index, select, thread_index, warp_index
+from fa_linear.delta.kernels.gate_gradients import gate_gradients
+from fa_linear.delta.kernels.head_gradients import HeadGradients, Products
+from fa_linear.delta.kernels.lanes import (
+    NORM_EPSILON,
+    WHOLE_WARP,
+    load_or_zero,
+    sum_across,
+    unhoisted,
+)
+from fa_linear.delta.kernels.layouts import CHUNK, SIDE, SLICE_BYTES, Checkpoint, Record
+from fa_linear.delta.kernels.problem import Chunk, Problem, row_address
+from fa_linear.delta.kernels.scan import Streams
+from fa_linear.delta.kernels.squares import times
+from fa_linear.delta.kernels.variants import GRADIENT_WARPS
+
+_THREADS = 32 * GRADIENT_WARPS
+
+
+class Results(NamedTuple):
+    dq: cute.Tensor
+    dk: cute.Tensor
+    dg: Int64
+    dbeta: Int64
+
+
+def gradients(problem: Problem, streams: Streams, results: Results, stream: Any) -> None:
+    delta_gradients(problem, streams, results).launch(
+        grid=problem.chunks * problem.heads,
+        block=_THREADS,
+        smem=problem.variant.gradient_memory.size,
+        min_blocks_per_mp=1,
+        stream=stream,
+    )
+
+
+@cute.kernel
+def delta_gradients(problem: Problem, streams: Streams, results: Results) -> None:
+    number, head = divide(cute.arch.block_idx()[0], problem.heads)
+    chunk = problem.holding(number).chunk(number)
+    if chunk.results.length > 0:
+        block = _Block(problem, streams, results, chunk, head)
+        for panel in cutlass.range(problem.variant.dk // problem.variant.tuning.panel, unroll=1):
+            block.run_panel(panel)
+        if problem.normalize != 0:
+            block.remove_radial_parts()
+
+
+@dataclass(frozen=True)
+class _Block:
+    problem: Problem
+    streams: Streams
+    results: Results
+    chunk: Chunk
+    head: Int32
+
+    @cute.jit
+    def run_panel(self, panel: Int32) -> None:
+        variant = self.problem.variant
+        stages, slices = variant.tuning.gradient_stages, variant.dv // SIDE
+        own = self._start(panel)
+        for member in cutlass.range(self.problem.group, unroll=1):
+            products = Products.zeros(variant.tuning.panel)
+            for item in cutlass.range(member * slices, (member + 1) * slices, unroll=1):
+                async_copy.wait(pending=stages - 2)
+                # A head has at least as many slices as there are stages, so these arrive in time.
+                self._load_vectors(own, member, item == member * slices)
+                self._load_slice(own, panel, item + (stages - 1))
+                own.add_slice(products, divide(item, stages)[1])
+            here = replace(own, rows=unhoisted(own.rows), side=unhoisted(own.side))
+            here.weigh(products)
+            cute.arch.sync_threads()
+            if warp_index() == 0:
+                self._add_gate_gradients(here, panel, member)
+            here.add_pair_terms()
+        self._store(own, panel)
+        async_copy.wait()
+
+    def remove_radial_parts(self) -> None:
+        """Finish the gradient of the normalisation, which needs whole rows of dq and dk."""
+        problem, span = self.problem, self.chunk.inputs
+        lanes, widen = problem.variant.dk // 8, problem.arithmetic.widen
+        first, lane = divide(thread_index(), lanes)
+        distances = [distance for distance in WHOLE_WARP if distance < lanes]
+        rows = [first + ahead for ahead in range(0, CHUNK, _THREADS // lanes)]
+
+        def place(tensor: cute.Tensor, row: Int32) -> tuple[Boolean, Int64]:
+            return row < span.length, row_address(tensor, span, row, self.head) + Int64(16 * lane)
+
+        sides = ((problem.q, self.results.dq), (problem.k, self.results.dk))
+        pieces = [(side, row) for side in sides for row in rows]
+        loaded = [[load_or_zero(*place(t, row), Int32, 4) for t in side] for side, row in pieces]
+        for (side, row), words in zip(pieces, loaded, strict=True):
+            x, dx = map(widen, words)
+            length, along = (sum_across(sum(times(x, y)), distances) for y in (x, dx))
+            radial = along * cute.arch.rcp_approx(length + NORM_EPSILON)
+            rest = [gradient - radial * value for value, gradient in zip(x, dx, strict=True)]
+            store_if(*place(side[1], row), problem.arithmetic.narrow(rest))
+
+    def _start(self, panel: Int32) -> HeadGradients:
+        problem, warp, width = self.problem, warp_index(), self.problem.variant.tuning.panel
+        sums = (strip.accumulator(width // 2, 0.0) for _ in range(2))
+        own = HeadGradients(problem.variant, problem.arithmetic, warp & 3, warp >> 2, *sums)
+        for name, tensor in (("q", problem.q), ("k", problem.k)):
+            source = _columns(tensor, panel * width, width)
+            async_copy.load_rows(
+                own.tile(name), source, self.chunk.inputs, self.head, Int32(0), _THREADS
+            )
+        for item in range(problem.variant.tuning.gradient_stages - 1):
+            self._load_slice(own, panel, Int32(item))
+        return own
+
+    def _load_vectors(self, own: HeadGradients, member: Int32, wanted: Boolean) -> None:
+        offset = 16 * thread_index()
+        source = self.problem.record(self.chunk.number, self._v_head(member)) + Record.VECTORS
+        wanted &= offset < Record.BYTES - Record.VECTORS
+        _copy(own.shared("vectors") + offset, source + Int64(offset), wanted)
+
+    def _load_slice(self, own: HeadGradients, panel: Int32, item: Int32) -> None:
+        problem, variant, span = self.problem, self.problem.variant, self.chunk.inputs
+        member, part = divide(item, variant.dv // SIDE)
+        stage, head = divide(item, variant.tuning.gradient_stages)[1], self._v_head(member)
+        exists, offset = member < problem.group, 16 * thread_index()
+
+        layout, panel_bytes = (
+            Checkpoint(variant.dk),
+            Checkpoint(variant.tuning.panel).state_gradient,
+        )
+        checkpoint = problem.checkpoint(self.streams.checkpoints, self.chunk.number, head, part)
+        for name, start, size in (
+            ("state", layout.STATE + panel * panel_bytes, panel_bytes),
+            ("state_gradient", layout.state_gradient + panel * panel_bytes, panel_bytes),
+            ("errors", layout.errors, SLICE_BYTES),
+        ):
+            source = checkpoint + Int64(start + offset)
+            _copy(own.staged(stage, name) + offset, source, exists & (offset < size))
+
+        # Half of the threads copy dout, and the others dv, which follows it in a stage.
+        row, column = (thread_index() >> 1) & (CHUNK - 1), SIDE * part + 8 * (thread_index() & 1)
+        dout, dv = (
+            row_address(t, span, row, head) for t in (self.streams.dout, self.streams.result)
+        )
+        source = select(offset < SLICE_BYTES, dout, dv) + Int64(2 * column)
+        size = select(row < span.length, Int32(16), 0)
+        _copy(own.staged(stage, "dout") + offset, source, exists, size)
+        async_copy.commit()
+
+    def _add_gate_gradients(self, own: HeadGradients, panel: Int32, member: Int32) -> None:
+        span, variant = self.chunk.results, self.problem.variant
+        bases = (self.results.dg, self.results.dbeta)
+        for base, values in zip(bases, gate_gradients(own.shared), strict=True):
+            for i, value in enumerate(values):
+                row = 2 * lane_index() + i
+                address = self.problem.token_float(base, span, row, self._v_head(member))
+                if variant.tuning.panel < variant.dk:
+                    value += load_or_zero((row < span.length) & (panel > 0), address, Float32)[0]
+                store_if(row < span.length, address, [value])
+
+    def _store(self, own: HeadGradients, panel: Int32) -> None:
+        span, width = self.chunk.results, self.problem.variant.tuning.panel // 2
+        row = span.start + SIDE * own.rows
+        for sums, tensor in ((own.dq, self.results.dq), (own.dk, self.results.dk)):
+            target = _columns(tensor, (2 * panel + own.side) * width, width)
+            strip.store_rows(sums, target, span.batch, row, self.head, span.end)
+
+    def _v_head(self, member: Int32) -> Int32:
+        return self.head * self.problem.group + member
+
+
+def _columns(tensor: cute.Tensor, first: Int32, count: int) -> cute.Tensor:
+    layout = cute.make_layout((*tensor.shape[:3], count), stride=tensor.stride)
+    return cute.make_tensor(tensor.iterator + first, layout)
+
+
+def _copy(target: Int32, source: Int64, wanted: Boolean, size: Int32 | int = 16) -> None:
+    """A slice is a quarter of a line, so the hint fetches the next slices into L2 as well."""
+    cute.arch.inline_ptx(
+        "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
+        read_only_args=[target, source, Int32(size)],
+        predicate=wanted,
+    )

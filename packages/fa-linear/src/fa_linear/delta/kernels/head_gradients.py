@@ -1,0 +1,250 @@
+"""One value head's share of a chunk's dq and dk, over one panel of key columns.
+
+A warp has 16 tokens as its rows. As its columns it has half of the panel, or, in the matrices over
+pairs of tokens, half of the earlier tokens.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from fa_core.device import strip
+from fa_core.device.memory import load, registers, shared_base, store_if
+from fa_core.device.scalar import exp2, lane_index, select, thread_index
+from fa_core.device.tile import Tile
+from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels.lanes import ALONG_COLUMN, ALONG_ROW, WHOLE_WARP, sum_across
+from fa_linear.delta.kernels.layouts import (
+    CHUNK,
+    CHUNK_SQUARES,
+    SIDE,
+    SLICE_ROW_BYTES,
+    SQUARE_BYTES,
+    VECTOR_BYTES,
+    Record,
+    triangle_offset,
+)
+from fa_linear.delta.kernels.squares import Arithmetic, Stored, Words, square_of
+from fa_linear.delta.kernels.variants import GRADIENT_WARPS, DeltaVariant
+
+_PAIR_SQUARES = CHUNK_SQUARES // 2
+
+
+class Products(NamedTuple):
+    """Everything that is summed over the value columns."""
+
+    dout_state: cute.Tensor
+    dv_state: cute.Tensor
+    errors_dstate: cute.Tensor
+    dout_errors: cute.Tensor
+    dv_errors: cute.Tensor
+    state_dstate: cute.Tensor  # one float a thread
+
+    @staticmethod
+    def zeros(panel: int) -> "Products":
+        widths = 3 * [panel // 2] + 2 * [SIDE * _PAIR_SQUARES]
+        return Products._make(
+            [*(strip.accumulator(width, 0.0) for width in widths), registers(1, Float32, 0.0)]
+        )
+
+
+class _RowSums(NamedTuple):
+    """This thread's part, for each of its two rows. `gate_gradients` explains them."""
+
+    arriving: cute.Tensor
+    written: cute.Tensor
+    diagonal: cute.Tensor
+
+
+@dataclass(frozen=True)
+class HeadGradients:
+    variant: Constexpr[DeltaVariant]
+    arithmetic: Constexpr[Arithmetic]
+    rows: Int32  # which square of tokens
+    side: Int32  # which half of the columns
+    dq: cute.Tensor
+    dk: cute.Tensor
+
+    def shared(self, name: str) -> Int32:
+        return shared_base() + self.variant.gradient_memory.offsets[name]
+
+    def staged(self, stage: Int32, name: str) -> Int32:
+        memory = self.variant.gradient_stage
+        return self.shared("stages") + stage * memory.size + memory.offsets[name]
+
+    def tile(self, name: str) -> Tile:
+        return Tile(self.shared(name), CHUNK, self.arithmetic.dtype)
+
+    def add_slice(self, products: Products, stage: Int32) -> None:
+        """Add the terms of 16 value columns."""
+        multiply = self.arithmetic.multiply
+        dout, dv, errors = (
+            [words[i] for i in (0, 2, 1, 3)]
+            for words in (self._tokens(stage, name, self.rows) for name in ("dout", "dv", "errors"))
+        )
+        for i, square in enumerate(self._own_squares):
+            state = squares.right(Stored(self.staged(stage, "state") + square * SQUARE_BYTES))
+            multiply(products.dout_state, i, dout, state)
+            multiply(products.dv_state, i, dv, state)
+            address = self.staged(stage, "state_gradient") + square * SQUARE_BYTES
+            multiply(products.errors_dstate, i, errors, squares.right(Stored(address)))
+        for i, square in enumerate(self._earlier_squares):
+            earlier = self._tokens(stage, "errors", square)
+            multiply(products.dout_errors, i, dout, earlier)
+            multiply(products.dv_errors, i, dv, earlier)
+
+        words = self.variant.tuning.panel * SIDE // (2 * 32 * GRADIENT_WARPS)
+        state, dstate = (
+            load(self.staged(stage, name) + 4 * words * thread_index(), Int32, words)
+            for name in ("state", "state_gradient")
+        )
+        for term in squares.times(self.arithmetic.widen(state), self.arithmetic.widen(dstate)):
+            products.state_dstate[0] += term
+
+    def weigh(self, products: Products) -> None:
+        """Add what passes through the states, and share the rest with the other warps."""
+        sums = _RowSums(*(registers(2, Float32, 0.0) for _ in _RowSums._fields))
+        self._add_state_terms(products, sums)
+        with_keys = self._multiply_with_keys()
+        for i in range(_PAIR_SQUARES):
+            self._share_pairs(products, with_keys, sums, i)
+        for name, parts in zip(sums._fields, sums, strict=True):
+            for half in range(2):
+                row = SIDE * self.rows + strip.own_row(half)
+                address = self.shared(name) + self.side * VECTOR_BYTES + 4 * row
+                store_if((lane_index() & 3) == 0, address, [sum_across(parts[half], ALONG_ROW)])
+        address = self.shared("carried") + 4 * (thread_index() >> 5)
+        store_if(lane_index() == 0, address, [sum_across(products.state_dstate[0], WHOLE_WARP)])
+
+    @cute.jit
+    def add_pair_terms(self) -> None:
+        """Every warp takes five squares, so the causal half is skipped at no cost in balance."""
+        for earlier in cutlass.range(self.rows + 1, unroll=1):
+            self._add_from_earlier(earlier)
+        for later in cutlass.range(self.rows, CHUNK_SQUARES, unroll=1):
+            self._add_from_later(later)
+
+    def _add_from_earlier(self, earlier: Int32) -> None:
+        dscores, dsystem = (squares.left(square) for square in self._pairs(earlier, self.rows))
+        for i, square in enumerate(self._own_squares):
+            keys = squares.right(square_of(self.tile("k"), earlier, square))
+            self.arithmetic.multiply(self.dq, i, dscores, keys)
+            self.arithmetic.multiply(self.dk, i, dsystem, keys)
+
+    def _add_from_later(self, later: Int32) -> None:
+        for pairs, name in zip(self._pairs(self.rows, later), ("q", "k"), strict=True):
+            weights = squares.left_transposed(pairs)
+            for i, square in enumerate(self._own_squares):
+                tokens = squares.right(square_of(self.tile(name), later, square))
+                self.arithmetic.multiply(self.dk, i, weights, tokens)
+
+    def _add_state_terms(self, products: Products, sums: _RowSums) -> None:
+        query, read, write = (self._by_row(name) for name in ("query", "read", "write"))
+        (total,) = load(self._vector("gate") + 4 * (CHUNK - 1), Float32)
+        until_end = [exp2(total - gate) for gate in self._by_row("gate")]
+        kept = squares.times(until_end, self._by_row("key_norm"))
+        for i, square in enumerate(self._own_squares):
+            q, k = (
+                self.arithmetic.widen(squares.left(square_of(self.tile(name), self.rows, square)))
+                for name in ("q", "k")
+            )
+            for j in range(8):
+                half, at = strip.half(j), 8 * i + j
+                queried = query[half] * products.dout_state[at]
+                recalled = read[half] * products.dv_state[at]
+                self.dq[at] += queried
+                self.dk[at] += write[half] * products.errors_dstate[at] - recalled
+                sums.arriving[half] += q[j] * queried - k[j] * recalled
+                sums.written[half] += k[j] * products.errors_dstate[at]
+        for half in range(2):
+            sums.written[half] *= kept[half]
+
+    def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
+        """This warp's queries and keys times the earlier keys, over the panel."""
+        results = [strip.accumulator(SIDE * _PAIR_SQUARES, 0.0) for _ in range(2)]
+        for term in range(self.variant.tuning.panel // SIDE):
+            own = [squares.left(square_of(self.tile(name), self.rows, term)) for name in ("q", "k")]
+            for i, square in enumerate(self._earlier_squares):
+                keys = squares.right_transposed(square_of(self.tile("k"), square, term))
+                for result, words in zip(results, own, strict=True):
+                    self.arithmetic.multiply(result, i, words, keys)
+        return results[0], results[1]
+
+    @cute.jit
+    def _share_pairs(
+        self,
+        products: Products,
+        with_keys: tuple[cute.Tensor, cute.Tensor],
+        sums: _RowSums,
+        index: Constexpr[int],
+    ) -> None:
+        earlier = self._earlier_squares[index]
+        leaving = registers(4, Float32, 0.0)
+        if earlier <= self.rows:
+            self._weigh_pairs(products, with_keys, sums, leaving, index)
+        address = self.shared("leaving") + self.rows * VECTOR_BYTES
+        address += 4 * (SIDE * earlier + strip.own_column())
+        store_if(lane_index() < 4, address, [leaving[0], leaving[1]])
+        store_if(lane_index() < 4, address + 32, [leaving[2], leaving[3]])
+
+    def _weigh_pairs(
+        self,
+        products: Products,
+        with_keys: tuple[cute.Tensor, cute.Tensor],
+        sums: _RowSums,
+        leaving: cute.Tensor,
+        index: int,
+    ) -> None:
+        earlier = self._earlier_squares[index]
+        row_gate, query_norm, key_norm = map(self._by_row, ("gate", "query_norm", "key_norm"))
+        gate, beta, earlier_norm = (
+            squares.by_column(self._vector(name), earlier) for name in ("gate", "beta", "key_norm")
+        )
+        gap = SIDE * (self.rows - earlier) + strip.own_row(0) - strip.own_column()
+        dscores, dsystem = [], []
+        for j in range(8):
+            half, at = strip.half(j), 8 * index + j
+            on_diagonal = strip.column(j) - 8 * half
+            weight = exp2(row_gate[half] - gate[j]) * earlier_norm[j]
+            dscore = products.dout_errors[at] * query_norm[half] * weight
+            dentry = -products.dv_errors[at] * key_norm[half] * weight
+            dscore = select(gap >= on_diagonal, dscore, 0.0)
+            dentry = select(gap > on_diagonal, dentry, 0.0)
+            term = dscore * with_keys[0][at] + dentry * with_keys[1][at]
+            sums.diagonal[half] += select(gap == on_diagonal, term, 0.0)
+            term = select(gap > on_diagonal, term, 0.0)
+            sums.arriving[half] += beta[j] * term
+            leaving[2 * (j >> 2) + (j & 1)] += term
+            dscores.append(dscore * beta[j])
+            dsystem.append(dentry * beta[j])
+        for j in range(4):
+            leaving[j] = sum_across(leaving[j], ALONG_COLUMN)
+        for square, values in zip(self._pairs(earlier, self.rows), (dscores, dsystem), strict=True):
+            squares.store_square(square.address, self.arithmetic.narrow(values))
+
+    def _tokens(self, stage: Int32, name: str, square: Int32) -> Words:
+        """16 tokens of a slice as a right operand, with value columns in the order of the scans."""
+        own = self.staged(stage, name) + square * (SIDE * SLICE_ROW_BYTES) + 8 * lane_index()
+        return [*load(own, Int32, 2), *load(own + 8 * SLICE_ROW_BYTES, Int32, 2)]
+
+    def _pairs(self, earlier: Int32, later: Int32) -> list[Stored]:
+        """Here the rows of a square are the later tokens."""
+        offset = triangle_offset(earlier, later)
+        return [Stored(self.shared(name) + offset) for name in ("dscores", "dsystem")]
+
+    @property
+    def _own_squares(self) -> list[Int32]:
+        count = self.variant.tuning.panel // (2 * SIDE)
+        return [self.side * count + i for i in range(count)]
+
+    @property
+    def _earlier_squares(self) -> list[Int32]:
+        return [self.side * _PAIR_SQUARES + i for i in range(_PAIR_SQUARES)]
+
+    def _by_row(self, name: str) -> list[Float32]:
+        return squares.by_row(self._vector(name), self.rows)
+
+    def _vector(self, name: str) -> Int32:
+        return self.shared("vectors") + Record.vector(name)

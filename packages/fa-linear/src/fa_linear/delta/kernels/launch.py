@@ -1,0 +1,141 @@
+"""The host side: padding, scratch memory and launches. Importing this does not load the DSL."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_core.backend import Device
+from fa_core.kernels.cache import Kernel, Launcher
+from fa_core.kernels.layout import readable, trimmed
+from fa_core.kernels.workspace import SequenceTable
+from fa_linear.delta.call import Call, Gradients
+from fa_linear.delta.kernels.cuts import cut_spacing
+from fa_linear.delta.kernels.layouts import CHUNK, SIDE, Checkpoint, Cut, Record
+from fa_linear.delta.kernels.variants import TUNINGS, DeltaVariant
+
+
+def kernels(dtype: torch.dtype, dk: int, dv: int, arch: str) -> list[Kernel]:
+    """Everything that calls with these head dims can launch."""
+    return [
+        Kernel(_variant(backward, dtype, dk, dv, packed), arch)
+        for packed in (False, True)
+        for backward in (False, True)
+    ]
+
+
+def empty_saved(call: Call) -> list[Tensor]:
+    """The records of all chunks. The forward writes every byte."""
+    batch, rows, v_heads, _ = call.v.shape
+    if call.cu_seqlens is None:
+        chunks = batch * ((rows + CHUNK - 1) // CHUNK)
+    else:
+        chunks = rows // CHUNK + SequenceTable.sequences(call.cu_seqlens.shape[0])
+    return [call.v.new_empty((chunks, v_heads, Record.BYTES), dtype=torch.uint8)]
+
+
+def forward(call: Call) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    saved = empty_saved(call)
+    launch = _Launch(call, saved[0], backward=False)
+    out = call.v.new_empty(launch.v.shape)
+    initial = launch.padded_state(call.initial_state)
+    final = launch.empty_state() if call.return_final_state else None
+    launch(out, _address(call.g), _address(call.beta), call.scale, *map(_address, (initial, final)))
+    return trimmed(out, call.v.shape[3]), launch.trimmed_state(final), saved
+
+
+def backward(
+    call: Call, saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None
+) -> Gradients:
+    (records,) = saved
+    launch = _Launch(call, records, backward=True)
+    dk_padded, dv_padded = launch.variant.dk, launch.variant.dv
+    dq, dk, dv = (x.new_empty(x.shape) for x in (launch.q, launch.k, launch.v))
+    dg, dbeta = (call.g.new_empty(call.g.shape) for _ in range(2))
+    checkpoints = records.new_empty(
+        (*records.shape[:2], dv_padded // SIDE, Checkpoint(dk_padded).size)
+    )
+    initial, dfinal = launch.padded_state(call.initial_state), launch.padded_state(dfinal_state)
+    dinitial = None if initial is None else launch.empty_state()
+    addresses = map(_address, (dg, dbeta, checkpoints, initial, dfinal, dinitial))
+    launch(dq, dk, dv, readable(dout, dv_padded), *addresses)
+    dq, dk, dv = (trimmed(dx, x.shape[3]) for dx, x in ((dq, call.q), (dk, call.k), (dv, call.v)))
+    return dq, dk, dv, dg, dbeta, launch.trimmed_state(dinitial)
+
+
+class _Launch:
+    """What the forward and the backward share. It keeps their scratch memory alive."""
+
+    def __init__(self, call: Call, records: Tensor, *, backward: bool) -> None:
+        self.call, self.records = call, records
+        packed = call.cu_seqlens is not None
+        self.variant = variant = _variant(
+            backward, call.q.dtype, call.q.shape[3], call.v.shape[3], packed
+        )
+        self.q, self.k = readable(call.q, variant.dk), readable(call.k, variant.dk)
+        self.v = readable(call.v, variant.dv)
+        self.arch, multiprocessors = _processor(call.q.get_device())
+
+        chunks, v_heads, _ = records.shape
+        self.spacing = cut_spacing(variant, chunks, call.q.shape[0], v_heads, multiprocessors)
+        cuts = (chunks - 1) // self.spacing * variant.directions * v_heads
+        self.cuts = records.new_empty((cuts, Cut(variant.dk, variant.dv).size)) if cuts else None
+        table_size = SequenceTable.size(SequenceTable.sequences(call.sequences + 1))
+        self.table = records.new_empty(table_size) if packed else None
+
+    def __call__(self, *arguments: Any) -> None:
+        _launcher(self.variant, self.arch)(
+            self.q,
+            self.k,
+            self.v,
+            self.call.cu_seqlens,
+            _address(self.table),
+            _address(self.records),
+            self.records.shape[0],
+            _address(self.cuts),
+            self.spacing,
+            int(self.call.normalize_qk),
+            *arguments,
+        )
+
+    def empty_state(self) -> Tensor:
+        return self.call.g.new_empty((*self.call.state_shape[:2], self.variant.dk, self.variant.dv))
+
+    def padded_state(self, state: Tensor | None) -> Tensor | None:
+        if state is None:
+            return None
+        rows, columns = self.variant.dk - state.shape[2], self.variant.dv - state.shape[3]
+        if rows or columns:
+            state = torch.nn.functional.pad(state, (0, columns, 0, rows))
+        return state.contiguous()
+
+    def trimmed_state(self, state: Tensor | None) -> Tensor | None:
+        *_, dk, dv = self.call.state_shape
+        if state is None or state.shape[2:] == (dk, dv):
+            return state
+        return state[:, :, :dk, :dv].clone(memory_format=torch.contiguous_format)
+
+
+def _variant(backward: bool, dtype: torch.dtype, dk: int, dv: int, packed: bool) -> DeltaVariant:
+    dk, dv = (max(64, 1 << (dim - 1).bit_length()) for dim in (dk, dv))
+    return DeltaVariant(backward, str(dtype).removeprefix("torch."), dk, dv, packed, TUNINGS[dk])
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+@functools.cache
+def _launcher(variant: DeltaVariant, arch: str) -> Launcher:
+    return Kernel(variant, arch).launcher()
+
+
+@functools.cache
+def _processor(index: int) -> tuple[str, int]:
+    """A GPU's target and its number of multiprocessors."""
+    properties = torch.cuda.get_device_properties(index)
+    arch = Device("cuda", (properties.major, properties.minor)).arch
+    return arch, properties.multi_processor_count

@@ -1,0 +1,92 @@
+"""Layouts of the scratch memory that the kernels share. The arithmetic serves host and device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+Count = Any  # an int on the host, a DSL integer on the device
+
+CHUNK = 64  # tokens
+SIDE = 16  # of a square, the operand of two mma.sync
+CHUNK_SQUARES = CHUNK // SIDE
+SQUARE_BYTES = 2 * SIDE * SIDE
+TRIANGLE_BYTES = CHUNK_SQUARES * (CHUNK_SQUARES + 1) // 2 * SQUARE_BYTES
+VECTOR_BYTES = 4 * CHUNK
+SLICE_ROW_BYTES = 2 * SIDE  # a slice is 16 value columns of a chunk
+SLICE_BYTES = CHUNK * SLICE_ROW_BYTES
+
+
+def triangle_offset(earlier: Count, later: Count) -> Count:
+    """Where a causal 64 x 64 matrix keeps the square that joins two runs of 16 tokens."""
+    return (((later * (later + 1)) >> 1) + earlier) * SQUARE_BYTES
+
+
+class Record:
+    """What the scans need to know of one chunk of one value head, apart from q, k and v.
+
+    The rows of both triangles are the earlier tokens. The vectors have a float for each token.
+    """
+
+    INVERSE = 0
+    SCORES = TRIANGLE_BYTES
+    VECTORS = 2 * TRIANGLE_BYTES
+    VECTOR_NAMES = ("read", "write", "query", "gate", "beta", "key_norm", "query_norm")
+    SCAN_BYTES = VECTORS + 4 * VECTOR_BYTES  # the rest is for the gradient pass
+    BYTES = VECTORS + len(VECTOR_NAMES) * VECTOR_BYTES
+
+    @classmethod
+    def vector(cls, name: str) -> int:
+        """The offset from the first vector."""
+        return cls.VECTOR_NAMES.index(name) * VECTOR_BYTES
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What the backward's scans leave for 16 value columns of one chunk of one head.
+
+    Squares of the state before the chunk, squares of the gradient of the state after it, and the
+    slice of errors.
+    """
+
+    dk: int
+
+    STATE = 0
+
+    @property
+    def state_gradient(self) -> int:
+        return self.dk // SIDE * SQUARE_BYTES
+
+    @property
+    def errors(self) -> int:
+        return 2 * self.state_gradient
+
+    @property
+    def size(self) -> int:
+        return self.errors + SLICE_BYTES
+
+
+@dataclass(frozen=True)
+class Cut:
+    """One head's floats at a place where a sequence is cut, for one direction.
+
+    First the state there, (dk, dv). Then the affine map that leads to it from the cut before,
+    transposed: its constant, (dv, dk), and its matrix, (dk, dk).
+    """
+
+    dk: int
+    dv: int
+
+    STATE = 0
+
+    @property
+    def constant(self) -> int:
+        return 4 * self.dk * self.dv
+
+    @property
+    def matrix(self) -> int:
+        return 2 * self.constant
+
+    @property
+    def size(self) -> int:
+        return self.matrix + 4 * self.dk * self.dk

@@ -1,0 +1,224 @@
+"""The pass that writes each chunk's `Record`. A block takes one chunk of one key head.
+
+It multiplies keys with keys and queries once, then serves the group's value heads two at a time.
+A warp's rows are the earlier token of each pair.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+
+from fa_core.device import async_copy, strip
+from fa_core.device.memory import load, shared_base, store, store_if
+from fa_core.device.scalar import LOG2_E, divide, exp2, lane_index, select, smaller, warp_index
+from fa_core.device.tile import Tile
+from fa_core.kernels.shared_memory import tile_bytes
+from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels.lanes import NORM_EPSILON, load_or_zero, sum_of_lower_lanes, unhoisted
+from fa_linear.delta.kernels.layouts import (
+    CHUNK,
+    CHUNK_SQUARES,
+    SIDE,
+    VECTOR_BYTES,
+    Record,
+    triangle_offset,
+)
+from fa_linear.delta.kernels.problem import Chunk, Problem
+from fa_linear.delta.kernels.squares import QUARTER_BYTES, square_of
+from fa_linear.delta.kernels.variants import SOLVE_PITCH
+
+_THREADS = 32 * CHUNK_SQUARES
+_LOWEST_GATE = -104.0  # its exponential is 0 in fp32, and differences of such gates stay finite
+
+
+class Gates(NamedTuple):
+    g: Int64
+    beta: Int64
+    scale: Float32
+
+
+def prepare(problem: Problem, gates: Gates, stream: Any) -> None:
+    delta_prepare(problem, gates).launch(
+        grid=problem.chunks * problem.heads,
+        block=_THREADS,
+        smem=problem.variant.prepare_memory.size,
+        min_blocks_per_mp=3,
+        preferred_smem_carveout=100,  # or the DSL asks a GPU for it while compiling
+        stream=stream,
+    )
+
+
+@cute.kernel
+def delta_prepare(problem: Problem, gates: Gates) -> None:
+    number, head = divide(cute.arch.block_idx()[0], problem.heads)
+    block = _Block(problem, gates, problem.holding(number).chunk(number), warp_index())
+    block.run(head)
+
+
+@dataclass(frozen=True)
+class _Block:
+    problem: Problem
+    gates: Gates
+    chunk: Chunk
+    warp: Int32
+
+    @cute.jit
+    def run(self, head: Int32) -> None:
+        with_keys, with_queries = self._multiply(head)
+        cute.arch.sync_threads()
+        group, slot = self.problem.group, self.warp & 1
+        last = head * group + group - 1
+        for first in cutlass.range(head * group, last + 1, 2, unroll=1):
+            own = smaller(first + slot, last)  # an odd group does its last head twice
+            if self.warp < 2:
+                self._write_vectors(own, slot)
+            cute.arch.sync_threads()
+            self._weigh(with_keys, with_queries, first, 0)
+            self._weigh(with_keys, with_queries, smaller(first + 1, last), 1)
+            cute.arch.sync_threads()
+            if self.warp < 2:
+                self._invert(own, slot, 0)
+            else:
+                self._invert(own, slot, 32)
+
+    def _multiply(self, head: Int32) -> tuple[cute.Tensor, cute.Tensor]:
+        """This warp's keys times all keys and all queries. The norms go to shared memory."""
+        problem, multiply = self.problem, self.problem.arithmetic.multiply
+        dk, dtype = problem.variant.dk, problem.k.element_type
+        k, q = (Tile(shared_base() + i * tile_bytes(CHUNK, dk), CHUNK, dtype) for i in range(2))
+        for tile, tensor in ((k, problem.k), (q, problem.q)):
+            async_copy.load_rows(tile, tensor, self.chunk.inputs, head, Int32(0), _THREADS)
+        async_copy.commit()
+        async_copy.wait()
+
+        with_keys, with_queries = (strip.accumulator(CHUNK, 0.0) for _ in range(2))
+        with_self = strip.accumulator(2 * SIDE, 0.0)
+        for term in range(dk // SIDE):
+            own = [squares.left(square_of(tile, self.warp, term)) for tile in (k, q)]
+            for i, words in enumerate(own):
+                multiply(with_self, i, words, [words[j] for j in (0, 2, 1, 3)])
+            for later in range(CHUNK_SQUARES):
+                for result, tile in ((with_keys, k), (with_queries, q)):
+                    other = squares.right_transposed(square_of(tile, later, term))
+                    multiply(result, later, own[0], other)
+        self._store_norms("key_norm", squares.elements(with_self, 0), Float32(1))
+        self._store_norms("query_norm", squares.elements(with_self, 1), self.gates.scale)
+        return with_keys, with_queries
+
+    def _store_norms(self, name: str, products: list[Float32], scale: Float32) -> None:
+        lane = lane_index()
+        on_diagonal = (lane & 3) == (lane >> 3)
+        for half in range(2):
+            total = select((lane & 4) == 0, products[6 * half], products[6 * half + 1])
+            factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
+            factor = select(self.problem.normalize != 0, factor, 1.0) * scale
+            row = SIDE * self.warp + strip.own_row(half)
+            store_if(on_diagonal, self._shared(name) + 4 * row, [factor])
+
+    def _write_vectors(self, head: Int32, slot: Int32) -> None:
+        """Each lane takes two tokens."""
+        own = 8 * lane_index()
+        g, beta = (self._read_pair(base, head) for base in (self.gates.g, self.gates.beta))
+        steps = [select(x < _LOWEST_GATE, Float32(_LOWEST_GATE), x) * LOG2_E for x in g]
+        first = sum_of_lower_lanes(steps[0] + steps[1]) + steps[0]
+        gate = [first, first + steps[1]]
+        total = Float32(cute.arch.shuffle_sync(gate[1], 31))
+        store(self._shared("gate", slot) + own, gate)
+        store(self._shared("beta", slot) + own, beta)
+
+        key_norm = load(self._shared("key_norm") + own, Float32, 2)
+        query_norm = load(self._shared("query_norm") + own, Float32, 2)
+        since_start, until_end = [exp2(x) for x in gate], [exp2(total - x) for x in gate]
+        vectors = {
+            "read": squares.times(since_start, key_norm),
+            "write": squares.times(until_end, squares.times(beta, key_norm)),
+            "query": squares.times(since_start, query_norm),
+            "gate": gate,
+            "beta": beta,
+            "key_norm": key_norm,
+            "query_norm": query_norm,
+        }
+        address = self.problem.record(self.chunk.number, head) + Int64(Record.VECTORS + own)
+        for name, values in vectors.items():
+            store(address + Record.vector(name), values)
+
+    def _read_pair(self, base: Int64, head: Int32) -> list[Float32]:
+        span, rows = self.chunk.inputs, [2 * lane_index() + i for i in range(2)]
+        places = [
+            (row < span.length, self.problem.token_float(base, span, row, head)) for row in rows
+        ]
+        return [load_or_zero(*place, Float32)[0] for place in places]
+
+    @cute.jit
+    def _weigh(
+        self, with_keys: cute.Tensor, with_queries: cute.Tensor, head: Int32, slot: Constexpr[int]
+    ) -> None:
+        for later in cutlass.range_constexpr(CHUNK_SQUARES):
+            if self.warp <= later:
+                self._weigh_square(with_keys, with_queries, head, slot, later)
+
+    def _weigh_square(
+        self, with_keys: cute.Tensor, with_queries: cute.Tensor, head: Int32, slot: int, later: int
+    ) -> None:
+        """Put one square of the system into shared memory, and one of the scores on record."""
+        row_gate = squares.by_row(self._shared("gate", slot), self.warp)
+        row_factor = squares.times(
+            squares.by_row(self._shared("beta", slot), self.warp),
+            squares.by_row(self._shared("key_norm"), self.warp),
+        )
+        gate = squares.by_column(self._shared("gate", slot), later)
+        weights = [exp2(gate[i] - row_gate[strip.half(i)]) for i in range(8)]
+        weights = [weight * row_factor[strip.half(i)] for i, weight in enumerate(weights)]
+
+        def weighed(products: cute.Tensor, norm: str) -> list[Float32]:
+            factors = squares.times(weights, squares.by_column(self._shared(norm), later))
+            return squares.times(squares.elements(products, later), factors)
+
+        row = SIDE * self.warp + strip.own_row(0)
+        column = SIDE * later + strip.own_column()
+        # The substitution reads only what lies above the diagonal, so the system needs no mask.
+        system = weighed(with_keys, "key_norm")
+        corner = self._system(slot) + row * SOLVE_PITCH + 4 * column
+        for i in range(0, 8, 2):
+            offset = 8 * strip.half(i) * SOLVE_PITCH + 4 * strip.column(i)
+            store(corner + offset, system[i : i + 2])
+
+        scores = [
+            select(row - column <= strip.column(i) - 8 * strip.half(i), score, 0.0)
+            for i, score in enumerate(weighed(with_queries, "query_norm"))
+        ]
+        address = self.problem.record(self.chunk.number, head) + Record.SCORES
+        address += Int64(triangle_offset(self.warp, later))
+        squares.store_square(address, self.problem.arithmetic.narrow(scores))
+
+    def _invert(self, head: Int32, slot: Int32, first: int) -> None:
+        """Substitute in fp32. Each lane finds one row of the inverse, from row `first` on."""
+        row = first + unhoisted(lane_index())
+        inverse = {i: select(row == i, Float32(1), 0.0) for i in range(first, first + 32)}
+        inverse |= dict.fromkeys(range(first + 32, CHUNK), Float32(0))
+        system, earlier = self._system(slot), row >> 4
+        address = self.problem.record(self.chunk.number, head) + Record.INVERSE
+        address += Int64(triangle_offset(earlier, 0) + 16 * (row & 15))
+        for known in range(first, CHUNK):
+            for start in range((known + 1) & ~3, CHUNK, 4):
+                entries = load(system + known * SOLVE_PITCH + 4 * start, Float32, 4)
+                for i in range(max(start, known + 1), start + 4):
+                    inverse[i] -= inverse[known] * entries[i - start]
+            if known % 8 == 7:
+                later, side = divmod(known // 8, 2)
+                octet = [inverse[i] for i in range(known - 7, known + 1)]
+                words = self.problem.arithmetic.narrow(octet)
+                target = address + triangle_offset(0, later) + 2 * side * QUARTER_BYTES
+                if SIDE * later == first:  # the upper 16 lanes' rows start in the next square
+                    store_if(earlier == later, target, words)
+                else:
+                    store(target, words)
+
+    def _system(self, slot: Int32 | int) -> Int32:
+        return self._shared("operands") + slot * (CHUNK * SOLVE_PITCH)
+
+    def _shared(self, name: str, slot: Int32 | int = 0) -> Int32:
+        offset = self.problem.variant.prepare_memory.offsets[name]
+        return shared_base() + offset + slot * VECTOR_BYTES

@@ -1,0 +1,105 @@
+"""The launches of the forward and of the backward, and symbolic arguments for compiling them."""
+
+from typing import Any, NamedTuple, cast
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+from cutlass.cute.runtime import make_fake_tensor
+
+from fa_core.device import symbolic
+from fa_core.device.inputs import Inputs
+from fa_core.device.sequence_index import index_sequences
+from fa_core.device.sequences import Sequences
+from fa_core.kernels.workspace import SequenceTable
+from fa_linear.delta.kernels.combine import combine
+from fa_linear.delta.kernels.gradients import Results, gradients
+from fa_linear.delta.kernels.layouts import CHUNK
+from fa_linear.delta.kernels.prepare import Gates, prepare
+from fa_linear.delta.kernels.problem import Problem
+from fa_linear.delta.kernels.scan import Ends, Streams, scan, summarize
+from fa_linear.delta.kernels.variants import DeltaVariant
+
+Program = tuple[Any, tuple[Any, ...]]
+
+
+class _Common(NamedTuple):
+    """The arguments that both programs begin with."""
+
+    q: cute.Tensor
+    k: cute.Tensor
+    v: cute.Tensor
+    cu_seqlens: Any
+    table: Int64
+    records: Int64
+    chunks: Int32
+    cuts: Int64
+    cut_spacing: Int32
+    normalize: Int32
+
+
+class _Lengths(NamedTuple):
+    cu_seqlens_q: cute.Tensor
+    cu_seqlens_k: cute.Tensor
+
+
+def forward_program(variant: DeltaVariant) -> Program:
+    @cute.jit
+    def forward(*arguments: Any) -> None:
+        problem, rest = _begin(variant, arguments)
+        out, g, beta, scale, initial, final, stream = rest
+        prepare(problem, Gates(g, beta, scale), stream)
+        _scan(problem, Streams(out, None, Int64(0)), Ends(initial, Int64(0), final), stream)
+
+    own = (_rows(variant, variant.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
+    return forward, (*_common(variant), *own, symbolic.stream())
+
+
+def backward_program(variant: DeltaVariant) -> Program:
+    @cute.jit
+    def backward(*arguments: Any) -> None:
+        problem, rest = _begin(variant, arguments)
+        dq, dk, dv, dout, dg, dbeta, checkpoints, initial, dfinal, dinitial, stream = rest
+        streams = Streams(dv, dout, checkpoints)
+        _scan(problem, streams, Ends(initial, dfinal, dinitial), stream)
+        gradients(problem, streams, Results(dq, dk, dg, dbeta), stream)
+
+    tensors = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv, variant.dv))
+    addresses = (Int64(0) for _ in range(6))
+    return backward, (*_common(variant), *tensors, *addresses, symbolic.stream())
+
+
+def _begin(variant: DeltaVariant, arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
+    """Index the sequences, and return the problem and the arguments that it does not hold."""
+    given, stream = _Common._make(arguments[: len(_Common._fields)]), arguments[-1]
+    count, rows = given.k.shape[:2]
+    if variant.packed:
+        count = SequenceTable.sequences(given.cu_seqlens.shape[0])
+    sequences = Sequences(
+        given.table, count, (rows, rows), Int32(1), (CHUNK, CHUNK), variant.packed
+    )
+    if variant.packed:
+        lengths = _Lengths(given.cu_seqlens, given.cu_seqlens)
+        index_sequences(cast(Inputs, lengths), sequences, stream)
+    problem = Problem(variant, given.q, given.k, given.v, sequences, *given[5:])
+    return problem, arguments[len(given) :]
+
+
+@cute.jit
+def _scan(problem: Problem, streams: Streams, ends: Ends, stream: Any) -> None:
+    if problem.cut_count > 0:
+        summarize(problem, streams, stream)
+        combine(problem, ends, stream)
+    scan(problem, streams, ends, stream)
+
+
+def _common(variant: DeltaVariant) -> _Common:
+    q, k, v = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv))
+    cu_seqlens = symbolic.vector(Int32) if variant.packed else None
+    return _Common(q, k, v, cu_seqlens, Int64(0), Int64(0), Int32(0), Int64(0), Int32(0), Int32(0))
+
+
+def _rows(variant: DeltaVariant, dim: int) -> cute.Tensor:
+    dtype = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[variant.dtype]
+    shape = (*(cute.sym_int32() for _ in range(3)), dim)
+    stride = (*(cute.sym_int64(divisibility=8) for _ in range(3)), 1)
+    return make_fake_tensor(dtype, shape, stride, assumed_align=16)

@@ -1,0 +1,158 @@
+"""One chunk of the recurrence, and of its transpose, for one warp.
+
+The warp keeps 16 value columns of the state, transposed, as a strip over the key columns. Every
+product then has the warp's own registers on the left, and warps never wait for each other's results.
+"""
+
+from dataclasses import dataclass
+
+from cutlass import Boolean, Float32, Int32, Int64, cute
+
+from fa_core.device import strip
+from fa_core.device.memory import load, store, store_if
+from fa_core.device.scalar import exp2, lane_index
+from fa_core.device.tile import Tile
+from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels.lanes import load_or_zero
+from fa_linear.delta.kernels.layouts import (
+    CHUNK,
+    CHUNK_SQUARES,
+    SQUARE_BYTES,
+    Record,
+    triangle_offset,
+)
+from fa_linear.delta.kernels.squares import Arithmetic, Stored, Words, square_of
+
+_TOKENS = range(CHUNK_SQUARES)
+
+
+def value_column(half: int) -> Int32:
+    """Which of the warp's value columns a row of its strip stands for.
+
+    In this order, a thread's share of a token is 8 contiguous bytes.
+    """
+    row = strip.own_row(0)
+    return 4 * (row >> 1) + 2 * half + (row & 1)
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A chunk's tokens by 16 value columns, in global memory."""
+
+    address: Int64
+    pitch: Int64 | int
+    length: Int32 | None  # None for scratch memory, which has all rows
+
+    def fetch(self, target: cute.Tensor) -> None:
+        """Start reading. `operands` turns the words into left operands."""
+        for octet in range(CHUNK // 8):
+            words = load_or_zero(self._has(octet), self._own(octet), Int32, 2)
+            target[2 * octet], target[2 * octet + 1] = words
+
+    def store(self, square: int, words: Words) -> None:
+        for side in range(2):
+            pair = [squares.transposed_quarter(word) for word in words[2 * side : 2 * side + 2]]
+            octet = 2 * square + side
+            if self.length is None:
+                store(self._own(octet), pair)
+            else:
+                store_if(self._has(octet), self._own(octet), pair)
+
+    def _has(self, octet: int) -> Boolean:
+        return self.length - strip.own_row(0) > 8 * octet
+
+    def _own(self, octet: int) -> Int64:
+        first = self.address + Int64(strip.own_row(0)) * self.pitch + Int64(8 * (lane_index() & 3))
+        return first + 8 * octet * self.pitch
+
+
+def operands(fetched: cute.Tensor) -> list[Words]:
+    return [[squares.transposed_quarter(fetched[4 * t + i]) for i in range(4)] for t in _TOKENS]
+
+
+@dataclass(frozen=True)
+class Step:
+    """A chunk in shared memory, and the state that it acts on."""
+
+    arithmetic: Arithmetic
+    state: cute.Tensor
+    k: Tile
+    q: Tile
+    record: Int32
+
+    def project(self, tiles: list[Tile], checkpoint: Int64 | None) -> list[cute.Tensor]:
+        """The state's product with each token of each tile."""
+        results = [strip.accumulator(CHUNK, 0.0) for _ in tiles]
+        for term in range(cute.size(self.state) // 8):
+            state = self.arithmetic.narrow(squares.elements(self.state, term))
+            if checkpoint is not None:
+                squares.store_square(checkpoint + term * SQUARE_BYTES, state)
+            for result, tile in zip(results, tiles, strict=True):
+                for t in _TOKENS:
+                    tokens = squares.right_transposed(square_of(tile, t, term))
+                    self.arithmetic.multiply(result, t, state, tokens)
+        return results
+
+    def errors(self, values: list[Words], recalled: cute.Tensor) -> cute.Tensor:
+        """How far each value is from what the state just before its token recalls."""
+        residuals = []
+        for t in _TOKENS:
+            held = self._scaled(squares.elements(recalled, t), "read", t)
+            pairs = zip(self.arithmetic.widen(values[t]), held, strict=True)
+            residuals.append(self.arithmetic.narrow([value - other for value, other in pairs]))
+        errors = strip.accumulator(CHUNK, 0.0)
+        self._to_later(errors, residuals, Record.INVERSE)
+        return errors
+
+    def output(self, queried: cute.Tensor, errors: cute.Tensor) -> list[Words]:
+        self._scale(queried, "query")
+        self._to_later(queried, self.rounded(errors), Record.SCORES)
+        return self.rounded(queried)
+
+    def value_gradients(self, dout: list[Words], recalled: cute.Tensor) -> cute.Tensor:
+        """Here the state is the gradient of the state after the chunk."""
+        self._scale(recalled, "write")
+        self._to_earlier(recalled, dout, Record.SCORES)
+        dv = strip.accumulator(CHUNK, 0.0)
+        self._to_earlier(dv, self.rounded(recalled), Record.INVERSE)
+        return dv
+
+    def decay(self) -> None:
+        (gate,) = load(self._vector("gate") + 4 * (CHUNK - 1), Float32)
+        strip.scale_rows(self.state, 2 * [exp2(gate)])
+
+    def add(self, weights: list[list[Float32]], factor: str, tile: Tile) -> None:
+        """Add the tile's tokens to the state."""
+        lefts = [self.arithmetic.narrow(self._scaled(weights[t], factor, t)) for t in _TOKENS]
+        for t in _TOKENS:
+            for square in range(cute.size(self.state) // 8):
+                tokens = squares.right(square_of(tile, t, square))
+                self.arithmetic.multiply(self.state, square, lefts[t], tokens)
+
+    def rounded(self, accumulator: cute.Tensor) -> list[Words]:
+        return [self.arithmetic.narrow(squares.elements(accumulator, t)) for t in _TOKENS]
+
+    def _to_later(self, result: cute.Tensor, lefts: list[Words], triangle: int) -> None:
+        for earlier in _TOKENS:
+            for later in _TOKENS[earlier:]:
+                square = Stored(self.record + triangle + triangle_offset(earlier, later))
+                self.arithmetic.multiply(result, later, lefts[earlier], squares.right(square))
+
+    def _to_earlier(self, result: cute.Tensor, lefts: list[Words], triangle: int) -> None:
+        for later in reversed(_TOKENS):
+            for earlier in _TOKENS[: later + 1]:
+                square = Stored(self.record + triangle + triangle_offset(earlier, later))
+                other = squares.right_transposed(square)
+                self.arithmetic.multiply(result, earlier, lefts[later], other)
+
+    def _scale(self, accumulator: cute.Tensor, factor: str) -> None:
+        for t in _TOKENS:
+            squares.assign(
+                accumulator, t, self._scaled(squares.elements(accumulator, t), factor, t)
+            )
+
+    def _scaled(self, values: list[Float32], factor: str, square: int) -> list[Float32]:
+        return squares.times(values, squares.by_column(self._vector(factor), square))
+
+    def _vector(self, name: str) -> Int32:
+        return self.record + Record.VECTORS + Record.vector(name)

@@ -1,0 +1,250 @@
+"""The kernels that walk along a sequence. A block takes some value columns of one head.
+
+`summarize` finds the affine map that leads to each cut, by scanning from the state [0 | I] with
+values [v | 0]. `scan` starts from the true states and writes the results.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
+
+from fa_core.device import async_copy, strip
+from fa_core.device.memory import load, registers, shared_base, store
+from fa_core.device.scalar import divide, select, warp_index
+from fa_core.device.sequences import Span
+from fa_core.device.tile import Tile
+from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels.layouts import (
+    CHUNK,
+    CHUNK_SQUARES,
+    SIDE,
+    SLICE_ROW_BYTES,
+    Checkpoint,
+    Cut,
+    Record,
+)
+from fa_linear.delta.kernels.problem import Chunk, Problem, Run, row_address, row_bytes
+from fa_linear.delta.kernels.recurrence import Slice, Step, operands, value_column
+from fa_linear.delta.kernels.squares import Words
+
+
+class Ends(NamedTuple):
+    """The addresses of the states that scans start from and end with."""
+
+    initial: Int64
+    dfinal: Int64
+    result: Int64  # the final state, or in the backward the initial state's gradient
+
+
+class Streams(NamedTuple):
+    result: cute.Tensor  # the output, or in the backward dv
+    dout: Any
+    checkpoints: Int64
+
+
+def summarize(problem: Problem, streams: Streams, stream: Any) -> None:
+    variant = problem.variant
+    kernel = delta_summarize(problem, streams)
+    _launch(kernel, problem, problem.cut_count, variant.dv + variant.dk, stream)
+
+
+def scan(problem: Problem, streams: Streams, ends: Ends, stream: Any) -> None:
+    runs = problem.sequences.count + problem.cut_count
+    _launch(delta_scan(problem, streams, ends), problem, runs, problem.variant.dv, stream)
+
+
+def _launch(kernel: Any, problem: Problem, runs: Int32, columns: int, stream: Any) -> None:
+    variant = problem.variant
+    kernel.launch(
+        grid=runs * problem.v_heads * (variant.directions * columns // variant.scan_columns),
+        block=variant.scan_threads,
+        smem=variant.scan_memory.size,
+        min_blocks_per_mp=1,
+        stream=stream,
+    )
+
+
+def _place(problem: Problem, columns: int) -> tuple[Int32, Int32, Int32, Int32]:
+    """This warp's run, direction, head and first column. Neighbouring blocks share their keys."""
+    width = problem.variant.scan_columns
+    rest, part = divide(cute.arch.block_idx()[0], columns // width)
+    rest, head = divide(rest, problem.v_heads)
+    run, direction = divide(rest, problem.variant.directions)
+    return run, direction, head, part * width + SIDE * warp_index()
+
+
+@cute.kernel
+def delta_summarize(problem: Problem, streams: Streams) -> None:
+    index, direction, head, column = _place(problem, problem.variant.dv + problem.variant.dk)
+    cut = (index + 1) * problem.cut_spacing
+    whole = problem.holding(cut)
+    for reverse in cutlass.range_constexpr(problem.variant.directions):
+        if whole.is_cut_at(cut) & (direction == reverse):
+            _Walk(problem, streams, head, column, bool(reverse), True).summarize(whole, cut)
+
+
+@cute.kernel
+def delta_scan(problem: Problem, streams: Streams, ends: Ends) -> None:
+    index, direction, head, column = _place(problem, problem.variant.dv)
+    # The runs that begin at a cut come first, and those that begin a sequence follow.
+    from_cut = index < problem.cut_count
+    cut = select(from_cut, index + 1, 0) * problem.cut_spacing
+    number = select(from_cut, problem.holding(cut).sequence.number, index - problem.cut_count)
+    whole = problem.numbered(number)
+    run = problem.up_to_cut(whole, select(from_cut, cut, whole.first))
+    exists = whole.is_cut_at(cut) | (index >= problem.cut_count)
+    for reverse in cutlass.range_constexpr(problem.variant.directions):
+        if exists & (direction == reverse):
+            _Walk(problem, streams, head, column, bool(reverse), False).scan(whole, run, ends)
+
+
+@dataclass(frozen=True)
+class _Walk:
+    problem: Problem
+    streams: Streams
+    head: Int32
+    column: Int32  # this warp's first
+    reverse: Constexpr[bool]
+    summary: Constexpr[bool]
+
+    def summarize(self, whole: Run, cut: Int32) -> None:
+        problem, dk, dv = self.problem, self.problem.variant.dk, self.problem.variant.dv
+        state = strip.accumulator(dk)
+        for i in range(dk // 2):
+            one_at = self.column + value_column(strip.half(i)) - dv - strip.own_column()
+            state[i] = select(one_at == strip.column(i), Float32(1), 0.0)
+        self._walk(state, (problem.up_to_cut if self.reverse else problem.back_to_cut)(whole, cut))
+        target = problem.cut(cut, self.head, int(self.reverse)) + Cut(dk, dv).constant
+        for i in range(0, dk // 2, 2):
+            own = (self.column + value_column(strip.half(i))) * dk + strip.own_column()
+            store(target + Int64(4 * own) + 4 * strip.column(i), [state[i], state[i + 1]])
+
+    def scan(self, whole: Run, run: Run, ends: Ends) -> None:
+        problem = self.problem
+        start, stop = (run.end, run.first) if self.reverse else (run.first, run.end)
+        given = problem.state(
+            ends.dfinal if self.reverse else ends.initial, run.sequence, self.head
+        )
+        at_cut = problem.cut(start, self.head, int(self.reverse)) + Cut.STATE
+        state = strip.accumulator(problem.variant.dk, 0.0)
+        self._load_state(state, select(whole.is_cut_at(start), at_cut, given))
+        self._walk(state, run)
+        if self.reverse == problem.variant.backward:
+            target = problem.state(ends.result, run.sequence, self.head)
+            self._store_state(state, select(whole.is_cut_at(stop), Int64(0), target))
+
+    @cute.jit
+    def _walk(self, state: cute.Tensor, run: Run) -> None:
+        ahead = -1 if cutlass.const_expr(self.reverse) else 1
+        start = run.end - 1 if cutlass.const_expr(self.reverse) else run.first
+        two_stages = self.problem.variant.tuning.scan_stages == 2
+        fetched = registers(4 * CHUNK_SQUARES, Int32)
+        self._load(self._step(state, 0), fetched, run.chunk(start))
+        for done in cutlass.range(run.end - run.first, unroll=1):
+            number = start + ahead * done
+            following = run.chunk(number + ahead)
+            async_copy.wait()
+            values = operands(fetched)
+            if cutlass.const_expr(two_stages):
+                self._load(self._step(state, ~done & 1), fetched, following)
+            self._advance(self._step(state, done & int(two_stages)), run.chunk(number), values)
+            if cutlass.const_expr(not two_stages):
+                cute.arch.sync_threads()
+                self._load(self._step(state, 0), fetched, following)
+        cute.arch.cp_async_wait_group(0)
+
+    def _advance(self, step: Step, chunk: Chunk, values: list[Words]) -> None:
+        (self._advance_gradient if self.reverse else self._advance_state)(step, chunk, values)
+
+    def _advance_state(self, step: Step, chunk: Chunk, v: list[Words]) -> None:
+        checkpoint = self._checkpoint(chunk, Checkpoint.STATE)
+        tiles = [step.k, step.q] if self._needs_queries else [step.k]
+        recalled, *queried = step.project(tiles, checkpoint)
+        errors = step.errors(v, recalled)
+        if queried:
+            self._store(self._result(chunk), step.output(queried[0], errors))
+        if checkpoint is not None:
+            address = checkpoint + Checkpoint(self.problem.variant.dk).errors
+            self._store(Slice(address, SLICE_ROW_BYTES, None), step.rounded(errors))
+        step.decay()
+        step.add([squares.elements(errors, t) for t in range(CHUNK_SQUARES)], "write", step.k)
+
+    def _advance_gradient(self, step: Step, chunk: Chunk, dout: list[Words]) -> None:
+        checkpoint = self._checkpoint(chunk, Checkpoint(self.problem.variant.dk).state_gradient)
+        (recalled,) = step.project([step.k], checkpoint)
+        dv = step.value_gradients(dout, recalled)
+        if not self.summary:
+            self._store(self._result(chunk), step.rounded(dv))
+        step.decay()
+        step.add(
+            [[-x for x in squares.elements(dv, t)] for t in range(CHUNK_SQUARES)], "read", step.k
+        )
+        step.add([step.arithmetic.widen(words) for words in dout], "query", step.q)
+
+    @property
+    def _needs_queries(self) -> bool:
+        return self.reverse or not (self.summary or self.problem.variant.backward)
+
+    def _step(self, state: cute.Tensor, stage: Int32 | int) -> Step:
+        memory, dtype = self.problem.variant.scan_stage, self.problem.k.element_type
+        k, q, record = (shared_base() + stage * memory.size + at for at in memory.offsets.values())
+        tiles = (Tile(address, CHUNK, dtype) for address in (k, q))
+        return Step(self.problem.arithmetic, state, *tiles, record)
+
+    def _load(self, step: Step, fetched: cute.Tensor, chunk: Chunk) -> None:
+        problem, threads = self.problem, self.problem.variant.scan_threads
+        key_head = divide(self.head, problem.group)[0]
+        async_copy.load_rows(step.k, problem.k, chunk.inputs, key_head, Int32(0), threads)
+        if self._needs_queries:
+            async_copy.load_rows(step.q, problem.q, chunk.inputs, key_head, Int32(0), threads)
+        record = problem.record(chunk.number, self.head)
+        async_copy.load_bytes(step.record, record, Record.SCAN_BYTES, threads)
+        async_copy.commit()
+        self._values(chunk).fetch(fetched)
+
+    def _values(self, chunk: Chunk) -> Slice:
+        span = chunk.inputs
+        if self.summary:
+            span = span._replace(length=select(self._has_values, span.length, 0))
+        return self._slice(self.streams.dout if self.reverse else self.problem.v, span)
+
+    @property
+    def _has_values(self) -> Boolean:
+        return self.column < self.problem.variant.dv
+
+    def _result(self, chunk: Chunk) -> Slice:
+        return self._slice(self.streams.result, chunk.results)
+
+    def _slice(self, tensor: cute.Tensor, span: Span) -> Slice:
+        address = row_address(tensor, span, Int32(0), self.head) + Int64(2 * self.column)
+        return Slice(address, row_bytes(tensor), span.length)
+
+    @staticmethod
+    def _store(target: Slice, results: list[Words]) -> None:
+        for square, words in enumerate(results):
+            target.store(square, words)
+
+    def _checkpoint(self, chunk: Chunk, offset: int) -> Int64 | None:
+        if self.summary or not self.problem.variant.backward:
+            return None
+        base = self.streams.checkpoints + offset
+        return self.problem.checkpoint(base, chunk.number, self.head, self.column >> 4)
+
+    @cute.jit
+    def _load_state(self, state: cute.Tensor, source: Int64) -> None:
+        if source != 0:
+            for i in cutlass.range_constexpr(cute.size(state)):
+                state[i] = load(self._element(source, i), Float32)[0]
+
+    @cute.jit
+    def _store_state(self, state: cute.Tensor, target: Int64) -> None:
+        if target != 0:
+            for i in cutlass.range_constexpr(cute.size(state)):
+                store(self._element(target, i), [state[i]])
+
+    def _element(self, state: Int64, i: int) -> Int64:
+        dv = self.problem.variant.dv
+        own = strip.own_column() * dv + self.column + value_column(0)
+        return state + Int64(4 * own) + 4 * (strip.column(i) * dv + 2 * strip.half(i))

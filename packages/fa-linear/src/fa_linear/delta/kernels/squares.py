@@ -1,0 +1,125 @@
+"""Products of 16 x 16 squares, the grain at which causal matrices skip their empty half.
+
+In registers a square is four words a thread. Square `i` of a strip is its elements from `8 * i`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import BFloat16, Float32, Int32, Int64, cute
+
+from fa_core.device import strip
+from fa_core.device.memory import load, store
+from fa_core.device.scalar import lane_index, ptx
+from fa_core.device.tile import Tile
+from fa_linear.delta.kernels.layouts import SIDE
+
+Words = list[Int32]
+
+QUARTER_BYTES = 128
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A square in shared memory: four contiguous 8 x 8 quarters, going down first."""
+
+    address: Int32
+
+    def load_block(self, *, down_first: bool, transposed: bool = False) -> Words:
+        lane = lane_index()
+        row = lane if down_first else (lane & 7) + 2 * (lane & 8) + ((lane & 16) >> 1)
+        code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16 "
+        code += "{{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
+        return list(ptx(code, self.address + 16 * row, results=(Int32,) * 4))
+
+
+def square_of(tile: Tile, row: Int32 | int, column: Int32 | int) -> Tile:
+    return tile.view(row=SIDE * row).from_column(SIDE * column)
+
+
+def left(square: Tile | Stored) -> Words:
+    return square.load_block(down_first=True)
+
+
+def left_transposed(square: Tile | Stored) -> Words:
+    return square.load_block(down_first=False, transposed=True)
+
+
+def right(square: Tile | Stored) -> Words:
+    return square.load_block(down_first=True, transposed=True)
+
+
+def right_transposed(square: Tile | Stored) -> Words:
+    return square.load_block(down_first=False)
+
+
+def store_square(address: Int32 | Int64, words: Words) -> None:
+    """Write a left operand as `Stored` reads it."""
+    own = address + type(address)(4 * lane_index())
+    for quarter, word in enumerate(words):
+        store(own + quarter * QUARTER_BYTES, [word])
+
+
+def transposed_quarter(word: Int32) -> Int32:
+    return ptx("movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};", word, results=(Int32,))
+
+
+def by_column(vector: Int32, square: Int32 | int) -> list[Float32]:
+    """For each of this thread's elements of a square, its column's float in shared memory."""
+    own = vector + 4 * (SIDE * square + strip.own_column())
+    return [value for ahead in (0, 32) for value in 2 * load(own + ahead, Float32, 2)]
+
+
+def by_row(vector: Int32, square: Int32 | int) -> list[Float32]:
+    """The floats of this thread's two rows."""
+    return [load(vector + 4 * (SIDE * square + strip.own_row(h)), Float32)[0] for h in range(2)]
+
+
+def elements(accumulator: cute.Tensor, square: int) -> list[Float32]:
+    return [accumulator[8 * square + i] for i in range(8)]
+
+
+def assign(accumulator: cute.Tensor, square: int, values: Sequence[Float32]) -> None:
+    for i, value in enumerate(values):
+        accumulator[8 * square + i] = value
+
+
+def times(values: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
+    return [value * factor for value, factor in zip(values, factors, strict=True)]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What depends on the 16-bit type."""
+
+    dtype: Any
+
+    def multiply(self, accumulator: cute.Tensor, square: int, a: Words, b: Words) -> None:
+        """Add the product of a left and a right operand to a square of a strip."""
+        code = (
+            f"mma.sync.aligned.m16n8k16.row.col.f32.{self._name}.{self._name}.f32 "
+            "{{$w0}, {$w1}, {$w2}, {$w3}}, {{$r0}, {$r1}, {$r2}, {$r3}}, {{$r4}, {$r5}}, "
+            "{{$r6}, {$r7}, {$r8}, {$r9}};"
+        )
+        for half in range(2):
+            places = range(8 * square + 4 * half, 8 * square + 4 * half + 4)
+            operands = (*a, *b[2 * half : 2 * half + 2], *(accumulator[i] for i in places))
+            for i, value in zip(places, ptx(code, *operands, results=(Float32,) * 4), strict=True):
+                accumulator[i] = value
+
+    def narrow(self, values: Sequence[Float32]) -> Words:
+        code = f"cvt.rn.{self._name}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
+        return [ptx(code, *values[i : i + 2], results=(Int32,)) for i in range(0, len(values), 2)]
+
+    def widen(self, words: Words) -> list[Float32]:
+        if self.dtype is BFloat16:
+            code = "shl.b32 {$w0}, {$r0}, 16; and.b32 {$w1}, {$r0}, 0xffff0000;"
+        else:
+            code = "{ .reg .b16 a, b; mov.b32 {a, b}, {$r0}; "
+            code += "cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }"
+        return [value for word in words for value in ptx(code, word, results=(Float32,) * 2)]
+
+    @property
+    def _name(self) -> str:
+        return "bf16" if self.dtype is BFloat16 else "f16"

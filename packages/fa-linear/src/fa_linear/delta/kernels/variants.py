@@ -1,0 +1,132 @@
+"""What is compiled into the kernels, how they are tuned, and the shared memory that they take."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fa_core.kernels.shared_memory import tile_bytes
+from fa_linear.delta.kernels.layouts import (
+    CHUNK,
+    CHUNK_SQUARES,
+    SIDE,
+    SLICE_BYTES,
+    TRIANGLE_BYTES,
+    VECTOR_BYTES,
+    Checkpoint,
+    Record,
+)
+
+SOLVE_PITCH = 4 * (CHUNK + 8)  # the padding spreads a strip's rows over the banks
+GRADIENT_WARPS = 2 * CHUNK_SQUARES
+
+
+class Tuning(NamedTuple):
+    scan_warps: int  # each takes 16 value columns
+    scan_stages: int  # 1 or 2
+    panel: int  # key columns that the gradient pass holds at once
+    gradient_stages: int  # 2 to 4
+
+
+# By padded dk.
+TUNINGS = {
+    64: Tuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
+    128: Tuning(scan_warps=4, scan_stages=2, panel=128, gradient_stages=3),
+    256: Tuning(scan_warps=4, scan_stages=1, panel=128, gradient_stages=3),
+}
+
+
+class MemoryMap:
+    """Named buffers, placed in order. Swizzled tiles come first."""
+
+    def __init__(self, **sizes: int) -> None:
+        self.offsets: dict[str, int] = {}
+        self.size = 0
+        for name, size in sizes.items():
+            self.offsets[name] = self.size
+            self.size += size
+
+
+@dataclass(frozen=True)
+class DeltaVariant:
+    """All launches of the forward, or of the backward."""
+
+    backward: bool
+    dtype: str
+    dk: int
+    dv: int
+    packed: bool
+    tuning: Tuning
+
+    @property
+    def name(self) -> str:
+        direction = "backward" if self.backward else "forward"
+        packing = "-packed" if self.packed else ""
+        return f"delta-{direction}-{self.dtype}-{self.dk}x{self.dv}{packing}"
+
+    @property
+    def directions(self) -> int:
+        """The backward scans the state forwards and its gradient in reverse."""
+        return 2 if self.backward else 1
+
+    @property
+    def scan_columns(self) -> int:
+        return min(SIDE * self.tuning.scan_warps, self.dk, self.dv)
+
+    @property
+    def scan_threads(self) -> int:
+        return 32 * (self.scan_columns // SIDE)
+
+    @property
+    def prepare_memory(self) -> MemoryMap:
+        """The systems of two heads take the place of q and k."""
+        return MemoryMap(
+            operands=max(2 * tile_bytes(CHUNK, self.dk), 2 * CHUNK * SOLVE_PITCH),
+            key_norm=VECTOR_BYTES,
+            query_norm=VECTOR_BYTES,
+            gate=2 * VECTOR_BYTES,
+            beta=2 * VECTOR_BYTES,
+        )
+
+    @property
+    def scan_stage(self) -> MemoryMap:
+        tile = tile_bytes(CHUNK, self.dk)
+        return MemoryMap(k=tile, q=tile, record=Record.SCAN_BYTES)
+
+    @property
+    def scan_memory(self) -> MemoryMap:
+        return MemoryMap(stages=self.tuning.scan_stages * self.scan_stage.size)
+
+    @property
+    def gradient_stage(self) -> MemoryMap:
+        state = Checkpoint(self.tuning.panel).state_gradient
+        slices = dict.fromkeys(("errors", "dout", "dv"), SLICE_BYTES)
+        return MemoryMap(state=state, state_gradient=state, **slices)
+
+    @property
+    def gradient_memory(self) -> MemoryMap:
+        tile = tile_bytes(CHUNK, self.tuning.panel)
+        return MemoryMap(
+            k=tile,
+            q=tile,
+            stages=self.tuning.gradient_stages * self.gradient_stage.size,
+            dscores=TRIANGLE_BYTES,
+            dsystem=TRIANGLE_BYTES,
+            vectors=Record.BYTES - Record.VECTORS,
+            arriving=2 * VECTOR_BYTES,
+            written=2 * VECTOR_BYTES,
+            diagonal=2 * VECTOR_BYTES,
+            leaving=CHUNK_SQUARES * VECTOR_BYTES,
+            carried=4 * GRADIENT_WARPS,
+        )
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that any of the launches takes."""
+        own = self.gradient_memory if self.backward else self.prepare_memory
+        return max(own.size, self.scan_memory.size)
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_linear.delta.kernels.programs import backward_program, forward_program
+
+        return backward_program(self) if self.backward else forward_program(self)
