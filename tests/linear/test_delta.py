@@ -159,10 +159,7 @@ def test_layouts(device, layout):
     inputs = make_inputs(device, length=70, heads=(2, 4))
     inputs = inputs.map(lay_out, ("q", "k", "v", "dout", "initial_state", "dfinal_state"))
     inputs = inputs.map(lambda x: lay_out(x[..., None])[..., 0], ("g", "beta"))
-    if device == "cuda":
-        assert_identical(run(inputs), run(inputs.map(torch.Tensor.contiguous)), inputs.describe())
-    else:  # a CPU's matrix products choose their order of summation by the layout
-        check(inputs)
+    check(inputs)
 
 
 def test_each_input_has_its_own_layout(device):

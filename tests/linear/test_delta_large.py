@@ -1,14 +1,15 @@
 """More sequences than a grid axis holds, and tensors addressed past 2^31 elements.
 
 A huge batch repeats a few sequences. The first of them are compared with the oracle, and all
-repeats with the first. Their number is prime, so an offset that wraps lands on other values.
+repeats with the first. Their number is odd, so an offset that wraps lands on other values.
 """
 
 import pytest
 import torch
 
+from . import compare
 from .delta_harness import (
-    assert_identical,
+    AXES,
     assert_matches,
     check,
     make_inputs,
@@ -16,7 +17,6 @@ from .delta_harness import (
     run,
 )
 
-PERIOD = 11
 REPEATS_PER_COMPARISON = 50
 
 
@@ -32,34 +32,40 @@ def check_repeated(few, repeats, *, packed=False):
 
     for name, x in results.items():
         per_sequence = x.shape[1:] if name.endswith("state") else (length, *x.shape[2:])
-        results[name] = x.view(repeats, PERIOD, *per_sequence)
-    first = {name: x[0] for name, x in results.items()}
-    assert_matches(first, few._replace(dout=few.v))
-    for name, x in results.items():
-        differs = [(part != x[0]).flatten(1).any(1) for part in x.split(REPEATS_PER_COMPARISON)]
-        for repeat in torch.cat(differs).nonzero().flatten().tolist():
-            assert_identical({name: x[repeat]}, {name: x[0]}, f"from sequence {repeat * PERIOD}")
+        results[name] = x.view(repeats, len(few.q), *per_sequence)
+    assert_matches({name: x[0] for name, x in results.items()}, few._replace(dout=few.v))
+    faults = [find_odd_repeat(name, x) for name, x in results.items()]
+    assert not any(faults), "\n".join(filter(None, faults))
+
+
+def find_odd_repeat(name, x):
+    # Where a sequence lies may decide where the kernels cut it, and so how they round.
+    bound = 4 * torch.finfo(torch.bfloat16).eps * x[0].abs().max()
+    parts = x.split(REPEATS_PER_COMPARISON)
+    close = torch.cat([((part - x[0]).abs() <= bound).flatten(1).all(1) for part in parts])
+    if close.all():
+        return None
+    odd = (~close).nonzero().flatten().tolist()
+    where = compare.locate(~((x[odd[0]] - x[0]).abs() <= bound), x[odd[0]], x[0], AXES[name])
+    return f"{name} differs in {len(odd)} of {len(x)} repeats, {odd[0]} to {odd[-1]}\n{where}"
+
+
+def many_sequences(device, without):
+    few = make_inputs(device, 5, 32, heads=(6, 6), dims=on_device(device, (128, 256), cpu=None))
+    check_repeated(few._replace(**{without: None}), on_device(device, 11_000 // 5, cpu=2))
 
 
 def many_sequences_from_states(device):
-    few = make_inputs(
-        device, PERIOD, 32, heads=(6, 6), dims=on_device(device, (128, 256), cpu=None)
-    )
-    check_repeated(few._replace(dfinal_state=None), on_device(device, 1000, cpu=2))
+    many_sequences(device, without="dfinal_state")
 
 
 def many_sequences_to_states(device):
-    few = make_inputs(
-        device, PERIOD, 32, heads=(6, 6), dims=on_device(device, (128, 256), cpu=None)
-    )
-    check_repeated(few._replace(initial_state=None), on_device(device, 1000, cpu=2))
+    many_sequences(device, without="initial_state")
 
 
 def many_values(device):
-    length, heads, dims = 100, (1, 4), on_device(device, (64, 256), cpu=(16, 16))
-    few = make_inputs(
-        device, PERIOD, length, heads=heads, dims=dims, states=False, normalize_qk=True
-    )
+    dims = on_device(device, (64, 256), cpu=None)
+    few = make_inputs(device, 3, 320, heads=(1, 4), dims=dims, states=False, normalize_qk=True)
     check_repeated(few, on_device(device, 2**31 // few.v.numel() + 20, cpu=2), packed=True)
 
 

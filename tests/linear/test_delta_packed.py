@@ -79,19 +79,25 @@ def test_rows_outside_all_sequences_give_0_whatever_they_hold(device, length, cu
     assert_identical(run(inputs), results)
 
 
-@pytest.mark.parametrize("normalize_qk", [False, True])
-def test_nan_stays_in_its_sequence(device, normalize_qk):
-    inputs = make_inputs(device, 1, 250, cu_seqlens=[0, 70, 150, 250], normalize_qk=normalize_qk)
+def assert_nan_stays_in_its_sequence(inputs):
+    """Of three sequences, the second is filled with NaN."""
+    _, start, end, total = inputs.cu_seqlens.tolist()
 
     def neighbours(results):
         states = {name: results[name][[0, 2]] for name in STATE_RESULTS}
-        return per_token(results, [*range(70), *range(150, 250)]) | states
+        return per_token(results, [*range(start), *range(end, total)]) | states
 
     expected = neighbours(run(inputs))
     for name in PER_TOKEN:
-        getattr(inputs, name)[:, 70:150] = torch.nan
+        getattr(inputs, name)[:, start:end] = torch.nan
     inputs.initial_state[1] = inputs.dfinal_state[1] = torch.nan
     assert_identical(neighbours(run(inputs)), expected)
+
+
+@pytest.mark.parametrize("normalize_qk", [False, True])
+def test_nan_stays_in_its_sequence(device, normalize_qk):
+    options = {"cu_seqlens": [0, 70, 150, 250], "normalize_qk": normalize_qk}
+    assert_nan_stays_in_its_sequence(make_inputs(device, 1, 250, **options))
 
 
 def test_many_short_sequences(device):
