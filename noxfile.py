@@ -7,12 +7,13 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "core", "sm90", "build"]
+nox.options.sessions = ["lint", "types", "core", "sm90", "sm120", "build"]
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
@@ -23,6 +24,7 @@ CORE = [f"--editable={ROOT / 'packages' / 'fa-core'}", "numpy"]
 # All in one pip command, so that pip never looks for one of our names on an index.
 EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
 TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 
 def prepare(session: nox.Session, *requirements: str, torch: bool = True) -> str:
@@ -53,20 +55,30 @@ def gpu_capability(python: str) -> tuple[int, ...]:
 @nox.session
 def core(session: nox.Session) -> None:
     """Test fa-core: its own tests, the kernel cache, and the reference's conformance."""
-    pytest = (prepare(session, *TESTS), "-m", "pytest", *session.posargs)
+    pytest = (prepare(session, *TESTS), "-m", "pytest", *WORKERS, *session.posargs)
     session.run(*pytest, "tests/core", "tests/kernels", "tests/conformance", "--backend=reference")
+
+
+def test_backend(session: nox.Session, runs_on: Callable[[tuple[int, ...]], bool]) -> None:
+    python = prepare(session, *TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
+    suites = [f"tests/{session.name}"]
+    if runs_on(gpu_capability(python)):
+        suites += ["tests/conformance", f"--backend={session.name}"]
+    else:
+        session.log("No suitable GPU: the kernels are compiled and inspected, not run.")
+    session.run(python, "-m", "pytest", *WORKERS, *session.posargs, *suites)
 
 
 @nox.session
 def sm90(session: nox.Session) -> None:
     """Compile and inspect the Hopper kernels. On a Hopper GPU, test their conformance too."""
-    python = prepare(session, *TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
-    suites = ["tests/sm90"]
-    if gpu_capability(python) == (9, 0):
-        suites += ["tests/conformance", "--backend=sm90"]
-    else:
-        session.log("No Hopper GPU: the kernels are compiled and inspected, not run.")
-    session.run(python, "-m", "pytest", *session.posargs, *suites)
+    test_backend(session, lambda capability: capability == (9, 0))
+
+
+@nox.session
+def sm120(session: nox.Session) -> None:
+    """The same for the portable kernels, which any GPU from SM80 on can test."""
+    test_backend(session, lambda capability: capability >= (8, 0))
 
 
 @nox.session

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
+BACKEND_VARIABLE = "FA_BENCHMARK_BACKEND"  # how --backend reaches the worker processes
+
 # (q, k, v, causal) -> out, all as (batch, seq, heads, dim).
 Attention = Callable[["Tensor", "Tensor", "Tensor", bool], "Tensor"]
 
@@ -24,10 +26,12 @@ class Contender(NamedTuple):
 def _load_fa() -> tuple[Attention, str]:
     import fa_core
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
-        return fa_core.attention(q, k, v, causal=causal)
+    backend = os.environ.get(BACKEND_VARIABLE)
 
-    return attention, version("fa-core")
+    def attention(q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Tensor:
+        return fa_core.attention(q, k, v, causal=causal, backend=backend)
+
+    return attention, version("fa-core") + (f" with the backend {backend}" if backend else "")
 
 
 def _load_fa4() -> tuple[Attention, str]:

@@ -1,8 +1,8 @@
-"""Time tile shapes of fa-sm90 against its table's choice.
+"""Time other tile shapes of a backend against its table's choice.
 
-Each candidate names a pass, the head dims, and the fields of the variant that it changes:
+A candidate names a backend, a pass, the head dims, and the fields of the variant that it changes:
 
-    python benchmarks/sweep_tiles.py forward:128:keys=176,q_stages=1 backward:192/128:rows=48
+    python benchmarks/sweep_tiles.py sm90:forward:128:keys=96 sm120:backward:192/128:stages=1
 
 A candidate whose result differs from the table's by more than rounding is marked WRONG.
 """
@@ -13,7 +13,9 @@ import argparse
 import ast
 import functools
 import multiprocessing
+import re
 import statistics
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -23,57 +25,57 @@ import torch
 from grid import GRID, Cell
 from timing import gpu_milliseconds
 
-from fa_core.backend import OPEN_SIDE, Call, Device, Problem
+from fa_core import dispatch
+from fa_core.backend import OPEN_SIDE, Call, Problem
 from fa_core.kernels.cache import Kernel
 from fa_core.kernels.plan import KernelPlan
-from fa_sm90 import backend
-from fa_sm90.variants import SHARED_MEMORY_LIMIT
 
-HOPPER = Device("cuda", (9, 0))
-Group = tuple[str, int, int]  # pass, head dim, head dim of v
+Group = tuple[str, str, int, int]  # backend, pass, head dim, head dim of v
 
 
 def parse(candidates: Sequence[str]) -> dict[Group, list[str]]:
     groups: dict[Group, list[str]] = {}
     for candidate in candidates:
-        pass_name, dims, changes = candidate.split(":")
+        backend, pass_name, dims, changes = candidate.split(":")
         dim, _, dim_v = dims.partition("/")
-        labels = groups.setdefault((pass_name, int(dim), int(dim_v or dim)), [""])
+        labels = groups.setdefault((backend, pass_name, int(dim), int(dim_v or dim)), [""])
         labels += [changes] if changes else []
     return groups
 
 
 def plan_of(group: Group, changes: str, causal: bool) -> KernelPlan:
-    pass_name, dim, dim_v = group
-    plan: Any = backend.plan(Problem(torch.bfloat16, dim, dim_v, banded=causal), HOPPER)
+    backend, pass_name, dim, dim_v = group
+    problem = Problem(torch.bfloat16, dim, dim_v, banded=causal, needs_grad=pass_name == "backward")
+    plan: Any = dispatch.plan(problem, dispatch.describe_device(torch.device("cuda")), backend)
     call: Any = ast.parse(f"f({changes})", mode="eval").body
     fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     variant = replace(getattr(plan, f"{pass_name}_variant"), **fields)
-    if variant.memory.size > SHARED_MEMORY_LIMIT:
+    if variant.memory.size > sys.modules[variant.__module__].SHARED_MEMORY_LIMIT:
         raise SystemExit(f"{group} {changes} needs {variant.memory.size} bytes of shared memory")
     return replace(plan, **{f"{pass_name}_variant": variant})
 
 
 def compile_all(groups: dict[Group, list[str]]) -> None:
     kernels = {
-        Kernel(getattr(plan_of(group, changes, causal), f"{pass_name}_variant"), HOPPER.arch)
+        kernel
         for group, labels in groups.items()
         for changes in labels
         for causal in (False, True)
-        for pass_name in ("forward", group[0])
+        for kernel in plan_of(group, changes, causal).kernels()
     }
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(Kernel.ensure_cached, kernels))
 
 
-def cells_of(dim: int) -> list[Cell]:
+def cells_of(dim: int, pattern: str) -> list[Cell]:
     nearest = min((64, 128, 256), key=lambda size: abs(size - dim))
-    return [cell._replace(dim=dim) for cell in GRID if cell.dim == nearest]
+    cells = (cell for cell in GRID if cell.dim == nearest and re.search(pattern, cell.name))
+    return [cell._replace(dim=dim) for cell in cells]
 
 
 def time_cell(group: Group, labels: list[str], cell: Cell, rounds: int, budget: float) -> list[str]:
     """TFLOP/s of each candidate."""
-    pass_name, dim, dim_v = group
+    _, pass_name, dim, dim_v = group
     shapes = ((cell.heads, dim), (cell.kv_heads, dim), (cell.kv_heads, dim_v), (cell.heads, dim_v))
     q, k, v, dout = (
         torch.randn(cell.batch, cell.seq, *shape, device="cuda", dtype=torch.bfloat16)
@@ -107,13 +109,14 @@ def main() -> None:
         fromfile_prefix_chars="@",
     )
     parser.add_argument("candidates", nargs="+")
+    parser.add_argument("--cells", default="", metavar="REGEX", help="searched in cells' names")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--milliseconds", type=float, default=10, help="for each timing")
     arguments = parser.parse_args()
     groups = parse(arguments.candidates)
     compile_all(groups)
     for group, labels in groups.items():
-        cells = cells_of(group[1])
+        cells = cells_of(group[2], arguments.cells)
         columns = [
             time_cell(group, labels, cell, arguments.rounds, arguments.milliseconds)
             for cell in cells

@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from contenders import CONTENDERS, OURS
+from contenders import BACKEND_VARIABLE, CONTENDERS, OURS
 from grid import GRID, PASSES, Cell
 from summary import Record, Run, problems, text_table
 from worker import ContenderError, Worker
@@ -162,6 +162,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=[OURS, "fa4", "cudnn"])
+    add("--backend", help="force this backend of fa")
     add("--cells", default="", metavar="REGEX", help=f"searched in names like {GRID[-3].name}")
     add("--rounds", type=int, default=6, help="turns for each contender in each cell (default 6)")
     add("--ms", type=float, default=30, help="milliseconds for each turn (default 30)")
@@ -183,6 +184,9 @@ def main() -> int:
         cells = [cell._replace(seq=cell.seq // 256, batch=1) for cell in cells]
     options.output.mkdir(parents=True, exist_ok=True)
     json_file = options.output / "training.json"
+    if options.backend:
+        os.environ[BACKEND_VARIABLE] = options.backend
+        json_file = json_file.with_stem(f"training-{options.backend}")
 
     started = time.monotonic()
     run = benchmark(cells, options, json_file)

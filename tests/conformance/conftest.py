@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from fa_core import dispatch
+
 from .harness.backends import select_backends
 from .harness.memory import release_large_cache
 
@@ -15,7 +17,7 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     backends = select_backends(metafunc.config.getoption("backend"))
-    metafunc.parametrize("backend", backends, ids=[backend.name for backend in backends])
+    metafunc.parametrize("backend", backends, ids=[backend.label for backend in backends])
 
 
 def pytest_collection_modifyitems(items):
@@ -28,6 +30,13 @@ def pytest_collection_modifyitems(items):
             for marker in item.iter_markers("needs")
         )
     ]
+
+
+@pytest.fixture(autouse=True)
+def chosen_rung(backend, monkeypatch):
+    for target, value in backend.patches:
+        monkeypatch.setattr(target, value)
+    dispatch.cached_plan.cache_clear()
 
 
 @pytest.fixture(autouse=True)

@@ -34,6 +34,12 @@ def test_default_dispatch_picks_the_backend(backend, packed):
     assert_identical(by_default, run(backend, inputs, **options))
 
 
+def test_explain_names_the_forced_backend_and_its_rung(backend):
+    explanation = fa.explain(*small_inputs(backend, packed=False)[:3], backend=backend.name)
+    assert explanation.backend == backend.name
+    assert backend.rung in explanation.plan
+
+
 def loaded_kernel_count():
     from fa_core.kernels import cache  # needs the DSL, which the reference does without
 

@@ -54,7 +54,7 @@ def test_keys_without_queries_and_without_the_caching_allocator(backend, pytestc
     # With an allocation for each tensor, a stray access faults and does not land in a neighbour.
     case = f"{__file__}::{test_keys_without_queries.__name__}"
     child = subprocess.run(
-        [sys.executable, "-m", "pytest", case, f"--backend={backend.name}", "-q", "--tb=short"],
+        [sys.executable, "-m", "pytest", case, f"--backend={backend.label}", "-q", "--tb=short"],
         cwd=pytestconfig.rootpath,
         env={**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "4"},
         capture_output=True,

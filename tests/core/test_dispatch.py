@@ -62,7 +62,7 @@ def test_a_forced_backend_that_declines_has_no_stand_in(install, spy):
 def test_an_absent_backend_is_an_error(install, name, seq_q):
     with pytest.raises(ValueError, match=f"'reference', got '{name}', which is not installed") as e:
         fa.attention(*dense(seq_q), backend=name)
-    assert ("pip install" in str(e.value)) == (name == "sm90")
+    assert ("pip install" in str(e.value)) == (name in ("sm90", "sm120"))
 
 
 @pytest.mark.parametrize("function", [fa.attention, fa.explain])

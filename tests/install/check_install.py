@@ -16,7 +16,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[2]
-NAMES = ("fa-core", "fa-sm90")
+NAMES = ("fa-core", "fa-sm90", "fa-sm120")
+BACKENDS = ["sm120", "sm90"]
 DECOY_VERSION = "0.1.999"
 
 
@@ -92,6 +93,7 @@ def write_decoy_index(directory):
 def main(dist):
     (core,) = dist.glob("fa_core-*-py3-none-any.whl")
     (sm90,) = dist.glob("fa_sm90-*-py3-none-any.whl")
+    (sm120,) = dist.glob("fa_sm120-*-py3-none-any.whl")
     paths = [ROOT / "packages" / name for name in NAMES]
     urls = [f"git+{ROOT.as_uri()}#subdirectory=packages/{name}" for name in NAMES]
     precompile = "-m fa_core precompile --arch sm_90a --head-dim 64 --layout dense --mask causal"
@@ -104,9 +106,12 @@ def main(dist):
 
         sandbox.check([core], backends=[], then=["-m", "fa_core", "info"])
         sandbox.check([core, sm90], backends=["sm90"], then=precompile.split())
-        sandbox.check(["--no-index", "--find-links", dist, "fa-core[sm90]"], backends=["sm90"])
-        sandbox.check(paths, backends=["sm90"])
-        sandbox.check(urls, backends=["sm90"])
+        portable = precompile.replace("sm_90a", "sm_120a").split()
+        sandbox.check([core, sm120], backends=["sm120"], then=portable)
+        for name in BACKENDS:
+            sandbox.check(["--no-index", "--find-links", dist, f"fa-core[{name}]"], [name])
+        sandbox.check(paths, BACKENDS)
+        sandbox.check(urls, BACKENDS)
 
 
 if __name__ == "__main__":

@@ -20,8 +20,9 @@ for package in ("fa_core", *(entry.module for entry in entries)):
 assert all(callable(entry.load().plan) for entry in entries)
 assert (importlib.util.find_spec("cutlass") is not None) == bool(expected_backends)
 
-has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-device = "cuda" if has_hopper and "sm90" in expected_backends else "cpu"
+capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
+runs = {"sm90": capability == (9, 0), "sm120": capability >= (8, 0)}
+device = "cuda" if any(runs[name] for name in expected_backends) else "cpu"
 torch.manual_seed(0)
 for heads, kv_heads, dim in ((8, 2, 64), (28, 4, 128)):
     inputs = [

@@ -14,9 +14,15 @@ class Backend:
     package: str
     device: str
     runs_on: Callable[[tuple[int, int]], bool] | None = None  # of the GPU's compute capability
+    rung: str = ""  # a part of the plan's description that the tests must see
+    patches: tuple[tuple[str, object], ...] = ()  # that make the backend choose this rung
 
     def __repr__(self):
-        return self.name
+        return self.label
+
+    @property
+    def label(self):
+        return f"{self.name}-{self.rung}" if self.rung else self.name
 
     def obstacle(self):
         """Why this machine cannot run the backend, or None if it can."""
@@ -48,17 +54,25 @@ class Backend:
 # In the order in which the dispatcher should prefer them.
 BACKENDS = (
     Backend("sm90", "fa_sm90", "cuda", runs_on=lambda capability: capability == (9, 0)),
+    Backend("sm120", "fa_sm120", "cuda", lambda capability: capability >= (9, 0), "tma"),
+    Backend(
+        "sm120",
+        "fa_sm120",
+        "cuda",
+        runs_on=lambda capability: capability >= (8, 0),
+        rung="cp.async",
+        patches=(("fa_sm120.ladder.has_bulk_instructions", lambda device: False),),
+    ),
     Backend("reference", "fa_core", "cpu"),
 )
 
 
 def select_backends(names):
-    """The named backends, which must all be able to run; without names, all that can."""
-    if not names:
-        return [backend for backend in BACKENDS if backend.obstacle() is None]
-    known = {backend.name: backend for backend in BACKENDS}
+    """The named backends or rungs, of which one each must run here; without names, all that do."""
+    able = [backend for backend in BACKENDS if backend.obstacle() is None]
     for name in names:
-        obstacle = known[name].obstacle() if name in known else f"choose from {list(known)}"
-        if obstacle:
+        named = [backend for backend in BACKENDS if name in (backend.name, backend.label)]
+        if not set(named) & set(able):
+            obstacle = named[-1].obstacle() if named else f"choose from {list(BACKENDS)}"
             raise pytest.UsageError(f"cannot test --backend {name}: {obstacle}")
-    return [backend for backend in BACKENDS if backend.name in names]
+    return [backend for backend in able if not names or {backend.name, backend.label} & {*names}]

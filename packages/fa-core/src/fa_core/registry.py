@@ -18,7 +18,7 @@ class _Package(NamedTuple):
 
 
 # Used only to give advice. Backends are found through their entry points.
-_PACKAGES = {"sm90": _Package("fa-sm90", (9,))}
+_PACKAGES = {"sm90": _Package("fa-sm90", (9,)), "sm120": _Package("fa-sm120", (8, 10, 11, 12))}
 
 
 @functools.cache

@@ -1,7 +1,7 @@
 """Matrix products of one warp, on the tensor cores of every GPU from SM80 on."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from cutlass import Float32, Int32, cute
 from cutlass.cute.nvgpu import warp
@@ -11,7 +11,7 @@ from fa_core.device.tile import Tile, Transposed
 
 _BLOCK = 16
 
-Left = Tile | Transposed | cute.Tensor
+Left: TypeAlias = Tile | Transposed | cute.Tensor
 
 
 def multiply(

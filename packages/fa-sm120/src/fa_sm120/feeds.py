@@ -1,0 +1,109 @@
+"""Two ways to bring a query tile's keys and values into shared memory, behind one interface.
+
+Tiles of K and of V alternate. `take` waits for one and starts the load of a later one, and
+`release` says that this warp has finished with it.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Constexpr, Int32, cute
+
+from fa_core.device import async_copy
+from fa_core.device.channel import Channel, open_channels
+from fa_core.device.forward_pass import Work
+from fa_core.device.scalar import warp_index
+from fa_core.device.sequences import Span
+from fa_core.device.tile import Tile
+from fa_sm120.variants import THREADS, WARPS, ForwardVariant
+
+K, V = 0, 1
+
+
+@dataclass(frozen=True)
+class Feed(ABC):
+    variant: ForwardVariant
+    sources: tuple[Any, Any]
+    work: Work
+    dtype: Any
+
+    def open(self) -> None:
+        for tile in range(self._ahead):
+            self._start(tile % 2, Int32(tile // 2))
+
+    def take(self, which: int, step: Int32) -> Tile:
+        self._wait(which, step)
+        later = which + self._ahead
+        self._start(later % 2, step + later // 2)
+        return self.tile(which, step)
+
+    def tile(self, which: int, step: Int32) -> Tile:
+        return Tile(self._channel(which).buffer(step), self.variant.keys, self.dtype)
+
+    @abstractmethod
+    def release(self, which: int, step: Int32) -> None: ...
+
+    @property
+    def _ahead(self) -> int:
+        """How many tiles are on their way. The buffer just read can be filled again."""
+        return 2 * self.variant.stages - 1
+
+    def _channel(self, which: int) -> Channel:
+        return Channel.of(self.variant.memory, "kv"[which], readers=WARPS)
+
+    def _place(self, step: Int32) -> tuple[Span, Int32, Int32]:
+        return self.work.keys, self.work.kv_head, self.work.first_key + step * self.variant.keys
+
+    @abstractmethod
+    def _start(self, which: int, step: Int32) -> None: ...
+
+    @abstractmethod
+    def _wait(self, which: int, step: Int32) -> None: ...
+
+
+@dataclass(frozen=True)
+class TmaFeed(Feed):
+    """The first warp issues the loads. No barrier holds the block together."""
+
+    def open(self) -> None:
+        open_channels((self._channel(K), self._channel(V)))
+        Feed.open(self)
+
+    def release(self, which: int, step: Int32) -> None:
+        self._channel(which).release(step)
+
+    @property
+    def _ahead(self) -> int:
+        """One fewer, so that the first warp does not wait for the slowest at every tile."""
+        return 2 * self.variant.stages - 2
+
+    @cute.jit
+    def _start(self, which: Constexpr[int], step: Int32) -> None:
+        channel = self._channel(which)
+        if (warp_index() == 0) & (step < self.work.steps):
+            channel.acquire(step)
+            channel.expect(step)
+            tile = self.tile(which, step)
+            self.sources[which].load(tile, *self._place(step), channel.full(step))
+
+    def _wait(self, which: int, step: Int32) -> None:
+        self._channel(which).wait(step)
+
+
+@dataclass(frozen=True)
+class AsyncCopyFeed(Feed):
+    """Every thread copies, and the block meets at each tile."""
+
+    def release(self, which: int, step: Int32) -> None:
+        """The barrier in the next `take` says as much."""
+
+    @cute.jit
+    def _start(self, which: Constexpr[int], step: Int32) -> None:
+        if step < self.work.steps:
+            tile = self.tile(which, step)
+            async_copy.load_rows(tile, self.sources[which], *self._place(step), THREADS)
+        async_copy.commit()
+
+    def _wait(self, which: int, step: Int32) -> None:
+        async_copy.wait(pending=self._ahead - 1)

@@ -1,0 +1,61 @@
+"""Tile configurations from best to smallest. A plan takes the first rung that fits.
+
+Tables are indexed by the larger head dim in panels of 64 columns, which registers depend on. They
+are tuned offline with benchmarks/sweep_tiles.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from fa_core.backend import Device, Problem
+from fa_core.kernels.features import Features
+from fa_core.kernels.shared_memory import panel_count
+from fa_sm120.variants import SHARED_MEMORY_LIMIT, BackwardVariant, ForwardVariant
+
+Variant = TypeVar("Variant", ForwardVariant, BackwardVariant)
+
+# keys, stages, blocks on a multiprocessor, interleaves
+_TMA_FORWARD = {
+    1: [(64, 3, 2, False)],
+    2: [(96, 3, 1, True), (96, 2, 1, True)],
+    3: [(64, 3, 1, True), (64, 2, 1, True)],
+    4: [(32, 3, 1, False)],
+}
+# The addresses of cp.async leave too few registers for a second block.
+_ASYNC_COPY_FORWARD = {**_TMA_FORWARD, 1: [(128, 3, 1, True)]}
+# rows, keys, stages, rows at once
+_BACKWARD = {
+    1: [(64, 128, 2, 64)],
+    2: [(64, 128, 1, 32)],
+    3: [(32, 64, 2, 32), (32, 64, 1, 32)],
+    4: [(32, 64, 2, 32), (32, 64, 1, 32)],
+}
+
+
+def has_bulk_instructions(device: Device) -> bool:
+    """TMA and atomic additions of vectors came together."""
+    return device.capability >= (9, 0)
+
+
+def forward_variant(problem: Problem, device: Device) -> ForwardVariant:
+    features, tma = Features.of(problem), has_bulk_instructions(device)
+    rungs = (_TMA_FORWARD if tma else _ASYNC_COPY_FORWARD)[_panels(features)]
+    return _first_fit(ForwardVariant(features, tma, *rung) for rung in rungs)
+
+
+def backward_variant(problem: Problem, device: Device) -> BackwardVariant:
+    features, floats_at_once = Features.of(problem), 4 if has_bulk_instructions(device) else 1
+    return _first_fit(
+        BackwardVariant(features, problem.deterministic, floats_at_once, *rung)
+        for rung in _BACKWARD[_panels(features)]
+    )
+
+
+def _panels(features: Features) -> int:
+    return panel_count(max(features.head_dim, features.head_dim_v))
+
+
+def _first_fit(rungs: Iterable[Variant]) -> Variant:
+    return next(rung for rung in rungs if rung.memory.size <= SHARED_MEMORY_LIMIT)

@@ -1,0 +1,88 @@
+"""What is compiled into each kernel, and the shared memory that it takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from fa_core.kernels.features import Features
+from fa_core.kernels.shared_memory import SharedMemory, tile_bytes
+from fa_core.kernels.workspace import RowRecord
+
+SHARED_MEMORY_LIMIT = 99 * 1024
+WARPS = 8
+THREADS = 32 * WARPS
+
+
+@dataclass(frozen=True)
+class ForwardVariant:
+    features: Features
+    tma: bool  # or cp.async
+    keys: int
+    stages: int
+    blocks: int  # that should fit the registers of one multiprocessor
+    interleaves: bool  # the exponentials with the product PV, which takes spare registers
+
+    @property
+    def name(self) -> str:
+        rung = f"{'tma' if self.tma else 'cp.async'}-{self.stages}stage"
+        return f"forward-{self.features.name}-{self.rows}x{self.keys}-{rung}"
+
+    @property
+    def rows(self) -> int:
+        return 16 * WARPS
+
+    @property
+    def memory(self) -> SharedMemory:
+        return SharedMemory(
+            k=(self.stages, tile_bytes(self.keys, self.features.head_dim)),
+            v=(self.stages, tile_bytes(self.keys, self.features.head_dim_v)),
+        )
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_core.device.forward_pass import forward_program
+        from fa_sm120.forward import launch
+
+        return forward_program(self, launch)
+
+
+@dataclass(frozen=True)
+class BackwardVariant:
+    features: Features
+    deterministic: bool
+    floats_at_once: int  # in an atomic addition to dQ
+    rows: int
+    keys: int  # 128: each warp takes 16. 64: four warps accumulate dV and four dK.
+    stages: int
+    rows_at_once: int  # whose scores a warp holds in registers
+
+    @property
+    def name(self) -> str:
+        order = "-deterministic" if self.deterministic else ""
+        rung = f"cp.async-{self.stages}stage"
+        return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}-{rung}"
+
+    @property
+    def splits_keys(self) -> bool:
+        return self.keys == 16 * WARPS
+
+    @property
+    def memory(self) -> SharedMemory:
+        dim, dim_v = self.features.head_dim, self.features.head_dim_v
+        return SharedMemory(
+            k=(1, tile_bytes(self.keys, dim)),
+            q=(self.stages, tile_bytes(self.rows, dim)),
+            dout=(self.stages, tile_bytes(self.rows, dim_v)),
+            dscores=(1, tile_bytes(self.keys, self.rows)),
+            slopes=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
+            record=(self.stages, RowRecord(self.rows).size),
+            number=(1, 16),
+        )
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_core.device.backward_pass import backward_program
+        from fa_sm120.backward import launch
+
+        return backward_program(
+            self, launch, deterministic=self.deterministic, floats_at_once=self.floats_at_once
+        )

@@ -1,0 +1,74 @@
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fa_core import dispatch
+from fa_core.backend import Device, Problem
+from fa_sm120 import backend
+
+BUDGET = 101_376
+CAPABILITIES = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
+SWITCHES = ("packed", "banded", "key_range", "softcap", "sinks", "deterministic", "needs_grad")
+
+
+def assert_fits(problem, device):
+    for kernel in backend.plan(problem, device).kernels():
+        memory = kernel.variant.memory
+        assert memory.size <= BUDGET, kernel.name
+        for name in memory.rings.keys() & {"q", "k", "v", "dout", "dscores"}:
+            assert memory.buffers[name] % 1024 == memory.rings[name][1] % 1024 == 0
+
+
+@settings(derandomize=True, database=None, max_examples=2000, deadline=None)
+@given(
+    st.builds(
+        Problem,
+        st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+        st.integers(1, 300),
+        st.integers(1, 300),
+        **dict.fromkeys(SWITCHES, st.booleans()),
+    ),
+    st.sampled_from(CAPABILITIES),
+)
+def test_every_accepted_problem_has_a_plan_within_the_budget(problem, capability):
+    device = Device("cuda", capability)
+    accepted = backend.decline(problem, device) is None
+    is_small = max(problem.head_dim, problem.head_dim_v) <= 256
+    assert accepted == (is_small and problem.dtype != torch.float32)
+    if accepted:
+        assert_fits(problem, device)
+
+
+def test_every_pair_of_padded_head_dims_fits():
+    for dim, dim_v in itertools.product(range(8, 257, 8), repeat=2):
+        assert_fits(Problem(torch.float16, dim, dim_v, needs_grad=True), Device("cuda", (12, 0)))
+
+
+@pytest.mark.parametrize(
+    ("dim", "capability", "rung"),
+    [
+        (64, (12, 0), "128x64-tma-3stage"),
+        (128, (12, 0), "128x96-tma-2stage"),
+        (256, (12, 1), "128x32-tma-3stage"),
+        (128, (8, 9), "128x96-cp.async-2stage"),
+    ],
+)
+def test_explain_shows_the_rung(dim, capability, rung):
+    explanation = dispatch.explain(Problem(torch.bfloat16, dim, dim), Device("cuda", capability))
+    assert explanation.backend == "sm120"
+    assert rung in explanation.plan
+
+
+@pytest.mark.parametrize("capability", CAPABILITIES)
+def test_it_ranks_below_a_gpus_own_package(capability):
+    choice = dispatch.choose(Problem(torch.bfloat16, 128, 128), Device("cuda", capability))
+    assert choice.backend == ("sm90" if capability == (9, 0) else "sm120")
+    assert "sm120" not in choice.refusals
+
+
+def test_an_older_gpu_is_refused():
+    reason = backend.decline(Problem(torch.float16, 64, 64), Device("cuda", (7, 5)))
+    assert "capability 7.5" in reason

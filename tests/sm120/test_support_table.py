@@ -1,0 +1,65 @@
+"""Holds docs/support.md to what the backends accept."""
+
+import itertools
+from dataclasses import fields, replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from fa_core import registry
+from fa_core.backend import Device, Problem
+
+PLAIN = Problem(torch.bfloat16, 64, 64, needs_grad=True)
+HOPPER = Device("cuda", (9, 0))  # every backend runs there
+FEATURES = {
+    "bf16": [{}],
+    "fp16": [{"dtype": torch.float16}],
+    "fp32 and float64": [{"dtype": torch.float32}, {"dtype": torch.float64}],
+    "Head dims 1 to 256": [{"head_dim": n, "head_dim_v": n} for n in range(1, 257)],
+    "Head dims above 256": [{"head_dim": 257}, {"head_dim_v": 512}],
+    "Another head dim for v": [{"head_dim": 192, "head_dim_v": 128}, {"head_dim_v": 256}],
+    "Packed sequences": [{"packed": True}],
+    "`causal` and `window`": [{"banded": True}],
+    **{f"`{name}`": [{name: True}] for name in ("key_range", "softcap", "sinks", "deterministic")},
+}
+
+
+def table(heading):
+    """The rows under a heading, by their first cell, each as a dict of its backend columns."""
+    page = (Path(__file__).parents[2] / "docs/support.md").read_text()
+    lines = page.split(f"## {heading}\n\n")[1].split("\n\n")[0].splitlines()
+    titles, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
+    return {
+        row[0]: {t.strip("`"): cell for t, cell in zip(titles, row, strict=True) if t[0] == "`"}
+        for row in rows
+    }
+
+
+def answers(problem, device):
+    return {
+        name: "no" if registry.load(name).decline(problem, device) else "yes"
+        for name in (*registry.entry_points(), "reference")
+    }
+
+
+def test_the_table_has_every_feature():
+    assert table("Features").keys() == FEATURES.keys()
+    changed = {name for changes in itertools.chain(*FEATURES.values()) for name in changes}
+    assert changed == {field.name for field in fields(Problem)} - {"needs_grad"}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_features_alone_and_with_every_switch(feature):
+    switches = {field.name: True for field in fields(Problem) if field.default is False}
+    for others, changes in itertools.product(({}, switches), FEATURES[feature]):
+        assert answers(replace(PLAIN, **others | changes), HOPPER) == table("Features")[feature]
+
+
+@pytest.mark.parametrize(("capability", "row"), table("Devices").items())
+def test_devices(capability, row):
+    assert answers(PLAIN, Device("cuda", tuple(map(int, capability.split("."))))) == row
+
+
+def test_every_backend_says_where_it_has_run():
+    assert {name.strip("`") for name in table("What has run where")} == {*answers(PLAIN, HOPPER)}
