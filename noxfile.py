@@ -13,7 +13,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "core", "sm90", "sm120", "build"]
+nox.options.sessions = ["lint", "types", "core", "sm90", "sm120", "linear", "build"]
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
@@ -79,6 +79,13 @@ def sm90(session: nox.Session) -> None:
 def sm120(session: nox.Session) -> None:
     """The same for the portable kernels, which any GPU from SM80 on can test."""
     test_backend(session, lambda capability: capability >= (8, 0))
+
+
+@nox.session
+def linear(session: nox.Session) -> None:
+    """Test fa-linear's references and compile its kernels. On a GPU, test the kernels too."""
+    python = prepare(session, *TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
+    session.run(python, "-m", "pytest", *WORKERS, *session.posargs, "tests/linear")
 
 
 @nox.session

@@ -57,6 +57,12 @@ class Sandbox:
             self.run(*then)
         self.pip("uninstall", "--yes", "fa-core", *(f"fa-{name}" for name in backends))
 
+    def check_linear(self, arguments):
+        print("\npip install", *arguments, flush=True)
+        self.pip("install", "--extra-index-url", self.decoy_index, *arguments)
+        self.run("-W", "ignore:Failed to initialize NumPy", ROOT / "tests/install/smoke_linear.py")
+        self.pip("uninstall", "--yes", "fa-core", "fa-linear")
+
 
 def with_dependencies(name):
     pending, seen = [Requirement(name)], set()
@@ -74,7 +80,7 @@ def with_dependencies(name):
 
 
 def write_decoy_index(directory):
-    for name in NAMES:
+    for name in (*NAMES, "fa-linear"):
         stem = f"{name.replace('-', '_')}-{DECOY_VERSION}"
         wheel = directory / name / f"{stem}-py3-none-any.whl"
         wheel.parent.mkdir(parents=True)
@@ -105,6 +111,8 @@ def main(dist):
         sandbox.pip("download", "--no-deps", "--index-url", sandbox.decoy_index, *decoys)
 
         sandbox.check([core], backends=[], then=["-m", "fa_core", "info"])
+        sandbox.check_linear([core, *dist.glob("fa_linear-*-py3-none-any.whl")])
+        sandbox.check_linear(["--no-index", "--find-links", dist, "fa-core[linear]"])
         sandbox.check([core, sm90], backends=["sm90"], then=precompile.split())
         portable = precompile.replace("sm_90a", "sm_120a").split()
         sandbox.check([core, sm120], backends=["sm120"], then=portable)
