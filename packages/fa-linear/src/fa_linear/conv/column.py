@@ -101,7 +101,8 @@ def launch(kernel: Any, variant: ConvVariant, inputs: Inputs, stream: Any) -> No
 
 
 def multiply_add(a: Floats, b: Floats, sums: Floats) -> Floats:
-    return [x * y + total for x, y, total in zip(a, b, sums, strict=True)]
+    """Fused explicitly, so that a row rounds alike wherever it lies in a tile."""
+    return [Float32(cute.math.fma(*terms)) for terms in zip(a, b, sums, strict=True)]
 
 
 def load_filter(column: Column, inputs: Inputs) -> Filter:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class NormVariant:
         block = tuning.NORM[direction, vectors]
         threads = max(block.threads, lanes)
         fitting = _RING_BYTES // (threads * _streams(direction) * vectors * VECTOR_BYTES)
-        block = block._replace(threads=threads, stages=min(block.stages, fitting))
+        block = replace(block, threads=threads, stages=min(block.stages, fitting))
         return tuple(
             NormVariant(direction, dtype, weight_dtype, activation, lanes, vectors, phase, block)
             for phase in phases

@@ -162,23 +162,29 @@ def _share_k_and_q(variant: StepVariant, arguments: Arguments, place: _Place) ->
 
 
 def _add_across_groups(variant: StepVariant, place: _Place, own: _Products) -> _Products:
+    """Each group writes a record of its products, and the records are added into the first."""
+    records = shared_base() + 2 * variant.vector_bytes
     part_bytes = 4 * variant.columns
-    pairs = shared_base() + 2 * variant.vector_bytes
-    state_k = pairs + 16 * variant.groups + place.lane * part_bytes
-    state_q = state_k + variant.threads * part_bytes
-    group_bytes = variant.lanes * part_bytes
-    arrays = ((state_k, group_bytes), (state_q, group_bytes), (pairs, 16))
+    state_k = records + place.lane * part_bytes
+    starts = (state_k, state_k + variant.lanes * part_bytes, records + variant.record_bytes - 16)
     writers = (Boolean(True), Boolean(True), place.lane == 0)
-    for (start, stride), values, writes in zip(arrays, own, writers, strict=True):
-        store_floats_if(writes, start + place.group * stride, Float32, values)
+    for start, values, writes in zip(starts, own, writers, strict=True):
+        store_floats_if(writes, start + place.group * variant.record_bytes, Float32, values)
     cute.arch.sync_threads()
-    totals = []
-    for (start, stride), values in zip(arrays, own, strict=True):
-        parts = [
-            load_floats(start + i * stride, Float32, len(values)) for i in range(variant.groups)
-        ]
-        totals.append([sum(terms[1:], terms[0]) for terms in zip(*parts, strict=True)])
-    return _Products(*totals)
+    _add_records(variant, records)
+    cute.arch.sync_threads()
+    return _Products(*(load_floats(s, Float32, len(x)) for s, x in zip(starts, own, strict=True)))
+
+
+@cute.jit
+def _add_records(variant: Constexpr[StepVariant], records: Int32) -> None:
+    for entry in cutlass.range(
+        thread_index(), variant.record_bytes // 4, variant.threads, unroll=1
+    ):
+        total = Float32(0)
+        for group in cutlass.range(variant.groups, unroll=8):
+            total += load_float(records + 4 * entry + group * variant.record_bytes, Float32)
+        store(records + 4 * entry, [total])
 
 
 def _inverse_norm(arguments: Arguments, squares: Float32) -> Float32:

@@ -54,7 +54,7 @@ class StepVariant:
 
     @property
     def tuning(self) -> Tuning:
-        return Tuning(self.threads, self.resident_threads, stages=1, waves=1)
+        return Tuning(self.threads, self.resident_threads, stages=1)
 
     @property
     def vector_bytes(self) -> int:
@@ -62,9 +62,13 @@ class StepVariant:
         return 4 * self.groups * self.rows
 
     @property
+    def record_bytes(self) -> int:
+        """Of a group's parts of Sᵀk and Sᵀq, and of the four products of k and q."""
+        return 4 * (2 * self.lanes * self.columns + 4)
+
+    @property
     def shared_bytes(self) -> int:
-        """k, q, four products of the two for each group, and each thread's parts of Sᵀk and Sᵀq."""
-        return 2 * self.vector_bytes + 16 * self.groups + 8 * self.columns * self.threads
+        return 2 * self.vector_bytes + self.groups * self.record_bytes
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_linear.step import kernel

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Tuning(NamedTuple):
+@dataclass(frozen=True)
+class Tuning:
     threads: int  # in a block
     resident_threads: int  # on a multiprocessor, which caps the registers of each
     stages: int  # rows that a thread has in flight
-    waves: int  # the grid is at most this many times what is resident; blocks loop over the rest
+    # The grid is at most this many times what is resident, and blocks loop over the rest.
+    # It is not compiled in, so it stays out of a variant's key.
+    waves: int = field(default=1, repr=False, compare=False)
 
     @property
     def name(self) -> str:
@@ -45,4 +49,4 @@ NORM = {
     ("backward", 1): Tuning(256, 512, 3, 1),
     ("backward", 2): Tuning(128, 384, 3, 1),
 }
-DELTA_STEP = StepTuning(lanes=16, rows=8, resident_threads=768)
+DELTA_STEP = StepTuning(lanes=32, rows=16, resident_threads=512)

@@ -77,7 +77,7 @@ def store_floats_if(
         store_floats(address, dtype, values)
 
 
-def load_float(address: Int64, dtype: Any) -> Float32:
+def load_float(address: Int32 | Int64, dtype: Any) -> Float32:
     return Float32(load(address, dtype)[0])
 
 
