@@ -19,7 +19,7 @@ ON_EVERY_TARGET = [
     *(ConvVariant.choose(direction, BF16, BF16, 4, "silu") for direction in DIRECTIONS),
     ConvStepVariant(BF16, BF16, BF16, 4, "silu"),
     *NormVariant.choose("forward", BF16, BF16, "silu", 128),
-    *NormVariant.choose("backward", BF16, BF16, "silu", 8192),
+    *NormVariant.choose("backward", BF16, FP32, "silu", 8192),
     StepVariant.choose((BF16, FP32, BF16), 128, vectorised=True),
 ]
 ON_ONE_TARGET = [

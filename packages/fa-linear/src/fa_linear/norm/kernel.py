@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from fa_core.device.memory import address_of, shared_base
-from fa_core.device.scalar import ceil_div, divide, lane_index, ptx, select, thread_index
+from fa_core.device.scalar import INT_MAX, ceil_div, divide, lane_index, ptx, select, thread_index
 from fa_core.device.symbolic import stream
 from fa_linear.norm.variants import WARP, NormVariant
 from fa_linear.streaming import symbolic
@@ -118,12 +118,13 @@ def _row_count(arguments: Arguments) -> Int32:
 
 def _row_at(variant: NormVariant, thread: _Thread, step: Int32) -> tuple[Int32, Boolean]:
     row = thread.first_row + step * (thread.arguments.blocks * variant.rows_at_once)
-    return row, (step < thread.steps) & (row < _row_count(thread.arguments))
+    return row, (row >= 0) & (row < _row_count(thread.arguments))  # fetching ahead may overflow
 
 
 def _fetch(variant: NormVariant, thread: _Thread, step: Int32) -> None:
     row, row_exists = _row_at(variant, thread, step)
-    outer, inner = divide(row, thread.arguments.inputs[0].shape[1])
+    # Clearing the signs lets the compiler drop their handling, and the registers that it takes.
+    outer, inner = divide(row & INT_MAX, thread.arguments.inputs[0].shape[1] & INT_MAX)
     sources = []
     for tensor in thread.arguments.inputs:
         first = address_of(tensor, outer, inner, thread.column)
