@@ -15,7 +15,7 @@ COST_IN_CHUNKS = 24
 def cut_spacing(
     variant: DeltaVariant, chunks: int, batch: int, v_heads: int, multiprocessors: int
 ) -> int:
-    """The number of chunks between cuts. A packed batch may be one long sequence, so counts as one."""
+    """The chunks between cuts. A packed batch may be one long sequence, so it counts as one."""
     blocks_in_run = v_heads * variant.directions * variant.dv // variant.scan_columns
     resident_blocks = multiprocessors * RESIDENT_THREADS // variant.scan_threads
     runs = max(resident_blocks // blocks_in_run, 1)

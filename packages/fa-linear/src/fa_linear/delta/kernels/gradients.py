@@ -4,15 +4,16 @@ It goes through the panels of key columns, in each through the group's value hea
 head in slices of 16 value columns. All sums have a fixed order.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from fa_core.device import async_copy, strip
-from fa_core.device.memory import store_if
+from fa_core.device.memory import shared_base, store_if
 from fa_core.device.scalar import divide, lane_index, select, thread_index, warp_index
+from fa_core.device.sequences import Span
 from fa_linear.delta.kernels.gate_gradients import gate_gradients
 from fa_linear.delta.kernels.head_gradients import HeadGradients, Products
 from fa_linear.delta.kernels.lanes import (
@@ -20,9 +21,9 @@ from fa_linear.delta.kernels.lanes import (
     WHOLE_WARP,
     load_or_zero,
     sum_across,
-    unhoisted,
 )
 from fa_linear.delta.kernels.layouts import CHUNK, SIDE, SLICE_BYTES, Checkpoint, Record
+from fa_linear.delta.kernels.parking import park, recall
 from fa_linear.delta.kernels.problem import Chunk, Problem, row_address
 from fa_linear.delta.kernels.scan import Streams
 from fa_linear.delta.kernels.squares import times
@@ -54,10 +55,11 @@ def delta_gradients(problem: Problem, streams: Streams, results: Results) -> Non
     chunk = problem.holding(number).chunk(number)
     if chunk.results.length > 0:
         block = _Block(problem, streams, results, chunk, head)
+        block.park()
         for panel in cutlass.range(problem.variant.dk // problem.variant.tuning.panel, unroll=1):
-            block.run_panel(panel)
+            block.recalled().run_panel(panel)
         if problem.normalize != 0:
-            block.remove_radial_parts()
+            block.recalled().remove_radial_parts()
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,17 @@ class _Block:
     results: Results
     chunk: Chunk
     head: Int32
+
+    def park(self) -> None:
+        chunk = self.chunk
+        park(self._lot, (Int32(0), self.head, chunk.number, chunk.inputs.length, *chunk.results))
+
+    def recalled(self) -> "_Block":
+        zero, head, number, length, *span = recall(self._lot, 7)
+        rows = Span(*span)
+        problem, streams = self.problem.anchored(zero), self.streams.anchored(zero)
+        chunk = Chunk(number, rows._replace(length=length), rows)
+        return _Block(problem, streams, self.results, chunk, head)
 
     @cute.jit
     def run_panel(self, panel: Int32) -> None:
@@ -81,13 +94,12 @@ class _Block:
                 self._load_vectors(own, member, item == member * slices)
                 self._load_slice(own, panel, item + (stages - 1))
                 own.add_slice(products, divide(item, stages)[1])
-            here = replace(own, rows=unhoisted(own.rows), side=unhoisted(own.side))
-            here.weigh(products)
+            own.weigh(products)
             cute.arch.sync_threads()
             if warp_index() == 0:
-                self._add_gate_gradients(here, panel, member)
-            here.add_pair_terms()
-        self._store(own, panel)
+                self.recalled()._add_gate_gradients(own, panel, member)
+            own.add_pair_terms()
+        self.recalled()._store(own, panel)
         async_copy.wait()
 
     def remove_radial_parts(self) -> None:
@@ -176,6 +188,10 @@ class _Block:
         for sums, tensor in ((own.dq, self.results.dq), (own.dk, self.results.dk)):
             target = _columns(tensor, (2 * panel + own.side) * width, width)
             strip.store_rows(sums, target, span.batch, row, self.head, span.end)
+
+    @property
+    def _lot(self) -> Int32:
+        return shared_base() + self.problem.variant.gradient_memory.offsets["parking"]
 
     def _v_head(self, member: Int32) -> Int32:
         return self.head * self.problem.group + member

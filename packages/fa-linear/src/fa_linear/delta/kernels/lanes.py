@@ -14,11 +14,6 @@ WHOLE_WARP = ALONG_ROW + ALONG_COLUMN
 NORM_EPSILON = 1e-6
 
 
-def unhoisted(value: Int32) -> Int32:
-    """Stop LLVM from computing what depends on a value before a loop, and keeping it in registers."""
-    return ptx("mov.b32 {$w0}, {$r0};", value, results=(Int32,))
-
-
 def sum_across(value: Float32, distances: Iterable[int]) -> Float32:
     for distance in distances:
         value += cute.arch.shuffle_sync_bfly(value, distance)

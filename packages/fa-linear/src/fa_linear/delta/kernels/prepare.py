@@ -1,9 +1,10 @@
 """The pass that writes each chunk's `Record`. A block takes one chunk of one key head.
 
 It multiplies keys with keys and queries once, then serves the group's value heads two at a time.
-A warp's rows are the earlier token of each pair.
+In its matrices, the row is the earlier token of each pair.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ from fa_core.device.scalar import LOG2_E, divide, exp2, lane_index, select, smal
 from fa_core.device.tile import Tile
 from fa_core.kernels.shared_memory import tile_bytes
 from fa_linear.delta.kernels import squares
-from fa_linear.delta.kernels.lanes import NORM_EPSILON, load_or_zero, sum_of_lower_lanes, unhoisted
+from fa_linear.delta.kernels.lanes import NORM_EPSILON, load_or_zero, sum_of_lower_lanes
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     CHUNK_SQUARES,
     SIDE,
+    SQUARE_BYTES,
     VECTOR_BYTES,
     Record,
     triangle_offset,
@@ -44,7 +46,7 @@ def prepare(problem: Problem, gates: Gates, stream: Any) -> None:
         grid=problem.chunks * problem.heads,
         block=_THREADS,
         smem=problem.variant.prepare_memory.size,
-        min_blocks_per_mp=3,
+        min_blocks_per_mp=3 if problem.variant.dk <= 128 else 2,
         preferred_smem_carveout=100,  # or the DSL asks a GPU for it while compiling
         stream=stream,
     )
@@ -57,6 +59,13 @@ def delta_prepare(problem: Problem, gates: Gates) -> None:
     block.run(head)
 
 
+@cute.jit
+def _repeat(count: Constexpr[int], body: Callable[[Int32], None]) -> None:
+    """Unrolled, the loop would load so far ahead that three blocks no longer fit the registers."""
+    for i in cutlass.range(count, unroll=1):
+        body(i)
+
+
 @dataclass(frozen=True)
 class _Block:
     problem: Problem
@@ -66,7 +75,7 @@ class _Block:
 
     @cute.jit
     def run(self, head: Int32) -> None:
-        with_keys, with_queries = self._multiply(head)
+        self._multiply(head)
         cute.arch.sync_threads()
         group, slot = self.problem.group, self.warp & 1
         last = head * group + group - 1
@@ -75,16 +84,15 @@ class _Block:
             if self.warp < 2:
                 self._write_vectors(own, slot)
             cute.arch.sync_threads()
-            self._weigh(with_keys, with_queries, first, 0)
-            self._weigh(with_keys, with_queries, smaller(first + 1, last), 1)
+            self._weigh(own, slot)
             cute.arch.sync_threads()
             if self.warp < 2:
                 self._invert(own, slot, 0)
             else:
                 self._invert(own, slot, 32)
 
-    def _multiply(self, head: Int32) -> tuple[cute.Tensor, cute.Tensor]:
-        """This warp's keys times all keys and all queries. The norms go to shared memory."""
+    def _multiply(self, head: Int32) -> None:
+        """This warp's keys times all keys and all queries. These and the norms go to shared memory."""
         problem, multiply = self.problem, self.problem.arithmetic.multiply
         dk, dtype = problem.variant.dk, problem.k.element_type
         k, q = (Tile(shared_base() + i * tile_bytes(CHUNK, dk), CHUNK, dtype) for i in range(2))
@@ -95,7 +103,8 @@ class _Block:
 
         with_keys, with_queries = (strip.accumulator(CHUNK, 0.0) for _ in range(2))
         with_self = strip.accumulator(2 * SIDE, 0.0)
-        for term in range(dk // SIDE):
+
+        def add(term: Int32) -> None:
             own = [squares.left(square_of(tile, self.warp, term)) for tile in (k, q)]
             for i, words in enumerate(own):
                 multiply(with_self, i, words, [words[j] for j in (0, 2, 1, 3)])
@@ -103,9 +112,20 @@ class _Block:
                 for result, tile in ((with_keys, k), (with_queries, q)):
                     other = squares.right_transposed(square_of(tile, later, term))
                     multiply(result, later, own[0], other)
+
+        _repeat(dk // SIDE, add)
         self._store_norms("key_norm", squares.elements(with_self, 0), Float32(1))
         self._store_norms("query_norm", squares.elements(with_self, 1), self.gates.scale)
-        return with_keys, with_queries
+        for name, products in (("with_keys", with_keys), ("with_queries", with_queries)):
+            for later in range(CHUNK_SQUARES):
+                values = squares.elements(products, later)
+                for i, address in enumerate(self._products(name, self.warp, Int32(later))):
+                    store_if(self.warp <= later, address, values[4 * i : 4 * i + 4])
+
+    def _products(self, name: str, earlier: Int32, later: Int32) -> list[Int32]:
+        """Where this thread's elements of a square of floats are, four at a time."""
+        own = self._shared(name) + 2 * triangle_offset(earlier, later) + 16 * lane_index()
+        return [own, own + SQUARE_BYTES]
 
     def _store_norms(self, name: str, products: list[Float32], scale: Float32) -> None:
         lane = lane_index()
@@ -152,34 +172,34 @@ class _Block:
         return [load_or_zero(*place, Float32)[0] for place in places]
 
     @cute.jit
-    def _weigh(
-        self, with_keys: cute.Tensor, with_queries: cute.Tensor, head: Int32, slot: Constexpr[int]
-    ) -> None:
-        for later in cutlass.range_constexpr(CHUNK_SQUARES):
-            if self.warp <= later:
-                self._weigh_square(with_keys, with_queries, head, slot, later)
+    def _weigh(self, head: Int32, slot: Int32) -> None:
+        """Two warps share a head's ten squares: the outer two rows of them, and the inner two."""
+        upper = self.warp >> 1
+        for i in cutlass.range(CHUNK_SQUARES + 1, unroll=1):
+            in_upper = i + upper < CHUNK_SQUARES
+            earlier = select(in_upper, upper, CHUNK_SQUARES - 1 - upper)
+            self._weigh_square(head, slot, earlier, select(in_upper, upper + i, i - 1))
 
-    def _weigh_square(
-        self, with_keys: cute.Tensor, with_queries: cute.Tensor, head: Int32, slot: int, later: int
-    ) -> None:
+    def _weigh_square(self, head: Int32, slot: Int32, earlier: Int32, later: Int32) -> None:
         """Put one square of the system into shared memory, and one of the scores on record."""
-        row_gate = squares.by_row(self._shared("gate", slot), self.warp)
+        row_gate = squares.by_row(self._shared("gate", slot), earlier)
         row_factor = squares.times(
-            squares.by_row(self._shared("beta", slot), self.warp),
-            squares.by_row(self._shared("key_norm"), self.warp),
+            squares.by_row(self._shared("beta", slot), earlier),
+            squares.by_row(self._shared("key_norm"), earlier),
         )
         gate = squares.by_column(self._shared("gate", slot), later)
         weights = [exp2(gate[i] - row_gate[strip.half(i)]) for i in range(8)]
         weights = [weight * row_factor[strip.half(i)] for i, weight in enumerate(weights)]
 
-        def weighed(products: cute.Tensor, norm: str) -> list[Float32]:
+        def weighed(name: str, norm: str) -> list[Float32]:
             factors = squares.times(weights, squares.by_column(self._shared(norm), later))
-            return squares.times(squares.elements(products, later), factors)
+            places = self._products(name, earlier, later)
+            return squares.times([x for at in places for x in load(at, Float32, 4)], factors)
 
-        row = SIDE * self.warp + strip.own_row(0)
+        row = SIDE * earlier + strip.own_row(0)
         column = SIDE * later + strip.own_column()
         # The substitution reads only what lies above the diagonal, so the system needs no mask.
-        system = weighed(with_keys, "key_norm")
+        system = weighed("with_keys", "key_norm")
         corner = self._system(slot) + row * SOLVE_PITCH + 4 * column
         for i in range(0, 8, 2):
             offset = 8 * strip.half(i) * SOLVE_PITCH + 4 * strip.column(i)
@@ -187,15 +207,15 @@ class _Block:
 
         scores = [
             select(row - column <= strip.column(i) - 8 * strip.half(i), score, 0.0)
-            for i, score in enumerate(weighed(with_queries, "query_norm"))
+            for i, score in enumerate(weighed("with_queries", "query_norm"))
         ]
         address = self.problem.record(self.chunk.number, head) + Record.SCORES
-        address += Int64(triangle_offset(self.warp, later))
+        address += Int64(triangle_offset(earlier, later))
         squares.store_square(address, self.problem.arithmetic.narrow(scores))
 
     def _invert(self, head: Int32, slot: Int32, first: int) -> None:
         """Substitute in fp32. Each lane finds one row of the inverse, from row `first` on."""
-        row = first + unhoisted(lane_index())
+        row = first + lane_index()
         inverse = {i: select(row == i, Float32(1), 0.0) for i in range(first, first + 32)}
         inverse |= dict.fromkeys(range(first + 32, CHUNK), Float32(0))
         system, earlier = self._system(slot), row >> 4

@@ -1,6 +1,6 @@
 """A call as the kernels see it: its tensors, its chunks, and the places where it is cut."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
@@ -9,6 +9,7 @@ from fa_core.device.memory import address_of
 from fa_core.device.scalar import ceil_div, clamp, divide, larger, select, smaller
 from fa_core.device.sequences import KEYS, Sequence, Sequences, Span
 from fa_linear.delta.kernels.layouts import CHUNK, SIDE, Checkpoint, Cut, Record
+from fa_linear.delta.kernels.parking import anchored
 from fa_linear.delta.kernels.squares import Arithmetic
 from fa_linear.delta.kernels.variants import DeltaVariant
 
@@ -30,6 +31,16 @@ class Run(NamedTuple):
     def whole(sequence: Sequence) -> "Run":
         first = sequence.first_tiles[KEYS]
         return Run(sequence, first, first + ceil_div(sequence.keys.length, CHUNK))
+
+    @staticmethod
+    def of_integers(values: list[Int32]) -> "Run":
+        first, end, number, first_chunk, is_padding, *span = values
+        rows = Span(*span)
+        return Run(Sequence(number, rows, rows, (first_chunk, first_chunk), is_padding), first, end)
+
+    def integers(self) -> list[Int32]:
+        number, _, rows, first_chunks, is_padding = self.sequence
+        return [self.first, self.end, number, first_chunks[KEYS], is_padding, *rows]
 
     def is_cut_at(self, number: Int32) -> Boolean:
         return (self.first < number) & (number < self.end)
@@ -79,6 +90,10 @@ class Problem:
     @property
     def cut_count(self) -> Int32:
         return divide(self.chunks - 1, self.cut_spacing)[0]
+
+    def anchored(self, zero: Int32) -> "Problem":
+        q, k, v = (anchored(tensor, zero) for tensor in (self.q, self.k, self.v))
+        return replace(self, q=q, k=k, v=v)
 
     def holding(self, number: Int32) -> Run:
         """The sequence of a chunk. A whole warp calls this with the same number."""

@@ -1,7 +1,7 @@
 """One chunk of the recurrence, and of its transpose, for one warp.
 
 The warp keeps 16 value columns of the state, transposed, as a strip over the key columns. Every
-product then has the warp's own registers on the left, and warps never wait for each other's results.
+product then has the warp's own registers on the left, and no warp needs another's results.
 """
 
 from dataclasses import dataclass
@@ -121,13 +121,15 @@ class Step:
         (gate,) = load(self._vector("gate") + 4 * (CHUNK - 1), Float32)
         strip.scale_rows(self.state, 2 * [exp2(gate)])
 
-    def add(self, weights: list[list[Float32]], factor: str, tile: Tile) -> None:
+    def weights(self, values: list[list[Float32]], factor: str) -> list[Words]:
+        return [self.arithmetic.narrow(self._scaled(values[t], factor, t)) for t in _TOKENS]
+
+    def add(self, weights: list[Words], tile: Tile) -> None:
         """Add the tile's tokens to the state."""
-        lefts = [self.arithmetic.narrow(self._scaled(weights[t], factor, t)) for t in _TOKENS]
         for t in _TOKENS:
             for square in range(cute.size(self.state) // 8):
                 tokens = squares.right(square_of(tile, t, square))
-                self.arithmetic.multiply(self.state, square, lefts[t], tokens)
+                self.arithmetic.multiply(self.state, square, weights[t], tokens)
 
     def rounded(self, accumulator: cute.Tensor) -> list[Words]:
         return [self.arithmetic.narrow(squares.elements(accumulator, t)) for t in _TOKENS]

@@ -4,7 +4,9 @@
 values [v | 0]. `scan` starts from the true states and writes the results.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -25,6 +27,7 @@ from fa_linear.delta.kernels.layouts import (
     Cut,
     Record,
 )
+from fa_linear.delta.kernels.parking import anchored, park, recall
 from fa_linear.delta.kernels.problem import Chunk, Problem, Run, row_address, row_bytes
 from fa_linear.delta.kernels.recurrence import Slice, Step, operands, value_column
 from fa_linear.delta.kernels.squares import Words
@@ -42,6 +45,10 @@ class Streams(NamedTuple):
     result: cute.Tensor  # the output, or in the backward dv
     dout: Any
     checkpoints: Int64
+
+    def anchored(self, zero: Int32) -> "Streams":
+        dout = None if self.dout is None else anchored(self.dout, zero)
+        return Streams(anchored(self.result, zero), dout, self.checkpoints)
 
 
 def summarize(problem: Problem, streams: Streams, stream: Any) -> None:
@@ -80,9 +87,10 @@ def delta_summarize(problem: Problem, streams: Streams) -> None:
     index, direction, head, column = _place(problem, problem.variant.dv + problem.variant.dk)
     cut = (index + 1) * problem.cut_spacing
     whole = problem.holding(cut)
-    for reverse in cutlass.range_constexpr(problem.variant.directions):
-        if whole.is_cut_at(cut) & (direction == reverse):
-            _Walk(problem, streams, head, column, bool(reverse), True).summarize(whole, cut)
+    if whole.is_cut_at(cut):
+        forwards = _Walk(problem, streams, problem.back_to_cut(whole, cut), head, column, True)
+        backwards = replace(forwards, run=problem.up_to_cut(whole, cut), reverse=True)
+        _either(problem, direction, forwards.summarize, backwards.summarize)
 
 
 @cute.kernel
@@ -94,94 +102,151 @@ def delta_scan(problem: Problem, streams: Streams, ends: Ends) -> None:
     number = select(from_cut, problem.holding(cut).sequence.number, index - problem.cut_count)
     whole = problem.numbered(number)
     run = problem.up_to_cut(whole, select(from_cut, cut, whole.first))
-    exists = whole.is_cut_at(cut) | (index >= problem.cut_count)
-    for reverse in cutlass.range_constexpr(problem.variant.directions):
-        if exists & (direction == reverse):
-            _Walk(problem, streams, head, column, bool(reverse), False).scan(whole, run, ends)
+    if whole.is_cut_at(cut) | (index >= problem.cut_count):
+        forwards = _Walk(problem, streams, run, head, column, False)
+        backwards = replace(forwards, reverse=True)
+        _either(problem, direction, partial(forwards.scan, ends), partial(backwards.scan, ends))
+
+
+@cute.jit
+def _either(
+    problem: Problem, direction: Int32, forwards: Callable[[], None], backwards: Callable[[], None]
+) -> None:
+    if cutlass.const_expr(not problem.variant.backward):
+        forwards()
+    else:
+        if direction == 0:
+            forwards()
+        else:
+            backwards()
 
 
 @dataclass(frozen=True)
 class _Walk:
     problem: Problem
     streams: Streams
+    run: Run
     head: Int32
     column: Int32  # this warp's first
-    reverse: Constexpr[bool]
     summary: Constexpr[bool]
+    reverse: Constexpr[bool] = False
 
-    def summarize(self, whole: Run, cut: Int32) -> None:
-        problem, dk, dv = self.problem, self.problem.variant.dk, self.problem.variant.dv
+    def summarize(self) -> None:
+        dk, dv = self.problem.variant.dk, self.problem.variant.dv
         state = strip.accumulator(dk)
         for i in range(dk // 2):
             one_at = self.column + value_column(strip.half(i)) - dv - strip.own_column()
             state[i] = select(one_at == strip.column(i), Float32(1), 0.0)
-        self._walk(state, (problem.up_to_cut if self.reverse else problem.back_to_cut)(whole, cut))
-        target = problem.cut(cut, self.head, int(self.reverse)) + Cut(dk, dv).constant
+        self._walk(state)
+        after = self._recalled()
+        target = after._cut(after._stop) + Cut(dk, dv).constant
         for i in range(0, dk // 2, 2):
-            own = (self.column + value_column(strip.half(i))) * dk + strip.own_column()
+            own = (after.column + value_column(strip.half(i))) * dk + strip.own_column()
             store(target + Int64(4 * own) + 4 * strip.column(i), [state[i], state[i + 1]])
 
-    def scan(self, whole: Run, run: Run, ends: Ends) -> None:
-        problem = self.problem
-        start, stop = (run.end, run.first) if self.reverse else (run.first, run.end)
-        given = problem.state(
-            ends.dfinal if self.reverse else ends.initial, run.sequence, self.head
+    def scan(self, ends: Ends) -> None:
+        given = ends.dfinal if self.reverse else ends.initial
+        state = strip.accumulator(self.problem.variant.dk, 0.0)
+        self._load_state(
+            state, self._state_at(self._start, given, self._cut(self._start) + Cut.STATE)
         )
-        at_cut = problem.cut(start, self.head, int(self.reverse)) + Cut.STATE
-        state = strip.accumulator(problem.variant.dk, 0.0)
-        self._load_state(state, select(whole.is_cut_at(start), at_cut, given))
-        self._walk(state, run)
-        if self.reverse == problem.variant.backward:
-            target = problem.state(ends.result, run.sequence, self.head)
-            self._store_state(state, select(whole.is_cut_at(stop), Int64(0), target))
+        self._walk(state)
+        if self.reverse == self.problem.variant.backward:
+            after = self._recalled()
+            after._store_state(state, after._state_at(after._stop, ends.result, Int64(0)))
 
     @cute.jit
-    def _walk(self, state: cute.Tensor, run: Run) -> None:
-        ahead = -1 if cutlass.const_expr(self.reverse) else 1
-        start = run.end - 1 if cutlass.const_expr(self.reverse) else run.first
+    def _walk(self, state: cute.Tensor) -> None:
         two_stages = self.problem.variant.tuning.scan_stages == 2
-        fetched = registers(4 * CHUNK_SQUARES, Int32)
-        self._load(self._step(state, 0), fetched, run.chunk(start))
-        for done in cutlass.range(run.end - run.first, unroll=1):
-            number = start + ahead * done
-            following = run.chunk(number + ahead)
-            async_copy.wait()
-            values = operands(fetched)
-            if cutlass.const_expr(two_stages):
-                self._load(self._step(state, ~done & 1), fetched, following)
-            self._advance(self._step(state, done & int(two_stages)), run.chunk(number), values)
+        fetched = registers(4 * CHUNK_SQUARES, Int32, 0)
+        self._park()
+        if cutlass.const_expr(two_stages):
+            self._load(self._step(state, 0), fetched, Int32(0))
+        for done in cutlass.range(self.run.end - self.run.first, unroll=1):
             if cutlass.const_expr(not two_stages):
                 cute.arch.sync_threads()
-                self._load(self._step(state, 0), fetched, following)
+                self._recalled()._load(self._step(state, 0), None, done)
+            async_copy.wait()
+            here, values = self._recalled(), None
+            if cutlass.const_expr(two_stages):
+                values = operands(fetched)
+                here._load(self._step(state, ~done & 1), fetched, done + 1)
+            here._advance(self._step(state, done & int(two_stages)), here._chunk(done), values)
         cute.arch.cp_async_wait_group(0)
 
-    def _advance(self, step: Step, chunk: Chunk, values: list[Words]) -> None:
+    @property
+    def _start(self) -> Int32:
+        return self.run.end if self.reverse else self.run.first
+
+    @property
+    def _stop(self) -> Int32:
+        return self.run.first if self.reverse else self.run.end
+
+    def _chunk(self, done: Int32) -> Chunk:
+        return self.run.chunk(self._start - 1 - done if self.reverse else self._start + done)
+
+    def _cut(self, number: Int32) -> Int64:
+        return self.problem.cut(number, self.head, int(self.reverse))
+
+    def _state_at(self, number: Int32, states: Int64, if_cut: Int64) -> Int64:
+        own = self.problem.state(states, self.run.sequence, self.head)
+        return select(Run.whole(self.run.sequence).is_cut_at(number), if_cut, own)
+
+    @property
+    def _is_wide(self) -> bool:
+        """Whether the state takes half of the registers, so that all else must be frugal."""
+        return self.problem.variant.dk > 128
+
+    @property
+    def _lot(self) -> Int32:
+        return shared_base() + self.problem.variant.scan_memory.offsets["parking"]
+
+    def _park(self) -> None:
+        if self._is_wide:
+            park(self._lot, (Int32(0), self.head, self.column, *self.run.integers()))
+
+    def _recalled(self) -> "_Walk":
+        if not self._is_wide:
+            return self
+        zero, head, column, *run = recall(self._lot, 3 + len(self.run.integers()))
+        problem, streams = self.problem.anchored(zero), self.streams.anchored(zero)
+        return replace(
+            self,
+            problem=problem,
+            streams=streams,
+            run=Run.of_integers(run),
+            head=head,
+            column=column,
+        )
+
+    def _advance(self, step: Step, chunk: Chunk, values: list[Words] | None) -> None:
         (self._advance_gradient if self.reverse else self._advance_state)(step, chunk, values)
 
-    def _advance_state(self, step: Step, chunk: Chunk, v: list[Words]) -> None:
+    def _advance_state(self, step: Step, chunk: Chunk, v: list[Words] | None) -> None:
         checkpoint = self._checkpoint(chunk, Checkpoint.STATE)
         tiles = [step.k, step.q] if self._needs_queries else [step.k]
         recalled, *queried = step.project(tiles, checkpoint)
-        errors = step.errors(v, recalled)
+        errors = step.errors(v or self._read_values(chunk), recalled)
+        written = step.weights([squares.elements(errors, t) for t in range(CHUNK_SQUARES)], "write")
         if queried:
             self._store(self._result(chunk), step.output(queried[0], errors))
         if checkpoint is not None:
             address = checkpoint + Checkpoint(self.problem.variant.dk).errors
             self._store(Slice(address, SLICE_ROW_BYTES, None), step.rounded(errors))
         step.decay()
-        step.add([squares.elements(errors, t) for t in range(CHUNK_SQUARES)], "write", step.k)
+        step.add(written, step.k)
 
-    def _advance_gradient(self, step: Step, chunk: Chunk, dout: list[Words]) -> None:
+    def _advance_gradient(self, step: Step, chunk: Chunk, dout: list[Words] | None) -> None:
         checkpoint = self._checkpoint(chunk, Checkpoint(self.problem.variant.dk).state_gradient)
         (recalled,) = step.project([step.k], checkpoint)
+        dout = dout or self._read_values(chunk)
         dv = step.value_gradients(dout, recalled)
         if not self.summary:
             self._store(self._result(chunk), step.rounded(dv))
         step.decay()
-        step.add(
-            [[-x for x in squares.elements(dv, t)] for t in range(CHUNK_SQUARES)], "read", step.k
-        )
-        step.add([step.arithmetic.widen(words) for words in dout], "query", step.q)
+        negated = [[-x for x in squares.elements(dv, t)] for t in range(CHUNK_SQUARES)]
+        step.add(step.weights(negated, "read"), step.k)
+        step.add(step.weights([step.arithmetic.widen(words) for words in dout], "query"), step.q)
 
     @property
     def _needs_queries(self) -> bool:
@@ -193,7 +258,8 @@ class _Walk:
         tiles = (Tile(address, CHUNK, dtype) for address in (k, q))
         return Step(self.problem.arithmetic, state, *tiles, record)
 
-    def _load(self, step: Step, fetched: cute.Tensor, chunk: Chunk) -> None:
+    def _load(self, step: Step, fetched: cute.Tensor | None, done: Int32) -> None:
+        chunk = self._chunk(done)
         problem, threads = self.problem, self.problem.variant.scan_threads
         key_head = divide(self.head, problem.group)[0]
         async_copy.load_rows(step.k, problem.k, chunk.inputs, key_head, Int32(0), threads)
@@ -202,7 +268,14 @@ class _Walk:
         record = problem.record(chunk.number, self.head)
         async_copy.load_bytes(step.record, record, Record.SCAN_BYTES, threads)
         async_copy.commit()
+        if fetched is not None:
+            self._values(chunk).fetch(fetched)
+
+    def _read_values(self, chunk: Chunk) -> list[Words]:
+        """Without a second stage, values are read as late as possible to spare registers."""
+        fetched = registers(4 * CHUNK_SQUARES, Int32)
         self._values(chunk).fetch(fetched)
+        return operands(fetched)
 
     def _values(self, chunk: Chunk) -> Slice:
         span = chunk.inputs

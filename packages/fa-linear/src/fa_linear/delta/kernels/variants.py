@@ -19,6 +19,7 @@ from fa_linear.delta.kernels.layouts import (
 
 SOLVE_PITCH = 4 * (CHUNK + 8)  # the padding spreads a strip's rows over the banks
 GRADIENT_WARPS = 2 * CHUNK_SQUARES
+PARKING_BYTES = 48  # for each warp
 
 
 class Tuning(NamedTuple):
@@ -31,8 +32,8 @@ class Tuning(NamedTuple):
 # By padded dk.
 TUNINGS = {
     64: Tuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
-    128: Tuning(scan_warps=4, scan_stages=2, panel=128, gradient_stages=3),
-    256: Tuning(scan_warps=4, scan_stages=1, panel=128, gradient_stages=3),
+    128: Tuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
+    256: Tuning(scan_warps=4, scan_stages=1, panel=64, gradient_stages=4),
 }
 
 
@@ -82,6 +83,8 @@ class DeltaVariant:
         """The systems of two heads take the place of q and k."""
         return MemoryMap(
             operands=max(2 * tile_bytes(CHUNK, self.dk), 2 * CHUNK * SOLVE_PITCH),
+            with_keys=2 * TRIANGLE_BYTES,
+            with_queries=2 * TRIANGLE_BYTES,
             key_norm=VECTOR_BYTES,
             query_norm=VECTOR_BYTES,
             gate=2 * VECTOR_BYTES,
@@ -95,7 +98,10 @@ class DeltaVariant:
 
     @property
     def scan_memory(self) -> MemoryMap:
-        return MemoryMap(stages=self.tuning.scan_stages * self.scan_stage.size)
+        return MemoryMap(
+            stages=self.tuning.scan_stages * self.scan_stage.size,
+            parking=self.scan_columns // SIDE * PARKING_BYTES,
+        )
 
     @property
     def gradient_stage(self) -> MemoryMap:
@@ -118,6 +124,7 @@ class DeltaVariant:
             diagonal=2 * VECTOR_BYTES,
             leaving=CHUNK_SQUARES * VECTOR_BYTES,
             carried=4 * GRADIENT_WARPS,
+            parking=GRADIENT_WARPS * PARKING_BYTES,
         )
 
     @property
