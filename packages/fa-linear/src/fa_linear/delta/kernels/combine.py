@@ -39,7 +39,8 @@ def delta_combine(problem: Problem, ends: Ends) -> None:
     whole = problem.holding(first)
     ahead = (1 - 2 * reverse) * problem.cut_spacing
     # The blocks of the first cut that a scan meets serve the whole sequence.
-    if whole.is_cut_at(first) & ~whole.is_cut_at(first - ahead):
+    before = first - ahead
+    if whole.is_cut_at(first) & ((before <= whole.first) | (before >= whole.end)):
         given = select(reverse == 0, ends.initial, ends.dfinal)
         state = _read_state(problem, problem.state(given, whole.sequence, head), part)
         cut = first

@@ -19,6 +19,7 @@ from fa_linear.delta.kernels.head_gradients import HeadGradients, Products
 from fa_linear.delta.kernels.lanes import (
     NORM_EPSILON,
     WHOLE_WARP,
+    copy_if,
     load_or_zero,
     sum_across,
 )
@@ -140,7 +141,7 @@ class _Block:
         offset = 16 * thread_index()
         source = self.problem.record(self.chunk.number, self._v_head(member)) + Record.VECTORS
         wanted &= offset < Record.BYTES - Record.VECTORS
-        _copy(own.shared("vectors") + offset, source + Int64(offset), wanted)
+        copy_if(own.shared("vectors") + offset, source + Int64(offset), wanted)
 
     def _load_slice(self, own: HeadGradients, panel: Int32, item: Int32) -> None:
         problem, variant, span = self.problem, self.problem.variant, self.chunk.inputs
@@ -159,7 +160,7 @@ class _Block:
             ("errors", layout.errors, SLICE_BYTES),
         ):
             source = checkpoint + Int64(start + offset)
-            _copy(own.staged(stage, name) + offset, source, exists & (offset < size))
+            copy_if(own.staged(stage, name) + offset, source, exists & (offset < size))
 
         # Half of the threads copy dout, and the others dv, which follows it in a stage.
         row, column = (thread_index() >> 1) & (CHUNK - 1), SIDE * part + 8 * (thread_index() & 1)
@@ -168,7 +169,7 @@ class _Block:
         )
         source = select(offset < SLICE_BYTES, dout, dv) + Int64(2 * column)
         size = select(row < span.length, Int32(16), 0)
-        _copy(own.staged(stage, "dout") + offset, source, exists, size)
+        copy_if(own.staged(stage, "dout") + offset, source, exists, size)
         async_copy.commit()
 
     def _add_gate_gradients(self, own: HeadGradients, panel: Int32, member: Int32) -> None:
@@ -200,12 +201,3 @@ class _Block:
 def _columns(tensor: cute.Tensor, first: Int32, count: int) -> cute.Tensor:
     layout = cute.make_layout((*tensor.shape[:3], count), stride=tensor.stride)
     return cute.make_tensor(tensor.iterator + first, layout)
-
-
-def _copy(target: Int32, source: Int64, wanted: Boolean, size: Int32 | int = 16) -> None:
-    """A slice is a quarter of a line, so the hint fetches the next slices into L2 as well."""
-    cute.arch.inline_ptx(
-        "cp.async.cg.shared.global.L2::128B [{$r0}], [{$r1}], 16, {$r2};",
-        read_only_args=[target, source, Int32(size)],
-        predicate=wanted,
-    )

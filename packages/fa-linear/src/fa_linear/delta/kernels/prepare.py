@@ -92,7 +92,7 @@ class _Block:
                 self._invert(own, slot, 32)
 
     def _multiply(self, head: Int32) -> None:
-        """This warp's keys times all keys and all queries. These and the norms go to shared memory."""
+        """Put this warp's norms, and its keys times all keys and queries, in shared memory."""
         problem, multiply = self.problem, self.problem.arithmetic.multiply
         dk, dtype = problem.variant.dk, problem.k.element_type
         k, q = (Tile(shared_base() + i * tile_bytes(CHUNK, dk), CHUNK, dtype) for i in range(2))

@@ -4,19 +4,21 @@ The warp keeps 16 value columns of the state, transposed, as a strip over the ke
 product then has the warp's own registers on the left, and no warp needs another's results.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from fa_core.device import strip
-from fa_core.device.memory import load, store, store_if
-from fa_core.device.scalar import exp2, lane_index
+from fa_core.device.memory import load, registers, store, store_if
+from fa_core.device.scalar import exp2, lane_index, ptx, select
 from fa_core.device.tile import Tile
 from fa_linear.delta.kernels import squares
-from fa_linear.delta.kernels.lanes import load_or_zero
+from fa_linear.delta.kernels.lanes import copy_if, load_or_zero
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     CHUNK_SQUARES,
+    SIDE,
+    SLICE_ROW_BYTES,
     SQUARE_BYTES,
     Record,
     triangle_offset,
@@ -49,6 +51,15 @@ class Slice:
             words = load_or_zero(self._has(octet), self._own(octet), Int32, 2)
             target[2 * octet], target[2 * octet + 1] = words
 
+    def stage(self, target: Int32) -> None:
+        """Start copying to shared memory, where `staged_operands` reads."""
+        lane = lane_index()
+        for t in _TOKENS:
+            row = SIDE * t + (lane >> 1)
+            source = self.address + Int64(row) * self.pitch + Int64(16 * (lane & 1))
+            size = select(row < self.length, Int32(16), 0)
+            copy_if(target + t * SQUARE_BYTES + 16 * lane, source, None, size)
+
     def store(self, square: int, words: Words) -> None:
         for side in range(2):
             pair = [squares.transposed_quarter(word) for word in words[2 * side : 2 * side + 2]]
@@ -66,8 +77,14 @@ class Slice:
         return first + 8 * octet * self.pitch
 
 
-def operands(fetched: cute.Tensor) -> list[Words]:
+def operands(fetched: cute.Tensor | Words) -> list[Words]:
     return [[squares.transposed_quarter(fetched[4 * t + i]) for i in range(4)] for t in _TOKENS]
+
+
+def staged_operands(staged: Int32) -> list[Words]:
+    own = staged + 8 * lane_index()
+    octets = (load(own + 8 * octet * SLICE_ROW_BYTES, Int32, 2) for octet in range(CHUNK // 8))
+    return operands([word for words in octets for word in words])
 
 
 @dataclass(frozen=True)
@@ -84,6 +101,7 @@ class Step:
         """The state's product with each token of each tile."""
         results = [strip.accumulator(CHUNK, 0.0) for _ in tiles]
         for term in range(cute.size(self.state) // 8):
+            self._limit_loads_ahead()
             state = self.arithmetic.narrow(squares.elements(self.state, term))
             if checkpoint is not None:
                 squares.store_square(checkpoint + term * SQUARE_BYTES, state)
@@ -92,6 +110,13 @@ class Step:
                     tokens = squares.right_transposed(square_of(tile, t, term))
                     self.arithmetic.multiply(result, t, state, tokens)
         return results
+
+    def project_again(self, tile: Tile) -> cute.Tensor:
+        """Adding 0 stops ptxas from keeping the rounded state since the first projection."""
+        same = registers(cute.size(self.state), Float32)
+        for i in range(cute.size(same)):
+            same[i] = ptx("add.rn.f32 {$w0}, {$r0}, 0f00000000;", self.state[i], results=(Float32,))
+        return replace(self, state=same).project([tile], None)[0]
 
     def errors(self, values: list[Words], recalled: cute.Tensor) -> cute.Tensor:
         """How far each value is from what the state just before its token recalls."""
@@ -104,9 +129,9 @@ class Step:
         self._to_later(errors, residuals, Record.INVERSE)
         return errors
 
-    def output(self, queried: cute.Tensor, errors: cute.Tensor) -> list[Words]:
+    def output(self, queried: cute.Tensor, errors: list[Words]) -> list[Words]:
         self._scale(queried, "query")
-        self._to_later(queried, self.rounded(errors), Record.SCORES)
+        self._to_later(queried, errors, Record.SCORES)
         return self.rounded(queried)
 
     def value_gradients(self, dout: list[Words], recalled: cute.Tensor) -> cute.Tensor:
@@ -128,20 +153,29 @@ class Step:
         """Add the tile's tokens to the state."""
         for t in _TOKENS:
             for square in range(cute.size(self.state) // 8):
+                if square % 8 == 0:
+                    self._limit_loads_ahead()
                 tokens = squares.right(square_of(tile, t, square))
                 self.arithmetic.multiply(self.state, square, weights[t], tokens)
 
     def rounded(self, accumulator: cute.Tensor) -> list[Words]:
         return [self.arithmetic.narrow(squares.elements(accumulator, t)) for t in _TOKENS]
 
+    def _limit_loads_ahead(self) -> None:
+        """Beside the widest state, ptxas would load operands so early that it has to spill."""
+        if cute.size(self.state) > 64:
+            cute.arch.sync_warp()
+
     def _to_later(self, result: cute.Tensor, lefts: list[Words], triangle: int) -> None:
         for earlier in _TOKENS:
+            self._limit_loads_ahead()
             for later in _TOKENS[earlier:]:
                 square = Stored(self.record + triangle + triangle_offset(earlier, later))
                 self.arithmetic.multiply(result, later, lefts[earlier], squares.right(square))
 
     def _to_earlier(self, result: cute.Tensor, lefts: list[Words], triangle: int) -> None:
         for later in reversed(_TOKENS):
+            self._limit_loads_ahead()
             for earlier in _TOKENS[: later + 1]:
                 square = Stored(self.record + triangle + triangle_offset(earlier, later))
                 other = squares.right_transposed(square)

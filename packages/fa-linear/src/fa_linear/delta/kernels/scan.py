@@ -14,7 +14,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from fa_core.device import async_copy, strip
 from fa_core.device.memory import load, registers, shared_base, store
-from fa_core.device.scalar import divide, select, warp_index
+from fa_core.device.scalar import divide, select, thread_index, warp_index
 from fa_core.device.sequences import Span
 from fa_core.device.tile import Tile
 from fa_linear.delta.kernels import squares
@@ -22,6 +22,7 @@ from fa_linear.delta.kernels.layouts import (
     CHUNK,
     CHUNK_SQUARES,
     SIDE,
+    SLICE_BYTES,
     SLICE_ROW_BYTES,
     Checkpoint,
     Cut,
@@ -29,7 +30,7 @@ from fa_linear.delta.kernels.layouts import (
 )
 from fa_linear.delta.kernels.parking import anchored, park, recall
 from fa_linear.delta.kernels.problem import Chunk, Problem, Run, row_address, row_bytes
-from fa_linear.delta.kernels.recurrence import Slice, Step, operands, value_column
+from fa_linear.delta.kernels.recurrence import Slice, Step, operands, staged_operands, value_column
 from fa_linear.delta.kernels.squares import Words
 
 
@@ -170,7 +171,7 @@ class _Walk:
             here, values = self._recalled(), None
             if cutlass.const_expr(two_stages):
                 values = operands(fetched)
-                here._load(self._step(state, ~done & 1), fetched, done + 1)
+                here._load(self._step(state, (done + 1) & 1), fetched, done + 1)
             here._advance(self._step(state, done & int(two_stages)), here._chunk(done), values)
         cute.arch.cp_async_wait_group(0)
 
@@ -224,22 +225,34 @@ class _Walk:
 
     def _advance_state(self, step: Step, chunk: Chunk, v: list[Words] | None) -> None:
         checkpoint = self._checkpoint(chunk, Checkpoint.STATE)
-        tiles = [step.k, step.q] if self._needs_queries else [step.k]
+        tiles = [step.k, step.q] if self._needs_queries and not self._is_wide else [step.k]
         recalled, *queried = step.project(tiles, checkpoint)
-        errors = step.errors(v or self._read_values(chunk), recalled)
-        written = step.weights([squares.elements(errors, t) for t in range(CHUNK_SQUARES)], "write")
+        errors = step.errors(v or staged_operands(self._staged_values), recalled)
+        rounded = step.rounded(errors)
         if queried:
-            self._store(self._result(chunk), step.output(queried[0], errors))
+            self._store(self._result(chunk), step.output(queried[0], rounded))
+        elif self._needs_queries:
+            self._write_output_apart(step, chunk, rounded)
         if checkpoint is not None:
             address = checkpoint + Checkpoint(self.problem.variant.dk).errors
-            self._store(Slice(address, SLICE_ROW_BYTES, None), step.rounded(errors))
+            self._store(Slice(address, SLICE_ROW_BYTES, None), rounded)
         step.decay()
-        step.add(written, step.k)
+        if self._is_wide:  # the unrounded errors take too many registers to keep
+            written = [step.arithmetic.widen(words) for words in rounded]
+        else:
+            written = [squares.elements(errors, t) for t in range(CHUNK_SQUARES)]
+        step.add(step.weights(written, "write"), step.k)
+
+    @cute.jit
+    def _write_output_apart(self, step: Step, chunk: Chunk, errors: list[Words]) -> None:
+        """The branch is always taken. It stops ptxas from overlapping this with the rest."""
+        if chunk.results.length > 0:
+            self._store(self._result(chunk), step.output(step.project_again(step.q), errors))
 
     def _advance_gradient(self, step: Step, chunk: Chunk, dout: list[Words] | None) -> None:
         checkpoint = self._checkpoint(chunk, Checkpoint(self.problem.variant.dk).state_gradient)
         (recalled,) = step.project([step.k], checkpoint)
-        dout = dout or self._read_values(chunk)
+        dout = dout or staged_operands(self._staged_values)
         dv = step.value_gradients(dout, recalled)
         if not self.summary:
             self._store(self._result(chunk), step.rounded(dv))
@@ -255,8 +268,8 @@ class _Walk:
     def _step(self, state: cute.Tensor, stage: Int32 | int) -> Step:
         memory, dtype = self.problem.variant.scan_stage, self.problem.k.element_type
         k, q, record = (shared_base() + stage * memory.size + at for at in memory.offsets.values())
-        tiles = (Tile(address, CHUNK, dtype) for address in (k, q))
-        return Step(self.problem.arithmetic, state, *tiles, record)
+        keys, queries = (Tile(address, CHUNK, dtype) for address in (k, q))
+        return Step(self.problem.arithmetic, state, keys, queries, record)
 
     def _load(self, step: Step, fetched: cute.Tensor | None, done: Int32) -> None:
         chunk = self._chunk(done)
@@ -267,15 +280,17 @@ class _Walk:
             async_copy.load_rows(step.q, problem.q, chunk.inputs, key_head, Int32(0), threads)
         record = problem.record(chunk.number, self.head)
         async_copy.load_bytes(step.record, record, Record.SCAN_BYTES, threads)
-        async_copy.commit()
-        if fetched is not None:
+        if fetched is None:
+            self._values(chunk).stage(self._staged_values)
+        else:
             self._values(chunk).fetch(fetched)
+        async_copy.commit()
 
-    def _read_values(self, chunk: Chunk) -> list[Words]:
-        """Without a second stage, values are read as late as possible to spare registers."""
-        fetched = registers(4 * CHUNK_SQUARES, Int32)
-        self._values(chunk).fetch(fetched)
-        return operands(fetched)
+    @property
+    def _staged_values(self) -> Int32:
+        """Two stages leave no room for values, which then wait in registers instead."""
+        offset = self.problem.variant.scan_memory.offsets["values"]
+        return shared_base() + offset + (thread_index() >> 5) * SLICE_BYTES
 
     def _values(self, chunk: Chunk) -> Slice:
         span = chunk.inputs

@@ -98,9 +98,11 @@ class DeltaVariant:
 
     @property
     def scan_memory(self) -> MemoryMap:
+        stages, warps = self.tuning.scan_stages, self.scan_columns // SIDE
         return MemoryMap(
-            stages=self.tuning.scan_stages * self.scan_stage.size,
-            parking=self.scan_columns // SIDE * PARKING_BYTES,
+            stages=stages * self.scan_stage.size,
+            values=warps * SLICE_BYTES if stages == 1 else 0,
+            parking=warps * PARKING_BYTES,
         )
 
     @property
