@@ -122,6 +122,12 @@ def _either(
             backwards()
 
 
+@cute.jit
+def _if_present(address: Int64, action: Callable[[Int64], None]) -> None:
+    if address != 0:
+        action(address)
+
+
 @dataclass(frozen=True)
 class _Walk:
     problem: Problem
@@ -148,13 +154,13 @@ class _Walk:
     def scan(self, ends: Ends) -> None:
         given = ends.dfinal if self.reverse else ends.initial
         state = strip.accumulator(self.problem.variant.dk, 0.0)
-        self._load_state(
-            state, self._state_at(self._start, given, self._cut(self._start) + Cut.STATE)
-        )
+        source = self._state_at(self._start, given, self._cut(self._start) + Cut.STATE)
+        _if_present(source, partial(self._load_state, state))
         self._walk(state)
         if self.reverse == self.problem.variant.backward:
             after = self._recalled()
-            after._store_state(state, after._state_at(after._stop, ends.result, Int64(0)))
+            target = after._state_at(after._stop, ends.result, Int64(0))
+            _if_present(target, partial(after._store_state, state))
 
     @cute.jit
     def _walk(self, state: cute.Tensor) -> None:
@@ -247,7 +253,9 @@ class _Walk:
     def _write_output_apart(self, step: Step, chunk: Chunk, errors: list[Words]) -> None:
         """The branch is always taken. It stops ptxas from overlapping this with the rest."""
         if chunk.results.length > 0:
-            self._store(self._result(chunk), step.output(step.project_again(step.q), errors))
+            output = step.output(step.project_again(step.q), errors)
+            cute.arch.sync_threads()  # or the addresses would be worked out before the products
+            self._store(self._recalled()._result(chunk), output)
 
     def _advance_gradient(self, step: Step, chunk: Chunk, dout: list[Words] | None) -> None:
         checkpoint = self._checkpoint(chunk, Checkpoint(self.problem.variant.dk).state_gradient)
@@ -320,17 +328,13 @@ class _Walk:
         base = self.streams.checkpoints + offset
         return self.problem.checkpoint(base, chunk.number, self.head, self.column >> 4)
 
-    @cute.jit
     def _load_state(self, state: cute.Tensor, source: Int64) -> None:
-        if source != 0:
-            for i in cutlass.range_constexpr(cute.size(state)):
-                state[i] = load(self._element(source, i), Float32)[0]
+        for i in range(cute.size(state)):
+            state[i] = load(self._element(source, i), Float32)[0]
 
-    @cute.jit
     def _store_state(self, state: cute.Tensor, target: Int64) -> None:
-        if target != 0:
-            for i in cutlass.range_constexpr(cute.size(state)):
-                store(self._element(target, i), [state[i]])
+        for i in range(cute.size(state)):
+            store(self._element(target, i), [state[i]])
 
     def _element(self, state: Int64, i: int) -> Int64:
         dv = self.problem.variant.dv
