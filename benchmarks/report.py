@@ -51,7 +51,12 @@ def markdown_table(titles: list[str], group: list[Column]) -> str:
 
 
 def markdown(run: Run, plot_name: str) -> str:
-    parts = ["# Training benchmark", conditions(run), f"![TFLOP/s for each shape]({plot_name})"]
+    method = "See [Benchmarks](benchmarks.md) for the method."
+    parts = [
+        "# Training benchmark",
+        f"{conditions(run)} {method}",
+        f"![TFLOP/s for each shape]({plot_name})",
+    ]
     for title, group in itertools.groupby(columns(run), key=lambda column: column.group):
         parts += [f"## {title[0].upper()}{title[1:]}", markdown_table(row_titles(run), list(group))]
     if lines := problems(run):
