@@ -6,6 +6,8 @@ import pytest
 import torch
 from filelock import FileLock
 
+from fa_linear.delta.kernels import variants
+
 from ..conformance.harness.memory import release_large_cache
 
 
@@ -23,7 +25,12 @@ def pytest_configure(config):
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        metafunc.parametrize("device", selected_devices(metafunc.config))
+        devices = selected_devices(metafunc.config)
+        cases = [pytest.param(name, False, id=name) for name in devices]
+        on_hopper = "cuda" in devices and torch.cuda.get_device_capability() == (9, 0)
+        if on_hopper and metafunc.definition.path.name.startswith("test_delta"):
+            cases.append(pytest.param("cuda", True, id="cuda-portable"))
+        metafunc.parametrize(("device", "portable_tuning"), cases, indirect=["portable_tuning"])
 
 
 def pytest_collection_modifyitems(config, items):
@@ -38,6 +45,13 @@ def pytest_collection_modifyitems(config, items):
         return device in devices and (device == "cuda" or not item.get_closest_marker("cuda_only"))
 
     items[:] = filter(applies, items)
+
+
+@pytest.fixture(autouse=True)
+def portable_tuning(request, monkeypatch):
+    """Make Hopper run the delta rule as other GPUs do."""
+    if getattr(request, "param", False):
+        monkeypatch.setattr(variants, "HOPPER_BACKWARD_TUNINGS", {})
 
 
 @pytest.fixture(autouse=True)

@@ -198,7 +198,7 @@ def backward_program(
             inputs.group,
             inputs.q.shape[2] // shares,
         )
-        index_sequences(inputs, sequences, stream)
+        index_sequences(inputs.cu_seqlens, sequences, stream)
         backward_edges.prepare(workspace, results, mask, most_tiles, stream)
         launch(variant, inputs, dout, shared, multiprocessors, stream)
         backward_edges.finish(workspace, dq, inputs.scale, most_tiles, stream)

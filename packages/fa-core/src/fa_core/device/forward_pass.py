@@ -138,7 +138,7 @@ def forward_program(
         inputs, rest = Inputs.split(arguments)
         out, lse, table, multiprocessors, stream = rest
         sequences = Sequences.of(inputs, table, (variant.rows, variant.keys), inputs.group)
-        index_sequences(inputs, sequences, stream, release_early=starts_early)
+        index_sequences(inputs.cu_seqlens, sequences, stream, release_early=starts_early)
         shared = ForwardPass(
             batched(out, 4),
             batched(lse, 3),

@@ -30,6 +30,10 @@ class Inputs(NamedTuple):
         return inputs, arguments[count:]
 
     @property
+    def cu_seqlens(self) -> tuple[Any, Any]:
+        return self.cu_seqlens_q, self.cu_seqlens_k
+
+    @property
     def group(self) -> Int32:
         return self.q.shape[2] // self.k.shape[2]
 

@@ -83,7 +83,7 @@ class Schedule:
         tiles = sequences.tiles_in(side, sequences.rows[side])
         batch_head, rank = self._order(number, sequences.count * self.heads, tiles)
         batch, head = divide(batch_head, self.heads)
-        return Ticket(sequences.dense(batch), head, rank, tiles)
+        return Ticket(sequences.numbered(batch), head, rank, tiles)
 
     def _order(self, number: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:
         """The head and the rank of a tile. Sections are counted from the end."""

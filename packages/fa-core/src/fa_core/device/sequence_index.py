@@ -10,7 +10,6 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
-from fa_core.device.inputs import Inputs
 from fa_core.device.memory import load, shared_base, store, store_if
 from fa_core.device.scalar import clamp, lane_index, larger, select, thread_index
 from fa_core.device.sequences import KEYS, QUERIES, Sequences
@@ -21,9 +20,9 @@ _THREADS = 32 * _WARPS
 
 
 def index_sequences(
-    inputs: Inputs, sequences: Sequences, stream: Any, *, release_early: bool = False
+    cu_seqlens: tuple[Any, Any], sequences: Sequences, stream: Any, *, release_early: bool = False
 ) -> None:
-    _index_kernel(inputs.cu_seqlens_q, inputs.cu_seqlens_k, sequences, release_early).launch(
+    _index_kernel(*cu_seqlens, sequences, release_early).launch(
         grid=1, block=_THREADS if sequences.packed else 32, smem=4 * _WARPS, stream=stream
     )
 

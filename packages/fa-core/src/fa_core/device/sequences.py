@@ -83,9 +83,12 @@ class Sequences:
         """The sequence that a tile belongs to. A whole warp calls this with the same tile."""
         if self.packed:
             return self._packed(self._search(side, tile))
-        return self.dense(divide(tile, self.tiles_in(side, self.rows[side]))[0])
+        return self._dense(divide(tile, self.tiles_in(side, self.rows[side]))[0])
 
-    def dense(self, batch: Int32) -> Sequence:
+    def numbered(self, number: Int32) -> Sequence:
+        return self._packed(number) if self.packed else self._dense(number)
+
+    def _dense(self, batch: Int32) -> Sequence:
         queries, keys = (Span(batch, Int32(0), rows) for rows in self.rows)
         first_q, first_k = (batch * self.tiles_in(s, self.rows[s]) for s in (QUERIES, KEYS))
         return Sequence(batch, queries, keys, (first_q, first_k), Int32(0))

@@ -39,8 +39,8 @@ class StepTuning(NamedTuple):
 
 # A backward writes partial weight gradients for each thread, so it runs in one wave.
 CONV = {
-    "forward": ConvTuning(Tuning(128, 384, 8, 64), channels=8, unroll=3, tile_rows=64),
-    "backward": ConvTuning(Tuning(128, 256, 8, 1), channels=8, unroll=3, tile_rows=128),
+    "forward": ConvTuning(Tuning(128, 384, 8, 64), channels=8, unroll=3, tile_rows=16),
+    "backward": ConvTuning(Tuning(128, 256, 8, 1), channels=8, unroll=3, tile_rows=64),
 }
 # By direction, and by the number of 16-byte vectors of a row that one thread holds.
 NORM = {

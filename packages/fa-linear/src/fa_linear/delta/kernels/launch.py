@@ -15,13 +15,13 @@ from fa_core.kernels.workspace import SequenceTable
 from fa_linear.delta.call import Call, Gradients
 from fa_linear.delta.kernels.cuts import cut_spacing
 from fa_linear.delta.kernels.layouts import CHUNK, SIDE, Checkpoint, Cut, Record
-from fa_linear.delta.kernels.variants import TUNINGS, DeltaVariant
+from fa_linear.delta.kernels.variants import DeltaVariant, tuning_for
 
 
 def kernels(dtype: torch.dtype, dk: int, dv: int, arch: str) -> list[Kernel]:
     """Everything that calls with these head dims can launch."""
     return [
-        Kernel(_variant(backward, dtype, dk, dv, packed), arch)
+        Kernel(_variant(backward, dtype, dk, dv, packed, arch), arch)
         for packed in (False, True)
         for backward in (False, True)
     ]
@@ -72,12 +72,12 @@ class _Launch:
     def __init__(self, call: Call, records: Tensor, *, backward: bool) -> None:
         self.call, self.records = call, records
         packed = call.cu_seqlens is not None
+        self.arch, multiprocessors = _processor(call.q.get_device())
         self.variant = variant = _variant(
-            backward, call.q.dtype, call.q.shape[3], call.v.shape[3], packed
+            backward, call.q.dtype, call.q.shape[3], call.v.shape[3], packed, self.arch
         )
         self.q, self.k = readable(call.q, variant.dk), readable(call.k, variant.dk)
         self.v = readable(call.v, variant.dv)
-        self.arch, multiprocessors = _processor(call.q.get_device())
 
         chunks, v_heads, _ = records.shape
         self.spacing = cut_spacing(variant, chunks, call.q.shape[0], v_heads, multiprocessors)
@@ -119,9 +119,12 @@ class _Launch:
         return state[:, :, :dk, :dv].clone(memory_format=torch.contiguous_format)
 
 
-def _variant(backward: bool, dtype: torch.dtype, dk: int, dv: int, packed: bool) -> DeltaVariant:
+def _variant(
+    backward: bool, dtype: torch.dtype, dk: int, dv: int, packed: bool, arch: str
+) -> DeltaVariant:
     dk, dv = (max(64, 1 << (dim - 1).bit_length()) for dim in (dk, dv))
-    return DeltaVariant(backward, str(dtype).removeprefix("torch."), dk, dv, packed, TUNINGS[dk])
+    tuning = tuning_for(arch, dk, backward)
+    return DeltaVariant(backward, str(dtype).removeprefix("torch."), dk, dv, packed, tuning)
 
 
 def _address(tensor: Tensor | None) -> int:

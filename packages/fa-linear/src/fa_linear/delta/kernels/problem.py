@@ -100,8 +100,7 @@ class Problem:
         return Run.whole(self.sequences.holding(KEYS, number))
 
     def numbered(self, number: Int32) -> Run:
-        sequences = self.sequences
-        return Run.whole(sequences._packed(number) if sequences.packed else sequences.dense(number))
+        return Run.whole(self.sequences.numbered(number))
 
     def up_to_cut(self, whole: Run, first: Int32) -> Run:
         """The chunks of a sequence from `first` to the next cut."""

@@ -1,13 +1,12 @@
 """The launches of the forward and of the backward, and symbolic arguments for compiling them."""
 
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_tensor
 
 from fa_core.device import symbolic
-from fa_core.device.inputs import Inputs
 from fa_core.device.sequence_index import index_sequences
 from fa_core.device.sequences import Sequences
 from fa_core.kernels.workspace import SequenceTable
@@ -35,11 +34,6 @@ class _Common(NamedTuple):
     cuts: Int64
     cut_spacing: Int32
     normalize: Int32
-
-
-class _Lengths(NamedTuple):
-    cu_seqlens_q: cute.Tensor
-    cu_seqlens_k: cute.Tensor
 
 
 def forward_program(variant: DeltaVariant) -> Program:
@@ -78,8 +72,7 @@ def _begin(variant: DeltaVariant, arguments: tuple[Any, ...]) -> tuple[Problem, 
         given.table, count, (rows, rows), Int32(1), (CHUNK, CHUNK), variant.packed
     )
     if variant.packed:
-        lengths = _Lengths(given.cu_seqlens, given.cu_seqlens)
-        index_sequences(cast(Inputs, lengths), sequences, stream)
+        index_sequences((given.cu_seqlens, given.cu_seqlens), sequences, stream)
     problem = Problem(variant, given.q, given.k, given.v, sequences, *given[5:])
     return problem, arguments[len(given) :]
 

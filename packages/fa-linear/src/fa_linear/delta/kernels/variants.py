@@ -35,6 +35,14 @@ TUNINGS = {
     128: Tuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
     256: Tuning(scan_warps=4, scan_stages=1, panel=64, gradient_stages=4),
 }
+# On Hopper, reading every slice once gains far more than the few spills of a whole panel cost.
+HOPPER_BACKWARD_TUNINGS = {128: Tuning(scan_warps=4, scan_stages=2, panel=128, gradient_stages=3)}
+
+
+def tuning_for(arch: str, dk: int, backward: bool) -> Tuning:
+    if backward and arch == "sm_90a":
+        return HOPPER_BACKWARD_TUNINGS.get(dk, TUNINGS[dk])
+    return TUNINGS[dk]
 
 
 class MemoryMap:
