@@ -24,6 +24,7 @@ CORE = [f"--editable={ROOT / 'packages' / 'fa-core'}", "numpy"]
 # All in one pip command, so that pip never looks for one of our names on an index.
 EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
 TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+KERNEL_TESTS = [*TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm"]
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 
@@ -60,7 +61,7 @@ def core(session: nox.Session) -> None:
 
 
 def test_backend(session: nox.Session, runs_on: Callable[[tuple[int, ...]], bool]) -> None:
-    python = prepare(session, *TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
+    python = prepare(session, *KERNEL_TESTS)
     suites = [f"tests/{session.name}"]
     if runs_on(gpu_capability(python)):
         suites += ["tests/conformance", f"--backend={session.name}"]
@@ -84,7 +85,7 @@ def sm120(session: nox.Session) -> None:
 @nox.session
 def linear(session: nox.Session) -> None:
     """Test fa-linear's references and compile its kernels. On a GPU, test the kernels too."""
-    python = prepare(session, *TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm")
+    python = prepare(session, *KERNEL_TESTS)
     session.run(python, "-m", "pytest", *WORKERS, *session.posargs, "tests/linear")
 
 

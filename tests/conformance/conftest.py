@@ -1,14 +1,11 @@
 """Runs each test once for every selected backend."""
 
-import os
-
 import pytest
-import torch
 
 from fa_core import dispatch
 
 from .harness.backends import select_backends
-from .harness.memory import release_large_cache
+from .harness.recovery import leave_gpu_usable
 
 
 def pytest_configure(config):
@@ -41,16 +38,6 @@ def chosen_rung(backend, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def healthy_gpu(backend, request):
-    """Keep one test's device fault or cached memory from failing the tests after it."""
     yield
-    if backend.device != "cuda":
-        return
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError as fault:
-        # A CUDA context never recovers from a fault. xdist replaces a worker that exits.
-        if hasattr(request.config, "workerinput"):
-            os._exit(1)
-        request.session.shouldfail = f"the GPU faulted in {request.node.nodeid}: {fault}"
-        raise
-    release_large_cache()
+    if backend.device == "cuda":
+        leave_gpu_usable(request)

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from fa_linear.delta.kernels import variants
 
-from ..conformance.harness.memory import release_large_cache
+from ..conformance.harness.recovery import leave_gpu_usable
 
 
 def selected_devices(config):
@@ -56,20 +56,10 @@ def portable_tuning(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def healthy_gpu(request):
-    """Keep one test's device fault or cached memory from failing the tests after it."""
     on_gpu = "device" in request.fixturenames and request.getfixturevalue("device") == "cuda"
     yield
-    if not on_gpu:
-        return
-    try:
-        torch.cuda.synchronize()
-    except RuntimeError as fault:
-        # A CUDA context never recovers from a fault. xdist replaces a worker that exits.
-        if hasattr(request.config, "workerinput"):
-            os._exit(1)
-        request.session.shouldfail = f"the GPU faulted in {request.node.nodeid}: {fault}"
-        raise
-    release_large_cache()
+    if on_gpu:
+        leave_gpu_usable(request)
 
 
 @pytest.fixture
