@@ -30,6 +30,8 @@ class Problem:
     sinks: bool = False
     deterministic: bool = False
     needs_grad: bool = False
+    kv_cache: bool = False  # then `packed` is about the queries alone
+    paged: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,30 @@ class Call(NamedTuple):
     softcap: float  # 0 if there is none
     window_left: int  # in [0, OPEN_SIDE]
     window_right: int  # in [0, OPEN_SIDE]; 0 if causal
+
+
+class CacheCall(NamedTuple):
+    """The validated inputs of a call on a KV cache. It has a query row and a cache slot.
+
+    The values of the integer tensors may be wrong. A length is clamped to the capacity, a write
+    past the capacity or to a page that does not exist is dropped, and such a page reads as zeros.
+    """
+
+    q: torch.Tensor  # (batch, seq, heads, dim), or (total, heads, dim) if packed; any strides
+    k_cache: torch.Tensor  # (batch, capacity, kv_heads, dim) or (pages, page_size, kv_heads, dim)
+    v_cache: torch.Tensor
+    cache_seqlens: torch.Tensor  # contiguous int32 (batch,): the lengths before the append
+    k: torch.Tensor | None  # to append: (batch, new, kv_heads, dim), or a row for each packed query
+    v: torch.Tensor | None
+    page_table: torch.Tensor | None  # contiguous int32 (batch, pages of a sequence)
+    cu_seqlens_q: torch.Tensor | None  # contiguous int32 (batch + 1,)
+    key_range: torch.Tensor | None  # this and the next five are as in `Call`
+    sinks: torch.Tensor | None
+    scale: float
+    softcap: float
+    window_left: int
+    window_right: int
+    num_splits: int  # the most parts to cut one sequence's keys into; 0 leaves it to the backend
 
 
 class Gradients(NamedTuple):
@@ -94,6 +120,17 @@ class Plan(Protocol):
         """One line on the choices made, for `explain`."""
 
 
+class CachePlan(Protocol):
+    """How one backend runs a `Problem` with `kv_cache`."""
+
+    def attend(self, call: CacheCall) -> tuple[torch.Tensor, torch.Tensor]:
+        """Append `k` and `v` to the caches in place, and return contiguous `(out, lse)`."""
+
+    def kernels(self) -> list[Kernel]: ...
+
+    def describe(self) -> str: ...
+
+
 class Backend(Protocol):
     """What an entry point in `ENTRY_POINT_GROUP` refers to. The entry's name is the backend's."""
 
@@ -104,3 +141,9 @@ class Backend(Protocol):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         """The plan for a problem that it does not decline."""
+
+    def cache_plan(self, problem: Problem, device: Device) -> CachePlan:
+        """The same for a problem with `kv_cache`."""
+
+    def is_proven(self, problem: Problem, device: Device) -> bool:
+        """Whether its authors have run these kernels. If not, a self-test precedes their use."""
