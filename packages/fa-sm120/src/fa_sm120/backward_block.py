@@ -4,17 +4,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Int32, Int64, cute
+from cutlass import Int32, cute
 
 from fa_core.device import async_copy, mma, strip
 from fa_core.device.backward_pass import BackwardPass, Step, Work
 from fa_core.device.channel import Channel
-from fa_core.device.gradient_workspace import octets_within
-from fa_core.device.scalar import lane_index, thread_index, warp_index
+from fa_core.device.scalar import thread_index, warp_index
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile, Transposed
 from fa_core.kernels.shared_memory import PANEL_COLUMNS
-from fa_core.kernels.workspace import OCTET_BYTES
 from fa_sm120.variants import THREADS, WARPS, BackwardVariant
 
 
@@ -104,20 +102,7 @@ class Block:
             dq, keys = strip.accumulator(rows), Transposed(self.keys.from_column(column))
             dscores = Transposed(self.dscores.from_column(first_row))
             mma.multiply([dq], [keys], dscores, variant.keys)
-            self._add_to_sums(dq, step.head, step.first_row + first_row, column)
-
-    def _add_to_sums(self, dq: cute.Tensor, head: Int32, row: Int32, column: Int32) -> None:
-        workspace, width = self.backward.workspace, self.variant.floats_at_once
-        octets = octets_within(self.work.queries.length, row, 2 * cute.size(dq))
-        start = workspace.sums_of(head, column >> 6, self.work.first_octet + (row >> 3))
-        values = "{{$r1}, {$r2}, {$r3}, {$r4}}" if width == 4 else "{$r1}"
-        code = f"red.relaxed.gpu.global.add{'.v4' if width == 4 else ''}.f32 [{{$r0}}], {values};"
-        for first in range(0, cute.size(dq), width):
-            octet, element = divmod(first, 4)
-            within = workspace.sums_layout.in_octet((column >> 4) & 3, lane_index(), element)
-            operands = [start + Int64(within) + octet * OCTET_BYTES]
-            operands += [dq[first + i] for i in range(width)]
-            cute.arch.inline_ptx(code, read_only_args=operands, predicate=octet < octets)
+            self.backward.add_dq(self.work, dq, step.head, step.first_row + first_row, column)
 
     def _tile(self, name: str, rows: int, step: Int32 | int = 0) -> Tile:
         return Tile(buffer(self.variant, name, step), rows, self.sources.q.element_type)

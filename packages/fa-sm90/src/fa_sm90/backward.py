@@ -5,13 +5,13 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
+from fa_core.device import roles
+from fa_core.device.backward_loads import Sources
 from fa_core.device.backward_pass import BackwardPass
 from fa_core.device.channel import open_channels
 from fa_core.device.inputs import Inputs
 from fa_core.device.scalar import warp_index
-from fa_core.device.tma import RowSource
-from fa_sm90 import roles
-from fa_sm90.backward_block import Adder, Block, Sources
+from fa_sm90.backward_block import Adder, Block
 from fa_sm90.backward_compute import Warp
 from fa_sm90.variants import BackwardVariant
 
@@ -26,10 +26,7 @@ def launch(
     blocks: Int32,
     stream: Any,
 ) -> None:
-    rows, keys = variant.rows, variant.keys
-    boxes = ((inputs.q, rows), (inputs.k, keys), (inputs.v, keys), (dout, rows))
-    sources = Sources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
-    attention_backward(variant, sources, backward).launch(
+    attention_backward(variant, Sources.of(variant, inputs, dout), backward).launch(
         grid=blocks,
         block=3 * roles.THREADS,
         smem=variant.memory.size,

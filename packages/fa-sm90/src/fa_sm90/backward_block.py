@@ -1,41 +1,25 @@
-"""What the warps of a backward block share, and the work of those that copy."""
+"""What the warps of a backward block share, and the work of those that add dQ to its sums."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Int32, Int64, cute
 
 from fa_core.device import tma
+from fa_core.device.backward_loads import BackwardLoads, Sources
 from fa_core.device.backward_pass import BackwardPass, Turn, Work
 from fa_core.device.channel import Channel
 from fa_core.device.gradient_workspace import octets_within
+from fa_core.device.roles import WARPS, WorkQueue
 from fa_core.device.scalar import lane_index
-from fa_core.device.tile import Tile
-from fa_core.device.tma import RowSource
 from fa_core.kernels.workspace import OCTET_BYTES
-from fa_sm90.roles import WARPS, WorkQueue
 from fa_sm90.variants import BackwardVariant
 
 
-class Sources(NamedTuple):
-    q: RowSource
-    k: RowSource
-    v: RowSource
-    dout: RowSource
-
-
 @dataclass(frozen=True)
-class Block:
+class Block(BackwardLoads):
     variant: BackwardVariant
-    sources: Sources
-    backward: BackwardPass
-    queue: WorkQueue
-    k: Channel
-    v: Channel
-    q: Channel
-    record: Channel  # travels with q, under its barriers
-    dout: Channel
     slopes: Channel
     dscores: Channel
 
@@ -59,38 +43,6 @@ class Block:
 
     def dq(self, warpgroup: Int32 | int) -> Channel:
         return Channel.of(self.variant.memory, "dq", readers=1, writers=WARPS).part(warpgroup, 2)
-
-    def key_tile(self, address: Int32) -> Tile:
-        return Tile(address, self.variant.keys, self.backward.dk.element_type)
-
-    def query_tile(self, address: Int32) -> Tile:
-        return Tile(address, self.variant.rows, self.backward.dk.element_type)
-
-    def load_keys(self, work: Work, turn: Int32) -> None:
-        head = self.backward.kv_head(work)
-        for channel, source in ((self.k, self.sources.k), (self.v, self.sources.v)):
-            tile = self.key_tile(channel.acquire(turn))
-            channel.expect(turn)
-            source.load(tile, work.keys, head, work.first_key, channel.full(turn))
-
-    @cute.jit
-    def stream_queries(self, work: Work, turn: Int32, first: Int32) -> None:
-        if work.steps == 0:
-            self.queue.report_progress(turn, Int32(0), work.steps)
-        for index in cutlass.range(work.steps, unroll=1):
-            self.queue.report_progress(turn, index, work.steps)
-            self._load_queries(work, index, first + index)
-
-    def _load_queries(self, work: Work, index: Int32, item: Int32) -> None:
-        step, record_bytes = self.backward.step(work, index), self.record.stage_bytes
-        place = (work.queries, step.head, step.first_row)
-        tile = self.query_tile(self.q.acquire(item))
-        self.q.expect(item, self.q.stage_bytes + record_bytes)
-        self.sources.q.load(tile, *place, self.q.full(item))
-        tma.load_bytes(self.record.buffer(item), step.record, record_bytes, self.q.full(item))
-        tile = self.query_tile(self.dout.acquire(item))
-        self.dout.expect(item)
-        self.sources.dout.load(tile, *place, self.dout.full(item))
 
 
 @dataclass(frozen=True)

@@ -1,38 +1,30 @@
 """The forward kernel: persistent blocks in which two warps copy and warpgroups compute."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_core.device import strip
+from fa_core.device import roles, strip
 from fa_core.device.channel import Channel, open_channels
+from fa_core.device.forward_loads import ForwardLoads, Sources
 from fa_core.device.forward_pass import ForwardPass, Work
 from fa_core.device.inputs import Inputs
 from fa_core.device.memory import registers
+from fa_core.device.roles import WorkQueue
 from fa_core.device.scalar import warp_index
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile, Transposed
-from fa_core.device.tma import RowSource
 from fa_core.kernels.features import round_up
-from fa_sm90 import roles, wgmma
-from fa_sm90.roles import WorkQueue
+from fa_sm90 import wgmma
 from fa_sm90.variants import ForwardVariant
-
-
-class Sources(NamedTuple):
-    q: RowSource
-    k: RowSource
-    v: RowSource
 
 
 def launch(
     variant: ForwardVariant, inputs: Inputs, forward: ForwardPass, blocks: Int32, stream: Any
 ) -> None:
-    boxes = ((inputs.q, STRIP_ROWS), (inputs.k, variant.keys), (inputs.v, variant.keys))
-    sources = Sources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
-    attention_forward(variant, sources, forward).launch(
+    attention_forward(variant, Sources.of(variant, inputs), forward).launch(
         grid=blocks,
         block=roles.THREADS * (1 + variant.warpgroups),
         smem=variant.memory.size,
@@ -63,42 +55,16 @@ def attention_forward(
 
 
 @dataclass(frozen=True)
-class Block:
+class Block(ForwardLoads):
     variant: ForwardVariant
-    sources: Sources
-    forward: ForwardPass
-    queue: WorkQueue
-    q: Channel
-    k: Channel
-    v: Channel
 
     @staticmethod
     def of(variant: ForwardVariant, sources: Sources, forward: ForwardPass) -> "Block":
         memory, warps = variant.memory, roles.WARPS * variant.warpgroups
         queue = WorkQueue.of(memory, readers=warps + 1, stop=Work.stop())
         channels = (Channel.of(memory, name, readers=warps) for name in ("q", "k", "v"))
-        return Block(variant, sources, forward, queue, *channels)
-
-    @cute.jit
-    def load_queries(self, work: Work, turn: Int32) -> None:
-        strips = self.variant.rows // STRIP_ROWS
-        tile = self._tile(self.q.buffer(turn), self.variant.rows)
-        if cutlass.const_expr(self.variant.q_stages == 1 and not self.variant.q_in_registers):
-            for index in cutlass.range(strips, unroll=1):
-                row, head = self.forward.place_of_strip(work, index)
-                self.sources.q.prefetch(tile, work.queries, head, row)
-        self.q.acquire(turn)
-        self.q.expect(turn)
-        for index in cutlass.range(strips, unroll=1):
-            row, head = self.forward.place_of_strip(work, index)
-            target = tile.view(row=index * STRIP_ROWS)
-            self.sources.q.load(target, work.queries, head, row, self.q.full(turn))
-
-    @cute.jit
-    def stream_keys(self, work: Work, turn: Int32, first: Int32) -> None:
-        for step in cutlass.range(work.steps, unroll=1):
-            self.queue.report_progress(turn, step, work.steps)
-            self._load_keys(work, step, first + step)
+        prefetches = variant.q_stages == 1 and not variant.q_in_registers
+        return Block(variant, sources, forward, queue, prefetches, *channels)
 
     @cute.jit
     def attend(self, work: Work, turn: Int32, first: Int32) -> None:
@@ -111,7 +77,7 @@ class Block:
         output = strip.accumulator(features.head_dim_v, 0.0)
 
         q = self._queries(turn, warp)
-        wgmma.multiply(scores, q, self._tile(self.k.wait(first), keys), features.head_dim)
+        wgmma.multiply(scores, q, self.tile(self.k.wait(first), keys), features.head_dim)
         wgmma.wait()
         self.k.release(first)
         rows.weigh(scores, work.first_key)
@@ -120,7 +86,7 @@ class Block:
 
         for step in cutlass.range(1, work.steps, unroll=1):
             item = first + step
-            wgmma.multiply(scores, q, self._tile(self.k.wait(item), keys), features.head_dim)
+            wgmma.multiply(scores, q, self.tile(self.k.wait(item), keys), features.head_dim)
             wgmma.multiply(output, weights, self._values(item - 1), keys, accumulate=True)
             wgmma.wait(pending=1)
             self.k.release(item)
@@ -141,15 +107,8 @@ class Block:
         self.v.release(last)
         self.forward.store_out(work, rows, output, factors)
 
-    def _load_keys(self, work: Work, step: Int32, item: Int32) -> None:
-        row = work.first_key + step * self.variant.keys
-        for channel, source in ((self.k, self.sources.k), (self.v, self.sources.v)):
-            tile = self._tile(channel.acquire(item), self.variant.keys)
-            channel.expect(item)
-            source.load(tile, work.keys, work.kv_head, row, channel.full(item))
-
     def _queries(self, turn: Int32, warp: Int32) -> Tile | cute.Tensor:
-        tile = self._tile(self.q.wait(turn), self.variant.rows)
+        tile = self.tile(self.q.wait(turn), self.variant.rows)
         if not self.variant.q_in_registers:
             return tile.view(row=(warp >> 2) * wgmma.ROWS)
         columns = round_up(self.variant.features.head_dim, 16)
@@ -158,7 +117,4 @@ class Block:
         return operand
 
     def _values(self, item: Int32) -> Transposed:
-        return Transposed(self._tile(self.v.buffer(item), self.variant.keys))
-
-    def _tile(self, address: Int32, rows: int) -> Tile:
-        return Tile(address, rows, self.forward.out.element_type)
+        return Transposed(self.tile(self.v.buffer(item), self.variant.keys))

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from fa_core.kernels.features import Features
-from fa_core.kernels.shared_memory import MAIL_BYTES, SharedMemory, panel_count, tile_bytes
+from fa_core.kernels.shared_memory import WORK_QUEUE, SharedMemory, panel_count, tile_bytes
 from fa_core.kernels.workspace import OCTET_BYTES, OCTET_ROWS, RowRecord
 
 SHARED_MEMORY_LIMIT = 227 * 1024
-_MAIL = {"mail": (2, MAIL_BYTES), "demand": (1, 0)}
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class ForwardVariant:
             q=(self.q_stages, tile_bytes(self.rows, dim)),
             k=(self.stages, tile_bytes(self.keys, dim)),
             v=(self.stages, tile_bytes(self.keys, dim_v)),
-            **_MAIL,
+            **WORK_QUEUE,
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
@@ -102,7 +101,7 @@ class BackwardVariant:
             dq=(2 * self.dq_stages, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
             slopes=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
             record=(self.q_stages, RowRecord(self.rows).size),
-            **_MAIL,
+            **WORK_QUEUE,
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:

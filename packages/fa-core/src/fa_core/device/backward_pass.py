@@ -12,7 +12,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from fa_core.device import backward_edges, strip, symbolic
-from fa_core.device.gradient_workspace import GradientWorkspace
+from fa_core.device.gradient_workspace import GradientWorkspace, octets_within
 from fa_core.device.inputs import Inputs, batched
 from fa_core.device.mask import Interval, Mask, mask_by_column, no_keys, warp_hull
 from fa_core.device.memory import load, registers
@@ -23,6 +23,7 @@ from fa_core.device.sequences import KEYS, QUERIES, Sequence, Sequences, Span
 from fa_core.device.softmax import Score, score_gradients
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.kernels.plan import TiledVariant
+from fa_core.kernels.workspace import OCTET_BYTES
 
 
 class Work(NamedTuple):
@@ -134,6 +135,20 @@ class BackwardPass:
         dscores = registers(cute.size(dweights), self.dk.element_type)
         strip.narrow(dweights, dscores)
         return dscores
+
+    def add_dq(self, work: Work, dq: cute.Tensor, head: Int32, row: Int32, column: Int32) -> None:
+        """Add a strip of the transposed dQ to its sums, from this row and column on."""
+        workspace, width = self.workspace, self.workspace.sums_layout.floats_at_once
+        octets = octets_within(work.queries.length, row, 2 * cute.size(dq))
+        start = workspace.sums_of(head, column >> 6, work.first_octet + (row >> 3))
+        values = "{{$r1}, {$r2}, {$r3}, {$r4}}" if width == 4 else "{$r1}"
+        code = f"red.relaxed.gpu.global.add{'.v4' if width == 4 else ''}.f32 [{{$r0}}], {values};"
+        for first in range(0, cute.size(dq), width):
+            octet, element = divmod(first, 4)
+            within = workspace.sums_layout.in_octet((column >> 4) & 3, lane_index(), element)
+            operands = [start + Int64(within) + octet * OCTET_BYTES]
+            operands += [dq[first + i] for i in range(width)]
+            cute.arch.inline_ptx(code, read_only_args=operands, predicate=octet < octets)
 
     def store(self, work: Work, first_key: Int32, dk: Any, dv: Any) -> None:
         """Write the gradients of a strip of keys. Either may be None."""

@@ -45,7 +45,7 @@ class Channel:
     def initialise(self) -> None:
         for stage in range(self.stages):
             cute.arch.mbarrier_init(self.full(Int32(stage)), self.writers)
-            cute.arch.mbarrier_init(self._empty(Int32(stage)), self.readers)
+            cute.arch.mbarrier_init(self.empty(Int32(stage)), self.readers)
 
     def buffer(self, item: Int32) -> Int32:
         return self.buffers + self._stage(item) * self.stage_bytes
@@ -53,8 +53,11 @@ class Channel:
     def full(self, item: Int32) -> cute.Pointer:
         return pointer(self.barriers + self._stage(item) * BARRIER_BYTES, Int64)
 
+    def empty(self, item: Int32) -> cute.Pointer:
+        return pointer(self.barriers + (self.stages + self._stage(item)) * BARRIER_BYTES, Int64)
+
     def acquire(self, item: Int32) -> Int32:
-        cute.arch.mbarrier_wait(self._empty(item), self._phase(item) ^ 1)
+        cute.arch.mbarrier_wait(self.empty(item), self._phase(item) ^ 1)
         return self.buffer(item)
 
     def publish(self, item: Int32) -> None:
@@ -73,7 +76,7 @@ class Channel:
 
     def release(self, item: Int32) -> None:
         cute.arch.sync_warp()
-        _arrive(self._empty(item))
+        _arrive(self.empty(item))
 
     def send(self, item: Int32, message: Any) -> None:
         """Pass a nest of named tuples of Int32."""
@@ -93,9 +96,6 @@ class Channel:
         self.release(item)
         message: Message = new_from_mlir_values(like, uniform)
         return message
-
-    def _empty(self, item: Int32) -> cute.Pointer:
-        return pointer(self.barriers + (self.stages + self._stage(item)) * BARRIER_BYTES, Int64)
 
     def _stage(self, item: Int32) -> Int32:
         return divide(item, self.stages)[1]

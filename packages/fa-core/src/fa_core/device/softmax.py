@@ -106,11 +106,14 @@ class OnlineSoftmax:
             weights = [scores[i] for i in strip.row_elements(scores, half)]
             self.total[half] = pinned(self.total[half] * self.decay[half] + _fold(weights, _add))
 
+    def has_moved(self) -> Boolean:
+        """Whether the last `advance` moved the shift of any row of this warp."""
+        return Boolean(cute.arch.vote_any_sync((self.decay[0] < 1.0) | (self.decay[1] < 1.0)))
+
     @cute.jit
     def rescale(self, output: cute.Tensor) -> None:
         """Bring the accumulator to the last `advance`'s shift, which seldom moves."""
-        moved = Boolean(cute.arch.vote_any_sync((self.decay[0] < 1.0) | (self.decay[1] < 1.0)))
-        if moved:
+        if self.has_moved():
             strip.scale_rows(output, [self.decay[0], self.decay[1]])
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:

@@ -8,7 +8,9 @@ from cutlass import Int32, cute
 from fa_core.device.memory import registers, store
 from fa_core.device.scalar import lane_index, ptx
 from fa_core.device.strip import own_column, own_row
-from fa_core.kernels.shared_memory import PANEL_ROW_BYTES
+from fa_core.kernels.shared_memory import PANEL_COLUMNS, PANEL_ROW_BYTES, panel_count
+
+PRODUCT_STEP = 16  # of the summed index, in one instruction
 
 
 @dataclass(frozen=True)
@@ -92,3 +94,24 @@ class Transposed:
     """An operand of a product whose summed index runs down the rows of its tile."""
 
     tile: Tile
+
+
+def by_step(operand: Tile | Transposed, extent: int, steps: int) -> cute.Tensor:
+    """View an operand of wgmma or tcgen05 as ((kept index, summed index), 1, step)."""
+    tile = operand.tile if isinstance(operand, Transposed) else operand
+    panel = tile.rows * PANEL_COLUMNS
+    if isinstance(operand, Transposed):
+        layout = cute.make_layout(
+            (((PANEL_COLUMNS, extent // PANEL_COLUMNS), PRODUCT_STEP), 1, steps),
+            stride=(((1, panel), PANEL_COLUMNS), 0, PRODUCT_STEP * PANEL_COLUMNS),
+        )
+    else:
+        layout = cute.make_layout(
+            (
+                (extent, PRODUCT_STEP),
+                1,
+                (PANEL_COLUMNS // PRODUCT_STEP, panel_count(steps * PRODUCT_STEP)),
+            ),
+            stride=((PANEL_COLUMNS, 1), 0, (PRODUCT_STEP, panel)),
+        )
+    return cute.make_tensor(tile.pointer(), layout)

@@ -7,7 +7,7 @@ from fa_core.kernels.features import round_up
 PANEL_COLUMNS = 64  # 16-bit elements in the 128 bytes that one swizzle pattern spans
 PANEL_ROW_BYTES = 128
 BARRIER_BYTES = 8
-MAIL_BYTES = 64
+WORK_QUEUE = {"mail": (2, 64), "demand": (1, 0)}  # the rings of `device.roles.WorkQueue`
 
 
 def panel_count(columns: int) -> int:

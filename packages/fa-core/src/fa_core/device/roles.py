@@ -1,4 +1,4 @@
-"""What the two kernels have in common: a copying warpgroup that hands work to computing ones."""
+"""What warp-specialised kernels have in common: a warpgroup that hands work to the others."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

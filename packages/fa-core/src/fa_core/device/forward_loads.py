@@ -1,0 +1,70 @@
+"""The two warps that feed a warp-specialised forward by TMA."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+
+from fa_core.device.channel import Channel
+from fa_core.device.forward_pass import ForwardPass, Work
+from fa_core.device.inputs import Inputs
+from fa_core.device.roles import WorkQueue
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.device.tile import Tile
+from fa_core.device.tma import RowSource
+from fa_core.kernels.plan import TiledVariant
+
+
+class Sources(NamedTuple):
+    q: RowSource
+    k: RowSource
+    v: RowSource
+
+    @staticmethod
+    def of(variant: TiledVariant, inputs: Inputs) -> "Sources":
+        boxes = ((inputs.q, STRIP_ROWS), (inputs.k, variant.keys), (inputs.v, variant.keys))
+        return Sources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
+
+
+@dataclass(frozen=True)
+class ForwardLoads:
+    variant: TiledVariant
+    sources: Sources
+    forward: ForwardPass
+    queue: WorkQueue
+    prefetches_queries: bool  # worth it where their only buffer is in use until a tile ends
+    q: Channel
+    k: Channel
+    v: Channel
+
+    @cute.jit
+    def load_queries(self, work: Work, turn: Int32) -> None:
+        strips = self.variant.rows // STRIP_ROWS
+        tile = self.tile(self.q.buffer(turn), self.variant.rows)
+        if cutlass.const_expr(self.prefetches_queries):
+            for index in cutlass.range(strips, unroll=1):
+                row, head = self.forward.place_of_strip(work, index)
+                self.sources.q.prefetch(tile, work.queries, head, row)
+        self.q.acquire(turn)
+        self.q.expect(turn)
+        for index in cutlass.range(strips, unroll=1):
+            row, head = self.forward.place_of_strip(work, index)
+            target = tile.view(row=index * STRIP_ROWS)
+            self.sources.q.load(target, work.queries, head, row, self.q.full(turn))
+
+    @cute.jit
+    def stream_keys(self, work: Work, turn: Int32, first: Int32) -> None:
+        for step in cutlass.range(work.steps, unroll=1):
+            self.queue.report_progress(turn, step, work.steps)
+            self._load_keys(work, step, first + step)
+
+    def tile(self, address: Int32, rows: int) -> Tile:
+        return Tile(address, rows, self.forward.out.element_type)
+
+    def _load_keys(self, work: Work, step: Int32, item: Int32) -> None:
+        row = work.first_key + step * self.variant.keys
+        for channel, source in ((self.k, self.sources.k), (self.v, self.sources.v)):
+            tile = self.tile(channel.acquire(item), self.variant.keys)
+            channel.expect(item)
+            source.load(tile, work.keys, work.kv_head, row, channel.full(item))
