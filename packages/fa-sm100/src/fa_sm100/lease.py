@@ -1,0 +1,68 @@
+"""A block's hold on tensor memory, and which part of it each warp reaches."""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, cute
+
+from fa_core.device.channel import Channel, open_channels
+from fa_core.device.memory import load
+from fa_core.device.scalar import warp_index
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.kernels.shared_memory import SharedMemory
+from fa_sm100.tcgen05 import Cells, TensorCore
+from fa_sm100.variants import LANES, ColumnMap
+
+ISSUING_WARP = 2  # starts every product, and allocates and frees
+STRIPS = LANES // STRIP_ROWS
+
+
+def own_strip(half: Int32 | int) -> Int32:
+    """A warp reaches only the quarter of the lanes that its place in its warpgroup gives it."""
+    return 2 * (warp_index() & 3) + half
+
+
+@dataclass(frozen=True)
+class Lease:
+    core: TensorCore
+    columns: ColumnMap
+    channel: Channel
+    address: Int32
+
+    @staticmethod
+    def take(
+        core: TensorCore,
+        memory: SharedMemory,
+        columns: ColumnMap,
+        users: int,
+        channels: tuple[Channel, ...],
+    ) -> "Lease":
+        """Open the block's channels too. `users` warps, besides the issuing one, must `leave`."""
+        channel = Channel.of(memory, "lease", readers=1, writers=users + 1)
+        _allocate(core, channel.buffers)
+        open_channels((*channels, channel))
+        (address,) = load(channel.buffers, Int32)
+        return Lease(core, columns, channel, cute.arch.make_warp_uniform(address))
+
+    def cells(self, name: str, tile: Int32 | int | None = None) -> Cells:
+        """The columns of this name, or those of one tile if each has its own."""
+        starts, widths = self.columns.starts, self.columns.widths
+        if tile is None:
+            return Cells(self.address + starts[name], widths[name])
+        first = starts[f"{name}0"]
+        apart = starts.get(f"{name}1", first) - first
+        return Cells(self.address + (first + tile * apart), widths[f"{name}0"])
+
+    def leave(self) -> None:
+        self.channel.publish(Int32(0))
+
+    def end(self) -> None:
+        """The issuing warp's last act. Its commit keeps the block alive for all earlier ones."""
+        self.core.commit(self.channel.full(Int32(0)))
+        self.channel.wait(Int32(0))
+        self.core.free(self.address)
+
+
+@cute.jit
+def _allocate(core: TensorCore, slot: Int32) -> None:
+    if warp_index() == ISSUING_WARP:
+        core.allocate(slot)

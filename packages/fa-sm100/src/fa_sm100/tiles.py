@@ -1,0 +1,25 @@
+"""Tile shapes: the largest that fit. They have not been tuned, for want of the hardware."""
+
+from __future__ import annotations
+
+from fa_core.backend import Problem
+from fa_core.kernels.features import Features
+from fa_sm100.variants import BackwardVariant, ForwardVariant
+
+# Above this, dK and dV leave too little tensor memory for a useful tile of scores.
+MAX_BACKWARD_DIM = 128
+
+
+def forward_variant(problem: Problem) -> ForwardVariant:
+    """Two tiles of queries come first, since they halve the traffic of K and V from L2."""
+    candidates = (
+        ForwardVariant(Features.of(problem), rows, keys, stages, q_stages)
+        for rows in (256, 128)
+        for keys in (128, 96, 80, 64)
+        for stages, q_stages in ((4, 2), (3, 1), (2, 1))
+    )
+    return next(variant for variant in candidates if variant.fits)
+
+
+def backward_variant(problem: Problem) -> BackwardVariant:
+    return BackwardVariant(Features.of(problem), problem.deterministic)
