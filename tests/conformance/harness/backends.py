@@ -51,9 +51,23 @@ class Backend:
         return cpu if self.device == "cpu" else full
 
 
+def _sm100(name):
+    def call(*arguments):
+        from ...sm100 import twin_backend
+
+        return getattr(twin_backend, name)(*arguments)
+
+    return f"fa_sm100.backend.{name}", call
+
+
+# They lend sm100 the portable backward above head dim 128, and off Blackwell they run its twin.
+_SM100_PATCHES = (_sm100("decline"), _sm100("plan"))
+
 # In the order in which the dispatcher should prefer them.
 BACKENDS = (
+    Backend("sm100", "fa_sm100", "cuda", {(10, 0), (10, 3)}.__contains__, "", _SM100_PATCHES),
     Backend("sm90", "fa_sm90", "cuda", runs_on=lambda capability: capability == (9, 0)),
+    Backend("sm100", "fa_sm100", "cuda", {(9, 0)}.__contains__, "twin", _SM100_PATCHES),
     Backend("sm120", "fa_sm120", "cuda", lambda capability: capability >= (9, 0), "tma"),
     Backend(
         "sm120",

@@ -1,0 +1,66 @@
+"""A covering set of variants on both targets: every tile shape, and every switch both ways."""
+
+import itertools
+import re
+
+import pytest
+import torch
+
+from fa_core.backend import Device, Problem
+from fa_sm100 import backend
+from fa_sm100.tiles import forward_variant
+
+from ..machine_code import machine_code
+
+ALL = dict.fromkeys(("packed", "key_range", "softcap", "sinks", "deterministic"), True)
+ON_BOTH_TARGETS = [
+    Problem(torch.bfloat16, 104, 104, needs_grad=True),
+    Problem(torch.float16, 1, 1, needs_grad=True, **ALL),
+    Problem(torch.bfloat16, 256, 256, **ALL),
+]
+OTHER_TILES = [
+    Problem(torch.bfloat16, dim, dim_v)
+    for dim, dim_v in ((192, 128), (192, 192), (128, 256), (192, 256))
+]
+KERNELS = [
+    kernel
+    for capability, problems in (
+        ((10, 0), ON_BOTH_TARGETS + OTHER_TILES),
+        ((10, 3), ON_BOTH_TARGETS),
+    )
+    for problem in problems
+    for kernel in backend.plan(problem, Device("cuda", capability)).kernels()
+]
+
+
+def test_the_set_covers_every_tile_shape():
+    def shapes(problems):
+        return {(v.rows, v.keys) for v in map(forward_variant, problems)}
+
+    dims = itertools.product(range(64, 257, 64), repeat=2)
+    assert shapes(ON_BOTH_TARGETS + OTHER_TILES) == shapes(Problem(torch.half, *d) for d in dims)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_machine_code(kernel, tmp_path, monkeypatch):
+    monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
+    code = machine_code(kernel)
+    assert f".target {kernel.arch}" in code.ptx
+    main = code.function("attention_")
+    for name, function in code.functions.items():
+        # With 32 registers, the warp that claims tiles may park an address or two.
+        assert function.stack_bytes <= (16 if "attention_forward" in name else 0), f"{name} spills"
+    assert main.static_shared_bytes <= 1024  # the driver's own
+
+    assert "tcgen05.mma" in code.ptx
+    assert set(re.findall(r"cta_group::(\d)", code.ptx)) == {"1"}
+    assert code.ptx.count("tcgen05.alloc") == code.ptx.count("tcgen05.dealloc") == 1
+    for opcode in ("UTCHMMA", "UTCBAR", "LDTM", "STTM", "UTMALDG"):
+        assert main.count(opcode) > 0, opcode
+    assert main.count("HMMA") == 0
+    if kernel.name.startswith("forward"):
+        assert main.count("USETMAXREG") == 2
+        # Registers that the launch did not get would never come, and the block would hang.
+        copying, computing = kernel.variant.registers
+        warpgroups = 2 * kernel.variant.tiles
+        assert copying + warpgroups * computing <= (1 + warpgroups) * main.registers

@@ -1,0 +1,144 @@
+"""A second `fa_sm100.tcgen05.TensorCore`, which runs on Hopper. It is slow and unforgiving.
+
+Tensor memory is a scratch buffer that starts as NaN, and an access out of bounds traps. A product
+is loops of mma.sync over the kernel's own swizzled tiles, and happens only when it is committed.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+
+from fa_core.device import mma, strip
+from fa_core.device.memory import load, registers, store
+from fa_core.device.scalar import lane_index, select, warp_index
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
+from fa_sm100.tcgen05 import LANE_STRIDE, Cells, TensorCore
+from fa_sm100.variants import COLUMNS, LANES
+
+BLOCK_BYTES = 4 * LANES * COLUMNS
+_NAN = -1  # in fp32, and in both halves as bf16 or fp16
+
+# Filled while a kernel is traced. A product and its commit are in one basic block.
+_uncommitted = []
+
+
+@dataclass(frozen=True)
+class TwinCore(TensorCore):
+    scratch: Int64
+
+    @cute.jit
+    def allocate(self, slot):
+        for offset in cutlass.range(16 * lane_index(), BLOCK_BYTES, 16 * 32, unroll=1):
+            store(self._memory() + Int64(offset), [Int32(_NAN)] * 4)
+        store(slot, [Int32(0)])
+
+    def free(self, address):
+        assert not _uncommitted
+        _trap_unless(address == 0)
+
+    def load(self, source, values):
+        _trap_unless(_is_in_own_quarter(source))
+        self._read(source, values)
+
+    def store(self, target, values):
+        _trap_unless(_is_in_own_quarter(target))
+        self._write(target, values)
+
+    def multiply(self, result, left, right, depth, accumulate=False):
+        assert result.columns % 16 == 0 and result.columns <= 256
+        _uncommitted.append((result, left, right, depth, Boolean(accumulate)))
+
+    def commit(self, barrier):
+        while _uncommitted:
+            _product(self, *_uncommitted.pop(0))
+        cute.arch.sync_warp()
+        with cute.arch.elect_one():
+            cute.arch.mbarrier_arrive(barrier)
+
+    def _read(self, cells, values):
+        words = cute.recast_tensor(values, Int32)
+        for i, address in enumerate(self._addresses(cells, values)):
+            (words[i],) = load(address, Int32)
+
+    def _write(self, cells, values):
+        words = cute.recast_tensor(values, Int32)
+        for i, address in enumerate(self._addresses(cells, values)):
+            store(address, [words[i]])
+
+    def _addresses(self, cells, values):
+        count = cute.size(values) * values.element_type.width // 32
+        assert 2 * count <= cells.columns
+        lane, column = cells.address >> 16, cells.address & 0xFFFF
+        _trap_unless((Uint32(lane) <= LANES - STRIP_ROWS) & (column + 2 * count <= COLUMNS))
+        is_result = values.element_type is Float32
+        down, across = cell_of(lane_index(), 0, is_result)
+        first = self._memory() + Int64(4 * ((lane + down) * COLUMNS + column + across))
+        places = (cell_of(0, word, is_result) for word in range(count))
+        return [first + 4 * (down * COLUMNS + across) for down, across in places]
+
+    def _memory(self):
+        return self.scratch + Int64(cute.arch.block_idx()[0]) * BLOCK_BYTES
+
+
+def cell_of(thread, word, is_result):
+    """The lane and column of a thread's word in a strip of a result or of a left operand."""
+    if is_result:
+        return (thread >> 2) + 8 * strip.half(word), 2 * (thread & 3) + strip.column(word)
+    return (thread >> 2) + 8 * (word & 1), (thread & 3) + 4 * (word >> 1)
+
+
+def block_of(operand, kept, summed):
+    """The view of a shared operand from a row or column of the result, and a term of the sum."""
+    if isinstance(operand, Transposed):
+        return Transposed(operand.tile.view(row=summed).from_column(kept))
+    return operand.view(row=kept).from_column(summed)
+
+
+def _product(core, result, left, right, depth, accumulate):
+    dtype = (right if isinstance(right, Tile) else right.tile).dtype
+
+    def place(row, column):
+        return Cells(result.address + row * LANE_STRIDE + column, 16)
+
+    def start(total, row, column):
+        core._read(place(row, column), total)
+        for i in range(cute.size(total)):
+            total[i] = select(accumulate, total[i], 0.0)
+
+    def add(total, row, column, term):
+        if isinstance(left, Cells):
+            assert depth <= 2 * left.columns
+            a = registers(8, dtype)
+            core._read(Cells(left.address + row * LANE_STRIDE + (term >> 1), 8), a)
+        else:
+            a = block_of(left, row, term)
+        mma.multiply([total], [a], block_of(right, column, term), PRODUCT_STEP, accumulate=True)
+
+    def finish(total, row, column):
+        core._write(place(row, column), total)
+
+    _by_blocks(result.columns, depth, start, add, finish)
+
+
+@cute.jit
+def _by_blocks(columns, depth, start, add, finish):
+    total = strip.accumulator(16)
+    for row in cutlass.range(0, LANES, STRIP_ROWS, unroll=1):
+        for column in cutlass.range(0, columns, 16, unroll=1):
+            start(total, row, column)
+            for term in cutlass.range(0, depth, PRODUCT_STEP, unroll=1):
+                add(total, row, column, term)
+            finish(total, row, column)
+
+
+def _is_in_own_quarter(cells):
+    lane = cells.address >> 16
+    return ((lane >> 5) == (warp_index() & 3)) & ((lane & 15) == 0)
+
+
+@cute.jit
+def _trap_unless(condition):
+    if not condition:
+        cute.arch.inline_ptx("trap;")

@@ -1,0 +1,98 @@
+"""Plans that run the sm100 kernels through the twin, and the patches that put them in place."""
+
+import functools
+from dataclasses import dataclass, field, replace
+
+import torch
+
+import fa_sm100
+from fa_core.backend import Device
+from fa_core.kernels import cache
+from fa_core.kernels.plan import KernelPlan
+from fa_sm100.variants import BackwardVariant, ForwardVariant
+from fa_sm120 import ladder
+
+BLACKWELL = Device("cuda", (10, 0))
+_Backend = type(fa_sm100.backend)
+
+
+class _Twinned:
+    """A variant whose program takes the scratch buffer first."""
+
+    @property
+    def name(self):
+        return f"{super().name}-twin"
+
+    def program(self):
+        from cutlass import cute
+
+        from fa_core.device import symbolic
+        from fa_core.device.memory import address_of
+
+        from .twin import TwinCore
+
+        cores = []
+        function, arguments = super().program(cores.pop)
+
+        @cute.jit
+        def with_scratch(scratch, *rest):
+            cores.append(TwinCore(address_of(scratch)))
+            function(*rest)
+
+        return with_scratch, (symbolic.workspace(), *arguments)
+
+
+def _sources():
+    # The kernel cache hashes only the package that defines a variant, which here is the tests.
+    return cache._source_digest("fa_sm100")
+
+
+@dataclass(frozen=True)
+class TwinForward(_Twinned, ForwardVariant):
+    sources: str = field(default_factory=_sources)
+    fault: str = ""  # keeps a mutant apart in the kernel cache
+
+
+@dataclass(frozen=True)
+class TwinBackward(_Twinned, BackwardVariant):
+    sources: str = field(default_factory=_sources)
+    fault: str = ""
+
+
+class TwinPlan(KernelPlan):
+    @functools.cached_property
+    def _forward(self):
+        return self._with_scratch(self.forward_variant)
+
+    @functools.cached_property
+    def _backward(self):
+        return self._with_scratch(self.backward_variant)
+
+    def _with_scratch(self, variant):
+        from .twin import BLOCK_BYTES
+
+        launch = cache.Kernel(variant, self.arch).launcher()
+
+        def launch_twin(q, *rest):
+            blocks = torch.cuda.get_device_properties(q.device).multi_processor_count
+            launch(q.new_empty(blocks * BLOCK_BYTES, dtype=torch.uint8), q, *rest)
+
+        return launch_twin if isinstance(variant, _Twinned) else launch
+
+
+def decline(problem, device):
+    """Accept all that the forward accepts. `plan` borrows the backward that is missing."""
+    device = BLACKWELL if device.type == "cuda" else device
+    return _Backend().decline(replace(problem, needs_grad=False), device)
+
+
+def plan(problem, device, fault=""):
+    """On Blackwell the real kernels, and elsewhere their twins."""
+    chosen = _Backend().plan(problem, device)
+    forward, backward = chosen.forward_variant, chosen.backward_variant
+    if device.capability[0] != 10:
+        forward = TwinForward(**vars(forward), fault=fault)
+        backward = TwinBackward(**vars(backward), fault=fault)
+    if _Backend().decline(problem, BLACKWELL):
+        backward = ladder.backward_variant(problem, device)
+    return TwinPlan(forward, backward, device.arch, problem.needs_grad)
