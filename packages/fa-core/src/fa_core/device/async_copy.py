@@ -28,14 +28,14 @@ def load_rows(
                 exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
             address = source + 2 * (ahead * Int64(tensor.stride[1]) + panel * PANEL_COLUMNS)
             place = target.view(row=ahead, panel=panel).chunk(row, chunk)
-            _copy(place, address, select(exists, Int32(16), 0), in_tile)
+            copy_chunk(place, address, select(exists, Int32(16), 0), in_tile)
 
 
 def load_bytes(target: Int32, source: Int64, size: int, threads: int) -> None:
     """Copy a contiguous block. Both addresses and the size are multiples of 16."""
     for first in range(0, size, 16 * threads):
         offset = first + 16 * thread_index()
-        _copy(target + offset, source + Int64(offset), Int32(16), offset < size)
+        copy_chunk(target + offset, source + Int64(offset), Int32(16), offset < size)
 
 
 def commit() -> None:
@@ -48,7 +48,8 @@ def wait(*, pending: int = 0) -> None:
     cute.arch.sync_threads()
 
 
-def _copy(target: Int32, source: Int64, size: Int32, wanted: Boolean | None) -> None:
+def copy_chunk(target: Int32, source: Int64, size: Int32, wanted: Boolean | None = None) -> None:
+    """Start filling 16 bytes. `size` is 16, or 0 for zeros, and then the source is not read."""
     cute.arch.inline_ptx(
         "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};",
         read_only_args=[target, source, size],

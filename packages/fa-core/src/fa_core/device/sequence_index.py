@@ -4,26 +4,26 @@ It clamps `cu_seqlens` and makes it non-decreasing, so later kernels can trust w
 """
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
-from fa_core.device.memory import load, shared_base, store, store_if
-from fa_core.device.scalar import clamp, lane_index, larger, select, thread_index
+from fa_core.device import scan
+from fa_core.device.memory import store, store_if
+from fa_core.device.scalar import clamp, larger, select, thread_index
 from fa_core.device.sequences import KEYS, QUERIES, Sequences
 from fa_core.kernels.workspace import SequenceTable
-
-_WARPS = 16
-_THREADS = 32 * _WARPS
 
 
 def index_sequences(
     cu_seqlens: tuple[Any, Any], sequences: Sequences, stream: Any, *, release_early: bool = False
 ) -> None:
     _index_kernel(*cu_seqlens, sequences, release_early).launch(
-        grid=1, block=_THREADS if sequences.packed else 32, smem=4 * _WARPS, stream=stream
+        grid=1,
+        block=scan.THREADS if sequences.packed else 32,
+        smem=scan.SHARED_BYTES,
+        stream=stream,
     )
 
 
@@ -38,7 +38,7 @@ def _index_kernel(
     if cutlass.const_expr(sequences.packed):
         q_totals = (Int32(0), Int32(0))
         k_totals = (Int32(0), Int32(0))
-        for first in range(0, sequences.count + 1, _THREADS):
+        for first in range(0, sequences.count + 1, scan.THREADS):
             number = first + thread_index()
             q_start, q_totals = _starts(sequences, QUERIES, cu_seqlens_q, number, q_totals)
             k_start, k_totals = _starts(sequences, KEYS, cu_seqlens_k, number, k_totals)
@@ -56,27 +56,7 @@ def _starts(
     """The first row and tile of sequence `number`, and those of the next round's first one."""
     rows, given = sequences.rows[side], cu_seqlens.shape[0]
     end = select(number < given, clamp(cu_seqlens[clamp(number, 0, given - 1)], 0, rows), rows)
-    start, all_rows = _scan(end, totals[0], larger)
+    start, all_rows = scan.exclusive(end, totals[0], larger)
     tiles = sequences.tiles_in(side, larger(end - start, 0))
-    first_tile, all_tiles = _scan(tiles, totals[1], operator.add)
+    first_tile, all_tiles = scan.exclusive(tiles, totals[1], operator.add)
     return (start, first_tile), (all_rows, all_tiles)
-
-
-def _scan(value: Int32, carry: Int32, combine: Callable[[Int32, Int32], Int32]) -> Pair:
-    """Exclusive scan and total over the block, for an operation whose identity is 0."""
-    lane, warp = lane_index(), thread_index() >> 5
-
-    def from_lower_lane(own: Int32, distance: int) -> Int32:
-        lower = Int32(cute.arch.shuffle_sync(own, (lane - distance) & 31))
-        return select(lane >= distance, lower, 0)
-
-    for distance in (1, 2, 4, 8, 16):
-        value = combine(value, from_lower_lane(value, distance))
-    store_if(lane == 31, shared_base() + 4 * warp, [value])
-    cute.arch.sync_threads()
-    before, total = combine(carry, from_lower_lane(value, 1)), carry
-    for other in range(_WARPS):
-        (part,) = load(shared_base() + 4 * other, Int32)
-        before, total = combine(before, select(other < warp, part, 0)), combine(total, part)
-    cute.arch.sync_threads()
-    return before, total

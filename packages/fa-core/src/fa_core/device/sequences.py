@@ -1,5 +1,6 @@
 """Where the sequences of a call are, and how their tiles are numbered."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -82,7 +83,8 @@ class Sequences:
     def holding(self, side: int, tile: Int32) -> Sequence:
         """The sequence that a tile belongs to. A whole warp calls this with the same tile."""
         if self.packed:
-            return self._packed(self._search(side, tile))
+            number = search(self.count, lambda n: self._boundary(n)[2 + side], tile)
+            return self._packed(number)
         return self._dense(divide(tile, self.tiles_in(side, self.rows[side]))[0])
 
     def numbered(self, number: Int32) -> Sequence:
@@ -103,17 +105,21 @@ class Sequences:
         """First query row, first key row, first query tile and first key tile."""
         return load(self.table + SequenceTable.row(Int64(number)), Int32, 4)
 
-    @cute.jit
-    def _search(self, side: Constexpr[int], tile: Int32) -> Int32:
-        """The last sequence that starts at or before the tile, probing 32 places a round."""
-        first = Int32(0)
-        candidates = self.count
-        while candidates > 1:
-            stride = ceil_div(candidates, 32)
-            ahead = lane_index() * stride
-            starts = self._boundary(first + smaller(ahead, candidates))[2 + side]
-            passed = cute.arch.vote_ballot_sync((ahead < candidates) & (starts <= tile))
-            skipped = (Int32(cute.arch.popc(passed)) - 1) * stride
-            first += skipped
-            candidates = smaller(stride, candidates - skipped)
-        return first
+
+@cute.jit
+def search(count: Int32, start_of: Callable[[Int32], Int32], place: Int32) -> Int32:
+    """The last of `count` sequences that starts at or before a place, as the first one must.
+
+    A whole warp probes 32 of them a round. `start_of(count)` is read, and not used.
+    """
+    first = Int32(0)
+    candidates = count
+    while candidates > 1:
+        stride = ceil_div(candidates, 32)
+        ahead = lane_index() * stride
+        starts = start_of(first + smaller(ahead, candidates))
+        passed = cute.arch.vote_ballot_sync((ahead < candidates) & (starts <= place))
+        skipped = (Int32(cute.arch.popc(passed)) - 1) * stride
+        first += skipped
+        candidates = smaller(stride, candidates - skipped)
+    return first

@@ -14,7 +14,7 @@ from fa_core.device.scalar import LOG2_E, exp2, lane_index, pinned, select
 # A masked score is -inf, and must stay so when it is scaled, even by a scale of 0.
 _SMALLEST_SCALE = 1e-30
 # Finite, so that a row that has seen no key yet never computes inf - inf.
-_LOWEST_SHIFT = -3e38
+LOWEST_SHIFT = -3e38
 # Weights may grow to 2 ** 8, well within fp16, before the accumulator is rescaled.
 _SHIFT_SLACK = 8.0
 
@@ -81,7 +81,7 @@ class OnlineSoftmax:
     @staticmethod
     def start(score: Score, sink: Any = None) -> "OnlineSoftmax":
         """A sink is a key that came first and has no value."""
-        shift, total = Float32(_LOWEST_SHIFT), Float32(0)
+        shift, total = Float32(LOWEST_SHIFT), Float32(0)
         if sink is not None:
             exponent = sink * LOG2_E
             shift = cute.arch.fmax(exponent, shift)

@@ -4,9 +4,10 @@ Element `i` of a thread is in row `lane // 4 + 8 * half(i)` and in column
 `2 * (lane % 4) + column(i)`. So the four lanes of a quad share two rows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, cute
 
 from fa_core.device.memory import address_of, load, registers, store, store_if
 from fa_core.device.scalar import lane_index, ptx, select, smaller, thread_index
@@ -58,17 +59,29 @@ def store_rows(
     strip: cute.Tensor, tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, end: Int32
 ) -> None:
     """Write to the rows of a (batch, seq, heads, dim) tensor from `row` on that precede `end`."""
-    rounded = registers(cute.size(strip), tensor.element_type)
+
+    def place(which_half: int) -> tuple[Int64, Boolean]:
+        token = row + own_row(which_half)
+        return address_of(tensor, batch, token, head), token < end
+
+    scatter_rows(strip, tensor.element_type, place)
+
+
+def scatter_rows(
+    strip: cute.Tensor, dtype: Any, place: Callable[[int], tuple[Int64, Boolean]]
+) -> None:
+    """`place` gives the address of each of this thread's two rows, and whether to write it."""
+    rounded = registers(cute.size(strip), dtype)
     narrow(strip, rounded)
     pairs = cute.recast_tensor(rounded, Int32)
     chunks = cute.size(pairs) // 2
     quad_lane = lane_index() & 3
     for which_half in range(2):
-        token = row + own_row(which_half)
-        address = address_of(tensor, batch, token, head) + Int64(16 * quad_lane)
+        start, exists = place(which_half)
+        address = start + Int64(16 * quad_lane)
         for first in range(0, chunks, 4):
             words = [pairs[2 * min(first + i, chunks - 1) + which_half] for i in range(4)]
-            wanted = token < end
+            wanted = exists
             if first + 4 > chunks:
                 wanted = wanted & (quad_lane < chunks - first)
             store_if(wanted, address + 16 * first, _transpose_in_quad(words))
@@ -81,10 +94,19 @@ def load_rows(
 
     The row before `end` stands in for those after it.
     """
+
+    def start(which_half: int) -> Int64:
+        return address_of(tensor, batch, smaller(row + own_row(which_half), end - 1), head)
+
+    return gather_rows(tensor, start)
+
+
+def gather_rows(tensor: cute.Tensor, start: Callable[[int], Int64]) -> cute.Tensor:
+    """The same, where `start` gives the address of each of this thread's two rows."""
     chunks = tensor.shape[3] // 8
     pairs = registers(4 * -(-chunks // 2), Int32, 0)
     for which_half in range(2):
-        address = address_of(tensor, batch, smaller(row + own_row(which_half), end - 1), head)
+        address = start(which_half)
         for first in range(0, chunks, 4):
             chunk = first + (lane_index() & 3)
             chunk = smaller(chunk, chunks - 1) if first + 4 > chunks else chunk

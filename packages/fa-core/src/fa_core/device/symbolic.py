@@ -34,6 +34,10 @@ def rows(features: Features, dim: int) -> cute.Tensor:
     return _tensor(_element_type(features), 2 if features.packed else 3, dim, multiple=8)
 
 
+def page_table() -> cute.Tensor:
+    return _tensor(Int32, 1, cute.sym_int32())
+
+
 def lse(features: Features) -> cute.Tensor:
     return _tensor(Float32, 1 if features.packed else 2, cute.sym_int32())
 

@@ -43,7 +43,7 @@ class KernelPlan:
 
     def forward(self, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
         features, dim_v = self.forward_variant.features, call.v.shape[-1]
-        call = _prepared(call, features)
+        call = prepared(call, features)
         *batch, rows, heads, _ = call.q.shape
         out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
         lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
@@ -60,7 +60,7 @@ class KernelPlan:
     ) -> Gradients:
         variant, given = self.backward_variant, call
         features = variant.features
-        call = _prepared(call, features)
+        call = prepared(call, features)
         out, dout = (readable(tensor, features.head_dim_v) for tensor in (out, dout))
         lse = lse.contiguous()
         shares = _group_shares(call, variant.keys)
@@ -98,7 +98,7 @@ class KernelPlan:
         return Kernel(self.backward_variant, self.arch).launcher()
 
 
-def _prepared(call: Call, features: Features) -> Call:
+def prepared(call: Call, features: Features) -> Call:
     # Kernels take the maximum before they scale, so the scale must not be negative.
     q = readable(-call.q if call.scale < 0 else call.q, features.head_dim)
     k, v = readable(call.k, features.head_dim), readable(call.v, features.head_dim_v)
@@ -110,8 +110,8 @@ def _prepared(call: Call, features: Features) -> Call:
 def _schedule(call: Call) -> tuple[torch.Tensor, int]:
     """The sequence table and the number of multiprocessors."""
     packed_sequences = 0 if call.cu_seqlens_q is None else _sequence_count(call)
-    table = _scratch(call, SequenceTable.size(packed_sequences))
-    return table, _multiprocessors(call.q.get_device())
+    table = scratch(call, SequenceTable.size(packed_sequences))
+    return table, multiprocessors(call.q.get_device())
 
 
 def _gradient_workspace(
@@ -122,7 +122,7 @@ def _gradient_workspace(
     sums = QueryGradientSums(variant.features.head_dim)
     records_size = RowRecord(variant.rows).offset(0, tiles, heads)
     sums_size = sums.size(heads, call.q.shape[:-2].numel(), _sequence_count(call))
-    return _scratch(call, records_size), _scratch(call, sums_size), tiles
+    return scratch(call, records_size), scratch(call, sums_size), tiles
 
 
 def _group_shares(call: Call, keys: int) -> int:
@@ -130,7 +130,7 @@ def _group_shares(call: Call, keys: int) -> int:
     kv_heads = call.k.shape[-2]
     group = call.q.shape[-2] // kv_heads
     tiles = _most_tiles(call, call.k, keys) * kv_heads
-    wanted = _BUSY_WAVES * _multiprocessors(call.q.get_device())
+    wanted = _BUSY_WAVES * multiprocessors(call.q.get_device())
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= wanted), group)
 
 
@@ -147,10 +147,10 @@ def _sequence_count(call: Call) -> int:
     return int(SequenceTable.sequences(call.cu_seqlens_q.shape[0]))
 
 
-def _scratch(call: Call, size: int) -> torch.Tensor:
+def scratch(call: Call, size: int) -> torch.Tensor:
     return call.q.new_empty(size, dtype=torch.uint8)
 
 
 @functools.cache
-def _multiprocessors(device_index: int) -> int:
+def multiprocessors(device_index: int) -> int:
     return int(torch.cuda.get_device_properties(device_index).multi_processor_count)

@@ -1,0 +1,61 @@
+"""The host function that `ServingPlan.attend` calls."""
+
+from dataclasses import replace
+from typing import Any
+
+from cutlass import Int32, cute
+
+from fa_core.device import symbolic
+from fa_core.device.inputs import Inputs, batched
+from fa_core.device.mask import Mask
+from fa_core.device.memory import address_of
+from fa_core.device.scalar import select
+from fa_core.device.serving import append, attend, merge, plan
+from fa_core.device.serving.call import Cache, Requests, Results
+from fa_core.device.softmax import Score
+from fa_core.kernels.serving import ServingVariant
+
+
+def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
+    """The function and symbolic arguments for it. In its `Inputs`, k and v are the caches."""
+    features, overlaps = variant.features, variant.overlaps_launches
+
+    @cute.jit
+    def serve(*arguments: Any) -> None:
+        inputs, rest = Inputs.split(arguments)
+        cache_seqlens, page_table, k, v, new_tokens, out, lse, table, partials = rest[:9]
+        capacity, blocks, resident_blocks, most_splits, deterministic, stream = rest[9:]
+        new = (batched(k, 4), batched(v, 4))
+        count, (_, tokens, heads, _) = cache_seqlens.shape[0], inputs.q.shape
+        requests = Requests(address_of(table), count, tokens, features.packed)
+        cache = Cache(inputs.k, inputs.v, page_table, capacity)
+        results = Results(batched(out, 4), batched(lse, 3), address_of(partials))
+        planner = plan.Planner(
+            requests,
+            cache_seqlens,
+            inputs.cu_seqlens_q,
+            select(new_tokens > 0, new[0].shape[1], 0),
+            capacity,
+            inputs.window_left,
+            *(heads, inputs.k.shape[2]),
+            *(resident_blocks, most_splits, deterministic, variant.keys),
+        )
+        scores = (Mask.of(inputs), Score.of(inputs, features.softcap), inputs.group)
+        attention = attend.Attention(inputs.q, inputs.sinks, cache, requests, results, *scores)
+
+        plan.launch(planner, overlaps, stream)
+        if new_tokens > 0:
+            append.launch(requests, cache, new, new_tokens, overlaps, stream)
+        attend.launch(variant, attention, blocks, stream)
+        merge.launch(requests, results, overlaps, stream)
+
+    q, k, v, *options = symbolic.call(features)
+    caches = symbolic.call(replace(features, packed=False))[1:3]
+    return serve, (
+        *(q, *caches, *options),
+        *(symbolic.vector(Int32), symbolic.page_table() if variant.paged else None, k, v, Int32(0)),
+        *(symbolic.rows(features, features.head_dim_v), symbolic.lse(features)),
+        *(symbolic.workspace(), symbolic.workspace()),
+        *(Int32(0) for _ in range(5)),
+        symbolic.stream(),
+    )

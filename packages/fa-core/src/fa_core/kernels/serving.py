@@ -1,0 +1,147 @@
+"""The plan for a KV cache, which every kernel backend shares.
+
+Decoding is bound by memory, so warp-level products and cp.async are enough on any GPU.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from fa_core.backend import OPEN_SIDE, CacheCall, Call, Device, Problem
+from fa_core.kernels import splitting
+from fa_core.kernels.cache import Kernel, Launcher
+from fa_core.kernels.features import Features
+from fa_core.kernels.layout import readable, trimmed
+from fa_core.kernels.plan import multiprocessors, prepared, scratch
+from fa_core.kernels.shared_memory import SharedMemory, panel_count, tile_bytes
+from fa_core.kernels.splitting import ROWS, Partials, RequestTable
+
+# Keys and stages within 99 KB, by the larger head dim in panels of 64 columns.
+_TILES = {1: (64, 4), 2: (64, 3), 3: (32, 4), 4: (32, 3)}
+_MOST_RESIDENT_BLOCKS = 2  # for which a multiprocessor has registers
+_RESERVED_BY_DRIVER = 1024
+
+
+@dataclass(frozen=True)
+class ServingVariant:
+    features: Features
+    paged: bool
+    overlaps_launches: bool  # each kernel is a programmatic dependent of the one before
+    keys: int
+    stages: int
+
+    @property
+    def name(self) -> str:
+        kind = "paged" if self.paged else "dense"
+        return f"kvcache-{kind}-{self.features.name}-{ROWS}x{self.keys}-{self.stages}stage"
+
+    @property
+    def memory(self) -> SharedMemory:
+        return SharedMemory(
+            k=(self.stages, tile_bytes(self.keys, self.features.head_dim)),
+            v=(self.stages, tile_bytes(self.keys, self.features.head_dim_v)),
+        )
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_core.device.serving.program import serving_program
+
+        return serving_program(self)
+
+
+class Limits(NamedTuple):
+    """What the host decides from sizes alone. The lengths are for the device to read."""
+
+    capacity: int  # of one request
+    blocks: int  # to launch
+    resident_blocks: int  # that the GPU runs at once, among which the keys are shared out
+    most_splits: int
+    partial_rows: int
+
+    @staticmethod
+    def of(call: CacheCall, keys: int, deterministic: bool, resident_blocks: int) -> Limits:
+        requests, (_, slots, kv_heads, _) = len(call.cache_seqlens), call.k_cache.shape
+        pages = 1 if call.page_table is None else call.page_table.shape[1]
+        capacity = min(pages * slots, OPEN_SIDE - 1)
+        tokens, heads = call.q.shape[:-2].numel(), call.q.shape[-2]
+        most, least = splitting.MOST_SPLITS, splitting.LEAST_STEPS
+        if deterministic:
+            most, least = splitting.DETERMINISTIC_MOST_SPLITS, splitting.DETERMINISTIC_LEAST_STEPS
+        most = max(min(most, call.num_splits or most, -(-capacity // keys) // least), 1)
+        if deterministic:
+            split_tokens = min(tokens, splitting.DETERMINISTIC_MOST_TOKENS * requests)
+            partial_rows = split_tokens * heads * most
+        else:
+            partial_rows = min(tokens * heads * most, resident_blocks * ROWS)
+        tiles = (tokens * (heads // kv_heads) + (ROWS - 1) * requests) // ROWS * kv_heads
+        blocks = min(tiles * most, tiles + resident_blocks)
+        return Limits(capacity, blocks, resident_blocks, most, partial_rows if most > 1 else 1)
+
+
+@dataclass(frozen=True)
+class ServingPlan:
+    variant: ServingVariant
+    arch: str
+    deterministic: bool
+
+    @staticmethod
+    def of(problem: Problem, device: Device) -> ServingPlan:
+        features = Features.of(problem)
+        tile = _TILES[panel_count(max(features.head_dim, features.head_dim_v))]
+        variant = ServingVariant(features, problem.paged, device.capability >= (9, 0), *tile)
+        return ServingPlan(variant, device.arch, problem.deterministic)
+
+    def kernels(self) -> list[Kernel]:
+        return [Kernel(self.variant, self.arch)]
+
+    def describe(self) -> str:
+        return self.variant.name
+
+    def attend(self, call: CacheCall) -> tuple[torch.Tensor, torch.Tensor]:
+        features, bounds = self.variant.features, (call.cu_seqlens_q, call.cu_seqlens_q)
+        caches = (call.k_cache, call.v_cache)
+        scores = (call.key_range, call.sinks, call.scale, call.softcap)
+        window = (call.window_left, call.window_right)
+        inputs = prepared(Call(call.q, *caches, *bounds, *scores, *window), features)
+        *batch, rows, heads, _ = call.q.shape
+        out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
+        lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
+        resident = _resident_blocks(call.q.get_device(), self.variant.memory.size)
+        limits = Limits.of(call, self.variant.keys, self.deterministic, resident)
+        self._launch(
+            *inputs,
+            *(call.cache_seqlens, call.page_table, *_appended(call, inputs), out, lse),
+            scratch(inputs, RequestTable.size(len(call.cache_seqlens))),
+            scratch(inputs, Partials(features.head_dim_v).offset(limits.partial_rows)),
+            *(limits.capacity, limits.blocks, limits.resident_blocks, limits.most_splits),
+            int(self.deterministic),
+        )
+        if call.k is not None:
+            for cache, used in zip(caches, (inputs.k, inputs.v), strict=True):
+                if used is not cache:  # the kernels could not read it, and appended to a copy
+                    cache.copy_(used[..., : cache.shape[-1]])
+        return trimmed(out, call.v_cache.shape[-1]), lse
+
+    @functools.cached_property
+    def _launch(self) -> Launcher:
+        return Kernel(self.variant, self.arch).launcher()
+
+
+def _appended(call: CacheCall, inputs: Call) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """The new keys and values, or stand-ins of their type, and how many tokens they hold."""
+    if call.k is None or call.v is None or not call.k.numel():
+        if call.cu_seqlens_q is None:
+            return inputs.k, inputs.v, 0
+        return inputs.k[0], inputs.v[0], 0
+    k, v = readable(call.k, inputs.k.shape[-1]), readable(call.v, inputs.v.shape[-1])
+    return k, v, k.shape[:-2].numel()
+
+
+@functools.cache
+def _resident_blocks(device_index: int, shared_bytes: int) -> int:
+    room = torch.cuda.get_device_properties(device_index).shared_memory_per_multiprocessor
+    each = min(room // (shared_bytes + _RESERVED_BY_DRIVER), _MOST_RESIDENT_BLOCKS)
+    return each * multiprocessors(device_index)
