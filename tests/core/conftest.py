@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fa_core import dispatch, registry
+from fa_core import dispatch
 
-from .helpers import HOPPER, FakeBackend
+from .helpers import HOPPER, FakeBackend, forget
 
 
 @pytest.fixture(autouse=True)
@@ -21,12 +21,8 @@ def install(monkeypatch, tmp_path):
     discover = metadata.distributions
     modules = []
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(metadata, "distributions", lambda: discover(path=[str(tmp_path)]))
-
-    def forget():
-        registry.entry_points.cache_clear()
-        dispatch.cached_plan.cache_clear()
-        metadata.MetadataPathFinder().invalidate_caches()
 
     def install(name, backend):
         module = f"fake_{name}"
@@ -38,7 +34,7 @@ def install(monkeypatch, tmp_path):
         if isinstance(backend, str):
             (tmp_path / f"{module}.py").write_text(backend)
         else:
-            sys.modules[module] = SimpleNamespace(backend=backend)
+            sys.modules[module] = SimpleNamespace(backend=backend, __file__=__file__)
         forget()
         return backend
 

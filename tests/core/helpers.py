@@ -3,11 +3,12 @@
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from importlib import metadata
 from types import SimpleNamespace
 
 import torch
 
-from fa_core import reference
+from fa_core import dispatch, gate, reference, registry, verdicts
 from fa_core.backend import Device
 
 HOPPER = Device("cuda", (9, 0))
@@ -25,6 +26,15 @@ def packed(total_q=12, total_k=14, *, heads=4, kv_heads=2, dim=8, dim_v=6, **opt
 
 def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def forget():
+    """Drop what a new process would not know."""
+    registry.entry_points.cache_clear()
+    dispatch.cached_plan.cache_clear()
+    verdicts._in_use.clear()
+    gate._warned.clear()
+    metadata.MetadataPathFinder().invalidate_caches()
 
 
 def run_python(code):
@@ -50,8 +60,9 @@ class FakeKernel:
 class FakeBackend:
     """Records what reaches it, and computes with the reference."""
 
-    def __init__(self, priority=1, decline=lambda problem, device: None):
+    def __init__(self, priority=1, decline=lambda problem, device: None, proven=True):
         self.priority, self.decline = priority, decline
+        self.is_proven = lambda problem, device: proven
         self.problems, self.forwards, self.backwards, self.cache = [], [], [], set()
 
     def plan(self, problem, device):

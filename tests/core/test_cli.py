@@ -8,7 +8,7 @@ import fa_core as fa
 from fa_core.backend import Problem
 from fa_core.cli import info, main
 
-from .helpers import HOPPER, FakeBackend, like_a_gpu_backend
+from .helpers import FakeBackend, like_a_gpu_backend
 
 PRECOMPILE = ["precompile", "--arch", "sm_90a", "--head-dim", "128"]
 
@@ -25,8 +25,10 @@ def test_info_runs_as_a_module(monkeypatch, tmp_path):
         assert fact in text
 
 
-def test_info_names_what_runs_on_each_gpu_and_what_to_install(backend, monkeypatch, capsys):
-    monkeypatch.setattr(info, "_gpus", lambda: {"cuda:0 Some GPU": HOPPER})
+def test_info_names_what_runs_on_each_gpu_and_what_to_install(
+    backend, on_hopper, monkeypatch, capsys
+):
+    monkeypatch.setattr(info, "_gpus", lambda: {"cuda:0 Some GPU": torch.device("cpu")})
     assert main(["info"]) == 0
     text = capsys.readouterr().out
     for fact in ("Some GPU", "sm_90a", "fake_gpu 1.2", "gpu: a fake plan", "./packages/fa-sm90"):

@@ -36,6 +36,12 @@ def test_the_install_command_is_given_only_where_it_helps(install):
     assert "sm90" not in dispatch.choose(PROBLEM, Device("cuda", (7, 5))).refusals
 
 
+def test_the_advice_for_sm100_installs_the_portable_kernels_too(install):
+    refusals = dispatch.choose(PROBLEM, Device("cuda", (10, 3))).refusals
+    assert "./packages/fa-core ./packages/fa-sm100 ./packages/fa-sm120`" in refusals["sm100"]
+    assert "sm100" not in dispatch.choose(PROBLEM, Device("cuda", (12, 0))).refusals
+
+
 @pytest.mark.parametrize(
     ("inputs", "error", "message"),
     [
@@ -62,7 +68,7 @@ def test_a_forced_backend_that_declines_has_no_stand_in(install, spy):
 def test_an_absent_backend_is_an_error(install, name, seq_q):
     with pytest.raises(ValueError, match=f"'reference', got '{name}', which is not installed") as e:
         fa.attention(*dense(seq_q), backend=name)
-    assert ("pip install" in str(e.value)) == (name in ("sm90", "sm120"))
+    assert ("pip install" in str(e.value)) == name.startswith("sm")
 
 
 @pytest.mark.parametrize("function", [fa.attention, fa.explain])

@@ -1,12 +1,18 @@
+"""The self-test itself, and real child processes behind the gate."""
+
 import sys
 
 import pytest
+import torch
 
-from fa_core import selftest
+import fa_core as fa
+from fa_core import selftest, selftest_cases
 from fa_core.cli import main
-from fa_core.selftest import Outcome
+from fa_core.selftest import Outcome, Suite
 
-# A backend that does to the reference's results what `change` says.
+from .helpers import FakeBackend, dense
+
+# An unproven backend that does to the reference's results what `change` says.
 BACKEND = """
 import os, time
 from types import SimpleNamespace
@@ -22,56 +28,86 @@ def plan(problem, device):
 
     return SimpleNamespace(forward=plain.forward, backward=backward, describe=lambda: "")
 
-backend = SimpleNamespace(priority=1, decline=lambda problem, device: None, plan=plan)
+backend = SimpleNamespace(
+    priority=2, decline=lambda *_: None, is_proven=lambda *_: False, plan=plan
+)
 """
+ATTENTION_CASES = len(selftest_cases.CASES[Suite.ATTENTION])
 
 
 @pytest.fixture
-def faulty(install, monkeypatch, tmp_path):
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+def faulty(install):
     return lambda change: install("faulty", BACKEND.format(change=change))
 
 
 def test_the_report_of_a_right_backend(capsys):
     assert main(["selftest", "--backend", "reference"]) == 0
     report = capsys.readouterr().out
-    assert report.count("ok: out") == 4
-    assert report.endswith("reference passed\n")
-    assert "Versions" in report
-
-
-@pytest.mark.parametrize("change", ["dk = dk * 1.03", "dk.view(-1)[5] = float('nan')"])
-def test_a_mismatch(faulty, capsys, change):
-    faulty(change)
-    assert main(["selftest", "--backend", "faulty"]) == 1
-    report = capsys.readouterr().out
-    assert report.count("WRONG") == 4
-    assert report.endswith("faulty gave wrong results\n")
-
-
-def test_a_hang(faulty):
-    faulty("time.sleep(3600)")
-    assert selftest.run("faulty", "cpu", time_limit=5).outcome is Outcome.HANG
+    assert report.count("ok: out") == sum(map(len, selftest_cases.CASES.values()))
+    for fact in ("Versions", "NVIDIA driver", "dsinks", "key_range", "reference passed"):
+        assert fact in report
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    ("change", "time_limit", "cause"),
     [
-        ("raise RuntimeError('no such instruction')", "no such instruction"),
-        ("os._exit(9)", "with 9"),
+        ("dk = dk * 1.03", 300, "gave wrong results"),
+        ("time.sleep(3600)", 3, "did not finish in time"),
+        ("raise RuntimeError('bad opcode')", 300, r"could not run \(RuntimeError: bad opcode\)"),
+    ],
+    ids=["mismatch", "hang", "exception"],
+)
+def test_a_failure_gives_a_warning_and_the_next_backend(
+    faulty, spy, monkeypatch, change, time_limit, cause
+):
+    faulty(change)
+    monkeypatch.setattr(selftest, "TIME_LIMIT", time_limit)
+    with pytest.warns(RuntimeWarning, match=f"backend spy and not faulty, .* {cause}"):
+        fa.attention(*dense())
+    assert len(spy.forwards) == 1
+
+
+def test_the_report_of_a_crash_shows_the_case(faulty, capsys):
+    faulty("os._exit(9)")
+    assert main(["selftest", "--backend", "faulty", "--suite", "attention"]) == 1
+    report = capsys.readouterr().out
+    assert "head dims 64 and 64" in report
+    assert report.endswith("the process ended with 9\nfaulty could not run\n")
+
+
+@pytest.mark.parametrize(
+    ("change", "wrong"),
+    [
+        ("dk.view(-1)[5] = float('nan')", ATTENTION_CASES),
+        ("dsinks = None if dsinks is None else dsinks * 1.03", 1),
     ],
 )
-def test_a_crash(faulty, change, cause):
+def test_a_small_fault_is_a_mismatch(faulty, capsys, change, wrong):
     faulty(change)
-    outcome, log = selftest.run("faulty", "cpu", time_limit=300)
-    assert outcome is Outcome.COULD_NOT_RUN
-    assert "head dims 64 and 64" in log
-    assert cause in log
+    assert selftest_cases.main("faulty", "cpu", "attention") == selftest.MISMATCH_STATUS
+    assert capsys.readouterr().out.count("WRONG") == wrong
+
+
+def test_what_a_backend_declines_is_left_out(install, capsys):
+    def decline(problem, device):
+        lacks_backward = problem.needs_grad and problem.head_dim > 128
+        return "no" if lacks_backward or problem.dtype == torch.float16 else None
+
+    picky = install("picky", FakeBackend(decline=decline))
+    assert selftest_cases.main("picky", "cpu", "attention") == 0
+    assert (len(picky.forwards), len(picky.backwards)) == (ATTENTION_CASES - 1, ATTENTION_CASES - 2)
+    assert capsys.readouterr().out.count("declined") == 1
+
+
+def test_declining_every_case_is_no_pass(install):
+    install("idle", FakeBackend(decline=lambda problem, device: "no"))
+    for suite in Suite:
+        assert selftest_cases.main("idle", "cpu", suite.value) == selftest.DECLINED_STATUS
 
 
 def test_an_interpreter_that_cannot_start(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "executable", str(tmp_path / "absent"))
-    outcome, log = selftest.run("reference", "cpu", time_limit=300)
+    outcome, log = selftest.run("reference", "cpu", Suite.ATTENTION, time_limit=300)
     assert outcome is Outcome.COULD_NOT_RUN
     assert "cannot start" in log
 

@@ -268,4 +268,4 @@ def explain(
         backend,
     )
     problem = Problem(*ops.problem_fields(inputs))
-    return dispatch.explain(problem, dispatch.describe_device(q.device), backend)
+    return dispatch.explain(problem, dispatch.describe_device(q.device), backend, q.device)

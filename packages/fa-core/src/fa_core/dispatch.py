@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import torch
 
 from fa_core import registry
-from fa_core.backend import Device, Plan, Problem
+from fa_core.backend import CachePlan, Device, Plan, Problem
 from fa_core.explanation import Explanation
+from fa_core.gate import ADVICE, Gate
 from fa_core.registry import REFERENCE
 
 
@@ -28,8 +29,10 @@ def describe_device(device: torch.device) -> Device:
     return Device("cuda", torch.cuda.get_device_capability(device))
 
 
-def choose(problem: Problem, device: Device, forced: str | None = None) -> Choice:
-    """The backend of the highest priority that accepts the problem, and the refusals."""
+def choose(
+    problem: Problem, device: Device, forced: str | None = None, gate: Gate | None = None
+) -> Choice:
+    """The best backend that accepts the problem and, unless forced, passes the gate."""
     if forced is None and device.type in ("cpu", "meta"):
         reason = f"it runs CUDA tensors, and these are on the {device.type} device"
         return Choice(REFERENCE, dict.fromkeys(registry.entry_points(), reason))
@@ -44,31 +47,61 @@ def choose(problem: Problem, device: Device, forced: str | None = None) -> Choic
                 refusals[name] = f"it is not installed; {registry.install_advice(name)}"
         refusals[REFERENCE] = "it is slow on a GPU, so it runs only with backend='reference'"
     accepting = (name for name in backends if name not in refusals)
-    return Choice(max(accepting, key=lambda name: backends[name].priority, default=None), refusals)
+    for name in sorted(accepting, key=lambda name: -backends[name].priority):
+        objection = gate.objection(name) if gate and forced is None else None
+        if objection is None:
+            return Choice(name, refusals)
+        refusals[name] = objection
+    return Choice(None, refusals)
 
 
-def plan(problem: Problem, device: Device, forced: str | None = None) -> Plan:
-    """The chosen backend's plan. Raises with each refusal if there is none."""
+def plan(problem: Problem, device: Device, forced: str | None = None) -> Plan | CachePlan:
+    """The chosen backend's plan, whatever a self-test would say. Raises if there is none."""
     name, refusals = choose(problem, device, forced)
     if name is not None:
-        return registry.load(name).plan(problem, device)
-
+        return _plan_of(name, problem, device)
     dtype_is_the_fault = choose(replace(problem, dtype=torch.bfloat16), device, forced).backend
     subject = "no backend accepts" if forced is None else f"backend={forced!r} does not accept"
-    summary = (
-        f"{subject} q, k and v of dtype {problem.dtype} with head dim {problem.head_dim} "
-        f"({problem.head_dim_v} for v) on {device.arch if device.type == 'cuda' else device.type}:"
-    )
-    lines = (f"  {name}: {reason}" for name, reason in refusals.items())
-    raise (TypeError if dtype_is_the_fault else ValueError)("\n".join((summary, *lines)))
+    message = _refusal_message(subject, problem, device, refusals)
+    raise (TypeError if dtype_is_the_fault else ValueError)(message)
 
 
 @functools.cache
-def cached_plan(problem_fields: tuple[Any, ...], device: torch.device, forced: str | None) -> Plan:
-    return plan(Problem(*problem_fields), describe_device(device), forced)
+def cached_plan(problem_fields: tuple[Any, ...], gpu: torch.device, forced: str | None) -> Any:
+    """The `Plan` or `CachePlan` of a call. The first call may wait for a self-test."""
+    problem, device = Problem(*problem_fields), describe_device(gpu)
+    gate = Gate(problem, device, gpu, may_test=True)
+    name, refusals = choose(problem, device, forced, gate)
+    if name is not None:
+        gate.warn_of_failures(name)
+        return _plan_of(name, problem, device)
+    if gate.failures:
+        message = _refusal_message("no backend is left for", problem, device, refusals)
+        raise RuntimeError(f"{message}\n{ADVICE}")
+    return plan(problem, device, forced)  # which raises
 
 
-def explain(problem: Problem, device: Device, forced: str | None = None) -> Explanation:
-    name, refusals = choose(problem, device, forced)
-    description = "" if name is None else registry.load(name).plan(problem, device).describe()
-    return Explanation(name, description, MappingProxyType(refusals))
+def explain(
+    problem: Problem, device: Device, forced: str | None = None, gpu: torch.device | None = None
+) -> Explanation:
+    """With `gpu`, the self-test's known verdicts for it count too."""
+    gate = None if gpu is None else Gate(problem, device, gpu, may_test=False)
+    name, refusals = choose(problem, device, forced, gate)
+    description = "" if name is None else _plan_of(name, problem, device).describe()
+    return Explanation(name, description, MappingProxyType(refusals), gate.status if gate else "")
+
+
+def _plan_of(name: str, problem: Problem, device: Device) -> Plan | CachePlan:
+    backend = registry.load(name)
+    return (backend.cache_plan if problem.kv_cache else backend.plan)(problem, device)
+
+
+def _refusal_message(
+    subject: str, problem: Problem, device: Device, refusals: dict[str, str]
+) -> str:
+    tensors = "q and a KV cache" if problem.kv_cache else "q, k and v"
+    summary = (
+        f"{subject} {tensors} of dtype {problem.dtype} with head dim {problem.head_dim} "
+        f"({problem.head_dim_v} for v) on {device.arch if device.type == 'cuda' else device.type}:"
+    )
+    return "\n".join((summary, *(f"  {name}: {reason}" for name, reason in refusals.items())))

@@ -15,10 +15,15 @@ REFERENCE = "reference"
 class _Package(NamedTuple):
     name: str
     capability_majors: tuple[int, ...]
+    companions: tuple[str, ...] = ()  # the packages that run what it declines
 
 
 # Used only to give advice. Backends are found through their entry points.
-_PACKAGES = {"sm90": _Package("fa-sm90", (9,)), "sm120": _Package("fa-sm120", (8, 10, 11, 12))}
+_PACKAGES = {
+    "sm90": _Package("fa-sm90", (9,)),
+    "sm100": _Package("fa-sm100", (10,), companions=("fa-sm120",)),
+    "sm120": _Package("fa-sm120", (8, 10, 11, 12)),
+}
 
 
 @functools.cache
@@ -54,5 +59,6 @@ def is_made_for(name: str, device: Device) -> bool:
 
 def install_advice(name: str) -> str:
     # By path, because these names on PyPI are not ours.
-    command = f"pip install ./packages/fa-core ./packages/{_PACKAGES[name].name}"
-    return f"run `{command}` in a checkout of fa"
+    package = _PACKAGES[name]
+    paths = " ".join(f"./packages/{x}" for x in ("fa-core", package.name, *package.companions))
+    return f"run `pip install {paths}` in a checkout of fa"

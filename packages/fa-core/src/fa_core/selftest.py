@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import enum
+import os
 import subprocess
 import sys
 from typing import NamedTuple
 
-MISMATCH_STATUS = 3  # Python itself exits with 1 or 2
+TIME_LIMIT = 300.0  # seconds for one suite, compiling included
+
+# Python itself exits with 1 or 2.
+MISMATCH_STATUS = 3
+DECLINED_STATUS = 4
+
+
+class Suite(enum.Enum):
+    ATTENTION = "attention"
+    KV_CACHE = "kv-cache"
 
 
 class Outcome(enum.Enum):
@@ -15,6 +25,7 @@ class Outcome(enum.Enum):
     MISMATCH = "gave wrong results"
     HANG = "did not finish in time"
     COULD_NOT_RUN = "could not run"
+    DECLINED = "declined every case"
 
 
 class Verdict(NamedTuple):
@@ -22,11 +33,21 @@ class Verdict(NamedTuple):
     log: str
 
 
-def run(backend: str, device: str, time_limit: float) -> Verdict:
-    command = [sys.executable, "-m", "fa_core.selftest_cases", backend, device]
+_OUTCOMES = {
+    0: Outcome.PASSED,
+    MISMATCH_STATUS: Outcome.MISMATCH,
+    DECLINED_STATUS: Outcome.DECLINED,
+}
+
+
+def run(backend: str, device: str, suite: Suite, time_limit: float) -> Verdict:
+    command = [sys.executable, "-m", "fa_core.selftest_cases", backend, device, suite.value]
+    # The child must test the packages that this process imported, however it found them.
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
         child = subprocess.run(
             command,
+            env=environment,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -38,6 +59,8 @@ def run(backend: str, device: str, time_limit: float) -> Verdict:
     except OSError as error:
         return Verdict(Outcome.COULD_NOT_RUN, f"cannot start {sys.executable!r}: {error}\n")
     log = child.stdout.decode(errors="replace")
-    if child.returncode in (0, MISMATCH_STATUS):
-        return Verdict(Outcome.MISMATCH if child.returncode else Outcome.PASSED, log)
-    return Verdict(Outcome.COULD_NOT_RUN, f"{log}the process ended with {child.returncode}\n")
+    if child.returncode in _OUTCOMES:
+        return Verdict(_OUTCOMES[child.returncode], log)
+    if child.returncode != 1 or not log.strip():  # 1 follows a traceback, which says more
+        log += f"the process ended with {child.returncode}\n"
+    return Verdict(Outcome.COULD_NOT_RUN, log)

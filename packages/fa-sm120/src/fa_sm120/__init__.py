@@ -19,7 +19,10 @@ class _Portable:
         if device.capability < (8, 0):
             major, minor = device.capability
             return f"the GPU has compute capability {major}.{minor}, but must have 8.0 or above"
-        return unsupported(problem)
+        return "it has no kernels for a KV cache" if problem.kv_cache else unsupported(problem)
+
+    def is_proven(self, problem: Problem, device: Device) -> bool:
+        return not problem.kv_cache
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = ladder.forward_variant(problem, device), ladder.backward_variant(problem, device)

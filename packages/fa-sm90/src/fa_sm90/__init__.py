@@ -19,7 +19,10 @@ class _Hopper:
         if device.capability != (9, 0):
             major, minor = device.capability
             return f"the GPU has compute capability {major}.{minor}, but must have 9.0 (Hopper)"
-        return unsupported(problem)
+        return "it has no kernels for a KV cache" if problem.kv_cache else unsupported(problem)
+
+    def is_proven(self, problem: Problem, device: Device) -> bool:
+        return not problem.kv_cache
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = forward_variant(problem), backward_variant(problem)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import platform
 import traceback
-from importlib import metadata
 
 import torch
 
 import fa_core
-from fa_core import dispatch, linear_package, registry
-from fa_core.backend import Device, Problem
+from fa_core import dispatch, linear_package, machine, registry
+from fa_core.backend import Problem
 from fa_core.kernels.cache import cache_directory
 
 _TOOLCHAIN = ("nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-python")
@@ -23,11 +22,12 @@ def run() -> int:
     linear_is_healthy = _print_linear()
     print("GPUs")
     gpus = _gpus()
-    for label, device in gpus.items():
+    for label, gpu in gpus.items():
+        device = dispatch.describe_device(gpu)
         _print_row(label, device.arch)
         if healthy:
             print("    a causal bf16 training call at head dim 128:")
-            for line in str(dispatch.explain(_TYPICAL, device)).splitlines():
+            for line in str(dispatch.explain(_TYPICAL, device, gpu=gpu)).splitlines():
                 print(f"      {line}")
     if not gpus:
         cause = "" if torch.version.cuda else " (this build of PyTorch has no CUDA)"
@@ -46,10 +46,8 @@ def _print_versions() -> None:
     _print_row("python", platform.python_version())
     _print_row("torch", torch.__version__)
     for name in _TOOLCHAIN:
-        try:
-            _print_row(name, metadata.version(name))
-        except metadata.PackageNotFoundError:
-            _print_row(name, "not installed")
+        _print_row(name, machine.package_version(name))
+    _print_row("NVIDIA driver", machine.driver_version())
 
 
 def _print_backends() -> bool:
@@ -85,6 +83,6 @@ def _print_linear() -> bool:
     return True
 
 
-def _gpus() -> dict[str, Device]:
+def _gpus() -> dict[str, torch.device]:
     devices = (torch.device("cuda", index) for index in range(torch.cuda.device_count()))
-    return {f"{x} {torch.cuda.get_device_name(x)}": dispatch.describe_device(x) for x in devices}
+    return {f"{x} {machine.model(x)}": x for x in devices}

@@ -38,6 +38,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for option in ("key_range", "softcap", "sinks", "deterministic"):
         add(f"--{option.replace('_', '-')}", action="store_true", help=f"for calls with {option}")
     add("--forward-only", action="store_true", help="leave out the backward")
+    add("--kv-cache", action="store_true", help="for attention_with_kvcache, on a dense cache")
+    add("--paged", action="store_true", help="the same, on a paged cache")
     add("--backend", help="default: the one that a call on the target would use")
     add("--ptx-dir", type=Path, metavar="DIR", help="also write each kernel's PTX here")
 
@@ -62,7 +64,8 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _problems(options: argparse.Namespace) -> Iterator[Problem]:
-    gradients = [False] if options.forward_only else [False, True]
+    kv_cache = options.kv_cache or options.paged
+    gradients = [False] if options.forward_only or kv_cache else [False, True]
     for dtype, head_dim, layout, mask, needs_grad in itertools.product(
         options.dtype, options.head_dim, options.layout, options.mask, gradients
     ):
@@ -77,6 +80,8 @@ def _problems(options: argparse.Namespace) -> Iterator[Problem]:
             sinks=options.sinks,
             deterministic=options.deterministic,
             needs_grad=needs_grad,
+            kv_cache=kv_cache,
+            paged=options.paged,
         )
 
 

@@ -28,6 +28,9 @@ class ReferenceBackend:
     def plan(self, problem: Problem, device: Device) -> ReferencePlan:
         return ReferencePlan(lse_dtype(problem.dtype))
 
+    def is_proven(self, problem: Problem, device: Device) -> bool:
+        return True
+
 
 @dataclass(frozen=True)
 class ReferencePlan:
