@@ -1,6 +1,8 @@
 """Runs each test once for every selected backend."""
 
 import pytest
+import torch
+from filelock import FileLock
 
 from fa_core import dispatch
 
@@ -41,3 +43,12 @@ def healthy_gpu(backend, request):
     yield
     if backend.device == "cuda":
         leave_gpu_usable(request)
+
+
+@pytest.fixture
+def most_of_the_gpu(backend, tmp_path_factory):
+    """A case takes up to 35 GB, so the processes of one run take turns."""
+    with FileLock(tmp_path_factory.getbasetemp().parent / "large-offsets.lock"):
+        yield
+        if backend.device == "cuda":
+            torch.cuda.empty_cache()

@@ -2,22 +2,12 @@
 
 import pytest
 import torch
-from filelock import FileLock
 
 from .harness import Inputs, assert_matches, check, dense_inputs, run
 from .harness.compare import locate
 
 HEADS, DIM, LONG, SHORT = 16, 128, 512, 64
 PARTS = 16
-
-
-@pytest.fixture
-def most_of_the_gpu(backend, tmp_path_factory):
-    """A case takes up to 35 GB, so the processes of one run take turns."""
-    with FileLock(tmp_path_factory.getbasetemp().parent / "large-offsets.lock"):
-        yield
-        if backend.device == "cuda":
-            torch.cuda.empty_cache()
 
 
 def run_dense(backend, inputs):

@@ -49,6 +49,16 @@ FEATURES = [
     Features(192, 128, "packed band"),
 ]
 
+SEEDED = settings(
+    max_examples=12,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate],  # shrinking would rerun a faulty kernel hundreds of times
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+
 near_tile_edges = st.builds(
     lambda tile, count, off: tile * count + off,
     st.sampled_from([64, 80, 96, 128]),
@@ -86,15 +96,7 @@ def draw_tensors(draw, backend, features):
 
 
 @pytest.mark.parametrize("features", FEATURES, ids=str)
-@settings(
-    max_examples=12,
-    derandomize=True,
-    database=None,
-    deadline=None,
-    phases=[Phase.generate],  # shrinking would rerun a faulty kernel hundreds of times
-    report_multiple_bugs=False,
-    suppress_health_check=list(HealthCheck),
-)
+@SEEDED
 @given(data=st.data())
 def test_random_case(backend, features, data):
     draw, switches = data.draw, features.switches.split()

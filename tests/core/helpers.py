@@ -28,6 +28,15 @@ def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+def cache_call(dtype=torch.float32):
+    """The tensors of one decode step, the same on every call."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 4, 8), (9, 2, 8), (9, 2, 6), (1, 2, 8), (1, 2, 6)]
+    q, k_cache, v_cache, k, v = (torch.randn(2, *x, generator=generator).to(dtype) for x in shapes)
+    caches = {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": int32(3, 5)}
+    return {"q": q, **caches, "k": k, "v": v}
+
+
 def forget():
     """Drop what a new process would not know."""
     registry.entry_points.cache_clear()
@@ -84,6 +93,18 @@ class FakeBackend:
 
         return SimpleNamespace(
             forward=forward, backward=backward, kernels=kernels, describe=lambda: "a fake plan"
+        )
+
+    def cache_plan(self, problem, device):
+        self.problems.append(problem)
+
+        def attend(call):
+            self.forwards.append(call)
+            return reference.backend.cache_plan(problem, device).attend(call)
+
+        kernel = FakeKernel(f"cache-{problem.packed:d}{problem.paged:d}", self.cache)
+        return SimpleNamespace(
+            attend=attend, kernels=lambda: [kernel], describe=lambda: "a fake cache plan"
         )
 
 

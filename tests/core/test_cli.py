@@ -63,6 +63,15 @@ def test_precompile_passes_its_flags_on(backend):
     assert backend.problems == [Problem(torch.float16, 128, 64, *[True] * 6, needs_grad=False)]
 
 
+@pytest.mark.parametrize(
+    ("flags", "paged"), [("--kv-cache", 0), ("--kv-cache --paged", 1), ("--paged", 1)]
+)
+def test_precompile_for_a_kv_cache(backend, flags, paged):
+    assert main([*PRECOMPILE, *flags.split()]) == 0
+    assert backend.cache == {f"cache-0{paged}", f"cache-1{paged}"}
+    assert not any(problem.needs_grad for problem in backend.problems)
+
+
 def test_precompile_writes_ptx_for_cached_kernels_too(backend, tmp_path):
     main(PRECOMPILE)
     assert main([*PRECOMPILE, "--ptx-dir", str(tmp_path / "new" / "ptx")]) == 0

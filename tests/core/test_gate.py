@@ -12,7 +12,7 @@ from fa_core import machine, selftest, verdicts
 from fa_core.cli import main
 from fa_core.selftest import Outcome, Suite, Verdict
 
-from .helpers import FakeBackend, dense, forget
+from .helpers import FakeBackend, cache_call, dense, forget
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -53,6 +53,15 @@ def test_a_pass_is_silent_and_serves_every_problem_and_process(new, spy, examine
     call_in_a_new_process()
     assert examiner.runs == [("new", Suite.ATTENTION)]
     assert (len(new.forwards), len(spy.forwards)) == (3, 0)
+
+
+def test_each_suite_has_its_own_verdict(new, spy, examiner):
+    examiner.outcomes[Suite.KV_CACHE] = Outcome.MISMATCH
+    with pytest.warns(RuntimeWarning, match="kv-cache self-test"):
+        fa.attention_with_kvcache(**cache_call())
+    fa.attention(*dense())
+    assert examiner.runs == [("new", Suite.KV_CACHE), ("new", Suite.ATTENTION)]
+    assert [[x.kv_cache for x in backend.problems] for backend in (new, spy)] == [[False], [True]]
 
 
 def test_a_repeated_call_does_not_reach_the_gate(new):

@@ -1,12 +1,13 @@
 """The self-test itself, and real child processes behind the gate."""
 
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import fa_core as fa
-from fa_core import selftest, selftest_cases
+from fa_core import reference, selftest, selftest_cases
 from fa_core.cli import main
 from fa_core.selftest import Outcome, Suite
 
@@ -86,6 +87,29 @@ def test_a_small_fault_is_a_mismatch(faulty, capsys, change, wrong):
     faulty(change)
     assert selftest_cases.main("faulty", "cpu", "attention") == selftest.MISMATCH_STATUS
     assert capsys.readouterr().out.count("WRONG") == wrong
+
+
+def stray_write(call, out):
+    call.v_cache[-1, -1, 0, 0] += 1
+
+
+def wrong_long_sequence(call, out):
+    out[0] *= 1.03
+
+
+@pytest.mark.parametrize("spoil", [stray_write, wrong_long_sequence])
+def test_a_small_fault_on_a_cache_is_a_mismatch(install, capsys, spoil):
+    def cache_plan(problem, device):
+        def attend(call):
+            out, lse = reference.backend.cache_plan(problem, device).attend(call)
+            spoil(call, out)
+            return out, lse
+
+        return SimpleNamespace(attend=attend, describe=lambda: "")
+
+    install("faulty", FakeBackend()).cache_plan = cache_plan
+    assert selftest_cases.main("faulty", "cpu", "kv-cache") == selftest.MISMATCH_STATUS
+    assert "ok" not in capsys.readouterr().out
 
 
 def test_what_a_backend_declines_is_left_out(install, capsys):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from fa_core import linear_package
 from fa_core.api import attention, attention_varlen, explain
 from fa_core.explanation import Explanation
+from fa_core.kvcache.api import attention_with_kvcache
 from fa_core.merge import merge_attention
 
 __version__ = "0.1.0"
@@ -14,6 +15,7 @@ __all__ = [
     "__version__",
     "attention",
     "attention_varlen",
+    "attention_with_kvcache",
     "explain",
     "merge_attention",
 ]

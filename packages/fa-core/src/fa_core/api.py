@@ -10,6 +10,8 @@ from fa_core import arguments, autograd, dispatch, ops
 from fa_core.arguments import Window
 from fa_core.backend import Problem
 from fa_core.explanation import Explanation
+from fa_core.kvcache import arguments as cache_arguments
+from fa_core.kvcache import ops as cache_ops
 
 
 @overload
@@ -235,6 +237,9 @@ def explain(
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     *,
+    cache_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    num_splits: int | None = None,
     max_seqlen_q: int | Tensor | None = None,
     max_seqlen_k: int | Tensor | None = None,
     causal: bool = False,
@@ -249,23 +254,19 @@ def explain(
 ) -> Explanation:
     """Say which backend would run a call and why the others decline. Nothing is run or compiled.
 
-    Takes the arguments of `attention` or of `attention_varlen`.
+    Takes the arguments of `attention` or of `attention_varlen`. With `cache_seqlens`, it explains
+    a call of `attention_with_kvcache`: `k` and `v` are then the caches.
     """
-    dense = cu_seqlens_q is None and cu_seqlens_k is None
-    cu_seqlens = None if dense else (cu_seqlens_q, cu_seqlens_k)
-    inputs = arguments.prepare(
-        q,
-        k,
-        v,
-        cu_seqlens,
-        key_range,
-        sinks,
-        scale,
-        softcap,
-        causal,
-        window,
-        deterministic,
-        backend,
-    )
-    problem = Problem(*ops.problem_fields(inputs))
-    return dispatch.explain(problem, dispatch.describe_device(q.device), backend, q.device)
+    options = (key_range, sinks, scale, softcap, causal, window, deterministic, backend)
+    if cache_seqlens is None:
+        if page_table is not None or num_splits is not None:
+            raise ValueError("cache_seqlens must be given with page_table or num_splits, got None")
+        dense = cu_seqlens_q is None and cu_seqlens_k is None
+        cu_seqlens = None if dense else (cu_seqlens_q, cu_seqlens_k)
+        fields = ops.problem_fields(arguments.prepare(q, k, v, cu_seqlens, *options))
+    else:
+        if cu_seqlens_k is not None:
+            raise ValueError("cu_seqlens_k must be None if cache_seqlens is given, got a tensor")
+        cache = (k, v, cache_seqlens, None, None, page_table, cu_seqlens_q, num_splits)
+        fields = cache_ops.problem_fields(cache_arguments.prepare(q, *cache, *options))
+    return dispatch.explain(Problem(*fields), dispatch.describe_device(q.device), backend, q.device)

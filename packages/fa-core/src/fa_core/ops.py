@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor
@@ -73,6 +73,14 @@ def _plan(inputs: Inputs) -> Plan:
     return dispatch.cached_plan(problem_fields(inputs), inputs.q.device, inputs.backend)
 
 
+@overload
+def as_int32(indices: Tensor) -> Tensor: ...
+
+
+@overload
+def as_int32(indices: None) -> None: ...
+
+
 def as_int32(indices: Tensor | None) -> Tensor | None:
     if indices is None:
         return None
@@ -123,7 +131,7 @@ def _backward(
     return [dq, dk, dv, dsinks.to(inputs.sinks.dtype)]
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
     *batch, rows, heads, _ = q.shape
     out = q.new_empty((*batch, rows, heads, v.shape[-1]))
     return out, q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
@@ -139,5 +147,5 @@ def _fake_backward(
 
 library.impl("attention_forward", _forward, "CompositeExplicitAutograd")
 library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(attention_forward, _fake_forward, lib=library)
+torch.library.register_fake(attention_forward, fake_forward, lib=library)
 torch.library.register_fake(attention_backward, _fake_backward, lib=library)

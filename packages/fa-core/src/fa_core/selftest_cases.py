@@ -11,14 +11,17 @@ import torch
 from torch import Tensor
 
 from fa_core.api import attention, attention_varlen, explain
+from fa_core.kvcache.api import attention_with_kvcache
 from fa_core.registry import REFERENCE
 from fa_core.selftest import DECLINED_STATUS, MISMATCH_STATUS, Suite
 
 # Right results in bf16 differ from the exact ones by about 0.3% of their norm.
 _TOLERANCE = 0.01
+_CACHES = ("k_cache", "v_cache")  # an append is a copy, so these must be exact
 _HEADS, _KV_HEADS = 6, 2
 
 Tensors = dict[str, Tensor]
+Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,9 @@ class Case:
     def results(self, tensors: Tensors, backend: str) -> Tensors:
         """Those that the backend offers: it may decline the backward, or the whole case."""
         names = [name for name in ("q", "k", "v", "sinks") if name in tensors]
-        leaves = {name: tensors[name].detach().requires_grad_() for name in names}
-        for arguments in (tensors | leaves, tensors):
+        leaves: Tensors = {name: tensors[name].detach().requires_grad_() for name in names}
+        attempts: list[Arguments] = [{**tensors, **leaves}, tensors]
+        for arguments in attempts:
             if explain(**arguments, **self.options, backend=backend).backend:
                 break
         else:
@@ -74,6 +78,32 @@ class Case:
         return {x: torch.randn(*rows, _KV_HEADS, dim).to(self.dtype) for x, dim in dims.items()}
 
 
+@dataclass(frozen=True)
+class CacheCase(Case):
+    """Three sequences that append a key for each query. `switches` may also hold "paged"."""
+
+    seq_q: int = 1  # unless packed
+
+    def tensors(self) -> Tensors:
+        rows = (160,) if "packed" in self.switches else (3, self.seq_q)
+        tensors = self._queries(rows, keys=1500) | self._keys("k", "v", rows)
+        tensors["cache_seqlens"] = torch.tensor([1500, 0, 207])
+        if "packed" in self.switches:
+            tensors["cu_seqlens_q"] = torch.tensor([0, 1, 150, 155])
+        if "paged" not in self.switches:
+            return tensors | self._keys("k_cache", "v_cache", (3, 1600))
+        tensors["page_table"] = torch.randperm(300).view(3, 100)
+        return tensors | self._keys("k_cache", "v_cache", (300, 16))
+
+    def results(self, tensors: Tensors, backend: str) -> Tensors:
+        arguments: Arguments = {**tensors, **self.options, "backend": backend}
+        caches = {name: arguments.pop(name) for name in _CACHES}
+        if not explain(**arguments | {"k": caches["k_cache"], "v": caches["v_cache"]}).backend:
+            return {}
+        out, lse = attention_with_kvcache(**caches, **arguments, return_lse=True)
+        return {"out": out, "lse": lse, **caches}
+
+
 # One for each family of kernels.
 CASES: dict[Suite, tuple[Case, ...]] = {
     Suite.ATTENTION: (
@@ -83,7 +113,18 @@ CASES: dict[Suite, tuple[Case, ...]] = {
         Case(torch.bfloat16, 104, 104, ("packed",), {"deterministic": True}),
         Case(torch.bfloat16, 256, 256, ("packed",), {"causal": True}),
     ),
-    Suite.KV_CACHE: (),
+    Suite.KV_CACHE: (
+        CacheCase(torch.bfloat16, 128, 128),
+        CacheCase(
+            torch.float16,
+            64,
+            64,
+            ("packed", "paged", "sinks"),
+            {"window": (100, 0), "softcap": 5.0},
+        ),
+        CacheCase(torch.bfloat16, 104, 104, ("packed",), {"causal": True, "deterministic": True}),
+        CacheCase(torch.bfloat16, 256, 256, ("paged", "key_range"), {"num_splits": 3}, seq_q=4),
+    ),
 }
 
 
@@ -96,12 +137,15 @@ def errors(case: Case, backend: str, device: str) -> dict[str, float]:
         return {}
     exact = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
     expected = case.results(exact, REFERENCE)
-    return {name: _distance(x.cpu().double(), expected[name]) for name, x in actual.items()}
+    return {name: _distance(name, x.cpu().double(), expected[name]) for name, x in actual.items()}
 
 
-def _distance(actual: Tensor, expected: Tensor) -> float:
+def _distance(name: str, actual: Tensor, expected: Tensor) -> float:
     # A row without keys has an lse of -inf on both sides.
     difference = torch.where(actual == expected, 0, actual - expected)
+    if name == "out":  # by its worst row: long sequences have small outputs, which the norm hides
+        error, size = (x.flatten(-2).norm(dim=-1) for x in (difference, expected))
+        return float(torch.where(error == 0, 0, error / size).max())
     return float(difference.norm() / expected.nan_to_num(neginf=0).norm())
 
 
@@ -115,7 +159,8 @@ def main(backend: str, device: str, suite: str) -> int:
         if not found:
             print("  declined", flush=True)
             continue
-        matches.append(all(error <= _TOLERANCE for error in found.values()))  # false for NaN
+        within = (error <= (0 if name in _CACHES else _TOLERANCE) for name, error in found.items())
+        matches.append(all(within))  # false for NaN
         figures = ", ".join(f"{name} {error:.1e}" for name, error in found.items())
         print(f"  {'ok' if matches[-1] else 'WRONG'}: {figures}", flush=True)
     if not matches:

@@ -13,6 +13,7 @@ from torch import Tensor
 from fa_core.backend import Call, Device, Gradients, Problem
 from fa_core.precision import lse_dtype
 from fa_core.reference.blocks import BlockedAttention
+from fa_core.reference.cache import ReferenceCachePlan
 from fa_core.reference.groups import BLOCK_ROWS, groups
 
 if TYPE_CHECKING:
@@ -27,6 +28,9 @@ class ReferenceBackend:
 
     def plan(self, problem: Problem, device: Device) -> ReferencePlan:
         return ReferencePlan(lse_dtype(problem.dtype))
+
+    def cache_plan(self, problem: Problem, device: Device) -> ReferenceCachePlan:
+        return ReferenceCachePlan(self.plan(problem, device))
 
     def is_proven(self, problem: Problem, device: Device) -> bool:
         return True
