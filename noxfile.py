@@ -13,7 +13,7 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "core", "sm90", "sm120", "linear", "build"]
+nox.options.sessions = ["lint", "types", "core", "sm90", "sm100", "sm120", "linear", "build"]
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
@@ -56,7 +56,7 @@ def gpu_capability(python: str) -> tuple[int, ...]:
 @nox.session
 def core(session: nox.Session) -> None:
     """Test fa-core: its own tests, the kernel cache, and the reference's conformance."""
-    pytest = (prepare(session, *TESTS), "-m", "pytest", *WORKERS, *session.posargs)
+    pytest = (prepare(session, *KERNEL_TESTS), "-m", "pytest", *WORKERS, *session.posargs)
     session.run(*pytest, "tests/core", "tests/kernels", "tests/conformance", "--backend=reference")
 
 
@@ -74,6 +74,12 @@ def test_backend(session: nox.Session, runs_on: Callable[[tuple[int, ...]], bool
 def sm90(session: nox.Session) -> None:
     """Compile and inspect the Hopper kernels. On a Hopper GPU, test their conformance too."""
     test_backend(session, lambda capability: capability == (9, 0))
+
+
+@nox.session
+def sm100(session: nox.Session) -> None:
+    """The same for the data-centre Blackwell kernels, which Hopper tests through their twin."""
+    test_backend(session, lambda capability: capability in ((9, 0), (10, 0), (10, 3)))
 
 
 @nox.session

@@ -16,8 +16,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[2]
-NAMES = ("fa-core", "fa-sm90", "fa-sm120")
-BACKENDS = ["sm120", "sm90"]
+NAMES = ("fa-core", "fa-sm90", "fa-sm100", "fa-sm120")
+BACKENDS = ["sm100", "sm120", "sm90"]
+EXTRAS = {"sm90": ["sm90"], "sm100": ["sm100", "sm120"], "sm120": ["sm120"]}
 DECOY_VERSION = "0.1.999"
 
 
@@ -116,8 +117,8 @@ def main(dist):
         sandbox.check([core, sm90], backends=["sm90"], then=precompile.split())
         portable = precompile.replace("sm_90a", "sm_120a").split()
         sandbox.check([core, sm120], backends=["sm120"], then=portable)
-        for name in BACKENDS:
-            sandbox.check(["--no-index", "--find-links", dist, f"fa-core[{name}]"], [name])
+        for extra, backends in EXTRAS.items():
+            sandbox.check(["--no-index", "--find-links", dist, f"fa-core[{extra}]"], backends)
         sandbox.check(paths, BACKENDS)
         sandbox.check(urls, BACKENDS)
 

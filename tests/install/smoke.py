@@ -21,7 +21,7 @@ assert all(callable(entry.load().plan) for entry in entries)
 assert (importlib.util.find_spec("cutlass") is not None) == bool(expected_backends)
 
 capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
-runs = {"sm90": capability == (9, 0), "sm120": capability >= (8, 0)}
+runs = {"sm90": capability == (9, 0), "sm100": capability[0] == 10, "sm120": capability >= (8, 0)}
 device = "cuda" if any(runs[name] for name in expected_backends) else "cpu"
 torch.manual_seed(0)
 for heads, kv_heads, dim in ((8, 2, 64), (28, 4, 128)):

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,7 +16,8 @@ SWITCHES = ("packed", "banded", "key_range", "softcap", "sinks", "deterministic"
 
 
 def assert_fits(problem, device):
-    for kernel in backend.plan(problem, device).kernels():
+    serving = backend.cache_plan(replace(problem, needs_grad=False, kv_cache=True), device)
+    for kernel in (*backend.plan(problem, device).kernels(), *serving.kernels()):
         memory = kernel.variant.memory
         assert memory.size <= BUDGET, kernel.name
         for name in memory.rings.keys() & {"q", "k", "v", "dout", "dscores"}:
@@ -65,7 +67,7 @@ def test_explain_shows_the_rung(dim, capability, rung):
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_it_ranks_below_a_gpus_own_package(capability):
     choice = dispatch.choose(Problem(torch.bfloat16, 128, 128), Device("cuda", capability))
-    assert choice.backend == ("sm90" if capability == (9, 0) else "sm120")
+    assert choice.backend == {9: "sm90", 10: "sm100"}.get(capability[0], "sm120")
     assert "sm120" not in choice.refusals
 
 

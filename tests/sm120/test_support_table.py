@@ -11,17 +11,22 @@ from fa_core import registry
 from fa_core.backend import Device, Problem
 
 PLAIN = Problem(torch.bfloat16, 64, 64, needs_grad=True)
-HOPPER = Device("cuda", (9, 0))  # every backend runs there
+HOPPER, B200 = Device("cuda", (9, 0)), Device("cuda", (10, 0))
+INFERENCE = {"needs_grad": False}
+LARGE = [{name: n} for n in range(129, 257) for name in ("head_dim", "head_dim_v")]
 FEATURES = {
     "bf16": [{}],
     "fp16": [{"dtype": torch.float16}],
     "fp32 and float64": [{"dtype": torch.float32}, {"dtype": torch.float64}],
-    "Head dims 1 to 256": [{"head_dim": n, "head_dim_v": n} for n in range(1, 257)],
+    "Head dims 1 to 128": [{"head_dim": n, "head_dim_v": n} for n in range(1, 129)],
+    "Head dims 129 to 256, without gradients": [x | INFERENCE for x in LARGE],
+    "Head dims 129 to 256, with gradients": LARGE,
     "Head dims above 256": [{"head_dim": 257}, {"head_dim_v": 512}],
-    "Another head dim for v": [{"head_dim": 192, "head_dim_v": 128}, {"head_dim_v": 256}],
+    "Another head dim for v": [{"head_dim": 96}, {"head_dim_v": 128}],
     "Packed sequences": [{"packed": True}],
     "`causal` and `window`": [{"banded": True}],
     **{f"`{name}`": [{name: True}] for name in ("key_range", "softcap", "sinks", "deterministic")},
+    "KV cache, dense or paged": [{"kv_cache": True, "paged": x} | INFERENCE for x in (False, True)],
 }
 
 
@@ -36,9 +41,13 @@ def table(heading):
     }
 
 
-def answers(problem, device):
+def answers(problem, device=None):
+    """Without a device, each backend answers for one that it is made for."""
+    own = {"sm100": B200}
     return {
-        name: "no" if registry.load(name).decline(problem, device) else "yes"
+        name: "no"
+        if registry.load(name).decline(problem, device or own.get(name, HOPPER))
+        else "yes"
         for name in (*registry.entry_points(), "reference")
     }
 
@@ -46,14 +55,15 @@ def answers(problem, device):
 def test_the_table_has_every_feature():
     assert table("Features").keys() == FEATURES.keys()
     changed = {name for changes in itertools.chain(*FEATURES.values()) for name in changes}
-    assert changed == {field.name for field in fields(Problem)} - {"needs_grad"}
+    assert changed == {field.name for field in fields(Problem)}
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_alone_and_with_every_switch(feature):
     switches = {field.name: True for field in fields(Problem) if field.default is False}
+    switches |= {"kv_cache": False, "paged": False}
     for others, changes in itertools.product(({}, switches), FEATURES[feature]):
-        assert answers(replace(PLAIN, **others | changes), HOPPER) == table("Features")[feature]
+        assert answers(replace(PLAIN, **others | changes)) == table("Features")[feature]
 
 
 @pytest.mark.parametrize(("capability", "row"), table("Devices").items())
@@ -62,4 +72,4 @@ def test_devices(capability, row):
 
 
 def test_every_backend_says_where_it_has_run():
-    assert {name.strip("`") for name in table("What has run where")} == {*answers(PLAIN, HOPPER)}
+    assert {name.strip("`") for name in table("What has run where")} == {*answers(PLAIN)}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from fa_core.backend import Device, Plan, Problem
+from fa_core.backend import CachePlan, Device, Plan, Problem
 from fa_core.kernels.features import unsupported
 from fa_core.kernels.plan import KernelPlan
+from fa_core.kernels.serving import ServingPlan
 from fa_sm90.tiles import backward_variant, forward_variant
 
 __all__ = ["backend"]
@@ -19,7 +20,7 @@ class _Hopper:
         if device.capability != (9, 0):
             major, minor = device.capability
             return f"the GPU has compute capability {major}.{minor}, but must have 9.0 (Hopper)"
-        return "it has no kernels for a KV cache" if problem.kv_cache else unsupported(problem)
+        return unsupported(problem)
 
     def is_proven(self, problem: Problem, device: Device) -> bool:
         return not problem.kv_cache
@@ -27,6 +28,9 @@ class _Hopper:
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = forward_variant(problem), backward_variant(problem)
         return KernelPlan(*variants, device.arch, problem.needs_grad)
+
+    def cache_plan(self, problem: Problem, device: Device) -> CachePlan:
+        return ServingPlan.of(problem, device)
 
 
 backend = _Hopper()

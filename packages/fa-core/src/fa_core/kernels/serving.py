@@ -19,6 +19,7 @@ from fa_core.kernels.layout import readable, trimmed
 from fa_core.kernels.plan import multiprocessors, prepared, scratch
 from fa_core.kernels.shared_memory import SharedMemory, panel_count, tile_bytes
 from fa_core.kernels.splitting import ROWS, Partials, RequestTable
+from fa_core.kvcache import slots
 
 # Keys and stages within 99 KB, by the larger head dim in panels of 64 columns.
 _TILES = {1: (64, 4), 2: (64, 3), 3: (32, 4), 4: (32, 3)}
@@ -63,9 +64,8 @@ class Limits(NamedTuple):
 
     @staticmethod
     def of(call: CacheCall, keys: int, deterministic: bool, resident_blocks: int) -> Limits:
-        requests, (_, slots, kv_heads, _) = len(call.cache_seqlens), call.k_cache.shape
-        pages = 1 if call.page_table is None else call.page_table.shape[1]
-        capacity = min(pages * slots, OPEN_SIDE - 1)
+        requests, kv_heads = len(call.cache_seqlens), call.k_cache.shape[2]
+        capacity = min(slots.capacity(call), OPEN_SIDE - 1)
         tokens, heads = call.q.shape[:-2].numel(), call.q.shape[-2]
         most, least = splitting.MOST_SPLITS, splitting.LEAST_STEPS
         if deterministic:
@@ -101,11 +101,8 @@ class ServingPlan:
         return self.variant.name
 
     def attend(self, call: CacheCall) -> tuple[torch.Tensor, torch.Tensor]:
-        features, bounds = self.variant.features, (call.cu_seqlens_q, call.cu_seqlens_q)
-        caches = (call.k_cache, call.v_cache)
-        scores = (call.key_range, call.sinks, call.scale, call.softcap)
-        window = (call.window_left, call.window_right)
-        inputs = prepared(Call(call.q, *caches, *bounds, *scores, *window), features)
+        features, caches = self.variant.features, (call.k_cache, call.v_cache)
+        inputs = prepared(slots.plain_call(call, call.q, *caches), features)
         *batch, rows, heads, _ = call.q.shape
         out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
         lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
@@ -132,7 +129,7 @@ class ServingPlan:
 
 def _appended(call: CacheCall, inputs: Call) -> tuple[torch.Tensor, torch.Tensor, int]:
     """The new keys and values, or stand-ins of their type, and how many tokens they hold."""
-    if call.k is None or call.v is None or not call.k.numel():
+    if call.k is None or call.v is None:
         if call.cu_seqlens_q is None:
             return inputs.k, inputs.v, 0
         return inputs.k[0], inputs.v[0], 0

@@ -49,10 +49,10 @@ def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
         attend.launch(variant, attention, blocks, stream)
         merge.launch(requests, results, overlaps, stream)
 
-    q, k, v, *options = symbolic.call(features)
+    q, k, v, cu_seqlens_q, _, *options = symbolic.call(features)
     caches = symbolic.call(replace(features, packed=False))[1:3]
     return serve, (
-        *(q, *caches, *options),
+        *(q, *caches, cu_seqlens_q, None, *options),
         *(symbolic.vector(Int32), symbolic.page_table() if variant.paged else None, k, v, Int32(0)),
         *(symbolic.rows(features, features.head_dim_v), symbolic.lse(features)),
         *(symbolic.workspace(), symbolic.workspace()),
