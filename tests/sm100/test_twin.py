@@ -112,5 +112,5 @@ if TWIN.obstacle() is None:
             check(TWIN, inputs)
             return
         FAULTS[fault](monkeypatch)
-        with pytest.raises(AssertionError):
+        with pytest.raises(pytest.fail.Exception, match="wrong: "):
             check(TWIN, inputs)
