@@ -43,6 +43,7 @@ class Backend:
         return {
             "cuda": lambda: on_gpu,
             "two_gpus": lambda: on_gpu and torch.cuda.device_count() > 1,
+            "kv_cache": lambda: self.name != "sm100",  # which leaves those calls to sm120
             "first_choice": lambda: self is next(rivals),
         }[trait]()
 

@@ -33,6 +33,8 @@ def assert_matches(results, inputs, **options):
     dtypes = {"lse": torch.promote_types(inputs.q.dtype, torch.float32)}
     if inputs.sinks is not None:
         dtypes["dsinks"] = inputs.sinks.dtype
+    if inputs.bias is not None:
+        dtypes["dbias"] = inputs.bias.dtype
 
     faults = {}
     for name, got in results.items():
@@ -134,7 +136,8 @@ def _leak(name, got, unmasked):
 
 def locate(name, wrong, got, expected):
     """How many elements are wrong, where they lie along each axis, and the worst of them."""
-    axes = {"lse": ("batch", "head", "row"), "dsinks": ("head",)}.get(
+    scores = ("batch", "head", "row", "key")
+    axes = {"lse": scores[:3], "dsinks": ("head",), "dbias": scores}.get(
         name, ("batch", "key" if name in ("dk", "dv") else "row", "head", "dim")
     )[-wrong.dim() :]
     spans = []

@@ -18,6 +18,9 @@ class Inputs(NamedTuple):
     key_range: torch.Tensor | None = None
     cu_seqlens_q: torch.Tensor | None = None
     cu_seqlens_k: torch.Tensor | None = None
+    bias: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
+    dropout: torch.Tensor | None = None  # each weight's factor, for the oracle alone
 
     def map(self, function):
         return Inputs(*(None if tensor is None else function(tensor) for tensor in self))

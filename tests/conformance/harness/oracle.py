@@ -35,7 +35,10 @@ def naive_attention(inputs, dtype, *, causal=False, window=None, scale=None, sof
     dsinks = q.new_zeros(heads, dtype=wide)
     row_sees_a_key, key_is_seen = (x.new_zeros(x.shape[:2], dtype=torch.bool) for x in (q, k))
 
-    for rows, keys in sequences:
+    shape = (batch, heads, seq_q, k.shape[1])
+    dbias = None if inputs.bias is None else q.new_zeros(shape, dtype=wide)
+
+    for number, (rows, keys) in enumerate(sequences):
         row_ranges = None if key_range is None else key_range[:, rows]
         visible = _visible(q[:, rows], k[:, keys], causal, window, row_ranges)
         row_sees_a_key[:, rows], key_is_seen[:, keys] = visible.any(2), visible.any(1)
@@ -44,11 +47,20 @@ def naive_attention(inputs, dtype, *, causal=False, window=None, scale=None, sof
             at_lse = (entries, q_heads, rows)
             operands = (q[at_q], k[at_k], v[at_k], sinks[q_heads])
             leaves = [x.detach().to(dtype).requires_grad_() for x in operands]
-            piece_out, piece_lse = _forward(*leaves, visible[entries], scale, softcap)
-            piece_dlse = torch.zeros_like(piece_lse) if dlse is None else dlse[at_lse].to(wide)
-            dq[at_q], dk[at_k], dv[at_k], piece_dsinks = torch.autograd.grad(
-                (piece_out, piece_lse), leaves, (dout[at_q].to(dtype), piece_dlse)
+            at = (*at_lse, keys)
+            added = _added(inputs, shape, at, number if packed else entries, wide)
+            dropout = 1 if inputs.dropout is None else inputs.dropout.expand(shape)[at].to(dtype)
+            piece_out, piece_lse = _forward(
+                *leaves, added, dropout, visible[entries], scale, softcap
             )
+            piece_dlse = torch.zeros_like(piece_lse) if dlse is None else dlse[at_lse].to(wide)
+            dq[at_q], dk[at_k], dv[at_k], piece_dsinks, *piece_dbias = torch.autograd.grad(
+                (piece_out, piece_lse),
+                leaves if dbias is None else [*leaves, added],
+                (dout[at_q].to(dtype), piece_dlse),
+            )
+            if dbias is not None:
+                dbias[at] = piece_dbias[0]
             out[at_q], lse[at_lse] = piece_out.detach(), piece_lse.detach()
             dsinks[q_heads] += piece_dsinks
 
@@ -58,6 +70,8 @@ def naive_attention(inputs, dtype, *, causal=False, window=None, scale=None, sof
         row_sees_a_key, key_is_seen = row_sees_a_key[0], key_is_seen[0]
     if inputs.sinks is not None:
         results["dsinks"] = dsinks
+    if dbias is not None:
+        results["dbias"] = dbias.sum_to_size(inputs.bias.shape)
     return Naive(results, row_sees_a_key, key_is_seen)
 
 
@@ -79,6 +93,23 @@ def _visible(q, k, causal, window, key_range):
     return visible
 
 
+def _added(inputs, shape, at, sequence, dtype):
+    """What a bias and ALiBi add to one piece of the scores, or None."""
+    if inputs.bias is None and inputs.alibi_slopes is None:
+        return None
+    bias = inputs.q.new_zeros(()) if inputs.bias is None else inputs.bias.detach()
+    if bias.dtype == torch.bool:
+        bias = torch.where(bias, 0.0, -torch.inf)
+    added = bias.expand(shape)[at].to(dtype, copy=True)
+    if inputs.alibi_slopes is not None:
+        sequences = shape[0] if inputs.cu_seqlens_q is None else len(inputs.cu_seqlens_q) - 1
+        slopes = inputs.alibi_slopes.expand(sequences, shape[1])[sequence, at[1]]
+        seq_q, seq_k = added.shape[2:]
+        position, key = (torch.arange(n, device=added.device) for n in (seq_q, seq_k))
+        added -= slopes[..., None, None].to(dtype) * (position[:, None] + seq_k - seq_q - key).abs()
+    return added.requires_grad_()
+
+
 def _pieces(mask_shape, heads, kv_heads):
     """Slices of the batch, query heads and KV heads whose scores fit in memory together."""
     batch, rows, keys = mask_shape
@@ -92,21 +123,24 @@ def _pieces(mask_shape, heads, kv_heads):
             yield entries, slice(first * group, last * group), slice(first, last)
 
 
-def _forward(q, k, v, sinks, visible, scale, softcap):
+def _forward(q, k, v, sinks, added, dropout, visible, scale, softcap):
     group = q.shape[2] // k.shape[2]
     k, v = (x.repeat_interleave(group, dim=2) for x in (k, v))
     scores = _product("bqhd,bkhd->bhqk", q, k) * scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
-    scores = scores.masked_fill(~visible[:, None], -torch.inf)
+    visible = visible[:, None]
+    if added is not None:
+        scores, visible = (scores + added).to(scores.dtype), visible & (added > -torch.inf)
+    scores = scores.masked_fill(~visible, -torch.inf)
 
     # The sink is one more column, without a value. A row with nothing at all gets a stand-in
     # there, which keeps NaN out of the gradients.
     sink = sinks[:, None, None].expand(*scores.shape[:3], 1)
-    nothing = ~visible.any(2)[:, None, :, None] & sink.isneginf()
+    nothing = ~visible.any(3, keepdim=True) & sink.isneginf()
     logits = torch.cat([scores, sink.masked_fill(nothing, 0)], dim=3)
 
-    out = _product("bhqk,bkhd->bqhd", logits.softmax(3)[..., :-1], v)
+    out = _product("bhqk,bkhd->bqhd", logits.softmax(3)[..., :-1] * dropout, v)
     lse = _widened(logits).logsumexp(3).masked_fill(nothing[..., 0], -torch.inf)
     return out, lse
 

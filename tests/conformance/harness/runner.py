@@ -14,6 +14,8 @@ def attend(backend_name, inputs, *, return_lse=True, **options):
         options,
         key_range=inputs.key_range,
         sinks=inputs.sinks,
+        bias=inputs.bias,
+        alibi_slopes=inputs.alibi_slopes,
         return_lse=return_lse,
         backend=backend_name,
     )
@@ -27,6 +29,8 @@ def attend(backend_name, inputs, *, return_lse=True, **options):
 def differentiate(forward, inputs, *, fill_with_nan=True):
     """Run `forward(inputs) -> (out, lse)` and its backward. Return the results by name."""
     names = ("q", "k", "v") if inputs.sinks is None else ("q", "k", "v", "sinks")
+    if inputs.bias is not None and inputs.bias.requires_grad:
+        names += ("bias",)
     leaves = {name: getattr(inputs, name).detach().requires_grad_() for name in names}
     if fill_with_nan:
         fill_free_memory_with_nan(inputs.q.device)

@@ -12,6 +12,8 @@ from fa_core.backend import Problem
 from fa_core.explanation import Explanation
 from fa_core.kvcache import arguments as cache_arguments
 from fa_core.kvcache import ops as cache_ops
+from fa_core.modifiers import arguments as modifier_arguments
+from fa_core.modifiers import ops as modifier_ops
 
 
 @overload
@@ -26,6 +28,9 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: Literal[False] = False,
     backend: str | None = None,
@@ -44,6 +49,9 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: Literal[True],
     backend: str | None = None,
@@ -62,6 +70,9 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool,
     backend: str | None = None,
@@ -79,6 +90,9 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -96,6 +110,11 @@ def attention(
         scale: The factor on the dot products; `dim ** -0.5` by default.
         softcap: Replaces each scaled score `x` with `softcap * tanh(x / softcap)`.
         sinks: `(heads,)`, one logit per head that joins the softmax's denominator.
+        bias: Added to the capped scores, and broadcast to `(batch, heads, seq_q, seq_k)`. If it is
+            boolean, a row sees only the keys where it is True.
+        alibi_slopes: `(heads,)` or `(batch, heads)`. Subtracts from each score the slope times the
+            key's distance from the row's position.
+        dropout_p: The probability of dropping each weight. Pass 0 when evaluating.
         deterministic: Makes gradients repeat bit for bit.
         return_lse: Also returns the log of each row's denominator, `(batch, heads, seq_q)`.
         backend: Forces a backend, such as `"sm90"` or `"reference"`.
@@ -106,7 +125,7 @@ def attention(
     inputs = arguments.prepare(
         q, k, v, None, key_range, sinks, scale, softcap, causal, window, deterministic, backend
     )
-    out, lse = autograd.attend(inputs)
+    out, lse = _attend(inputs, bias, alibi_slopes, dropout_p)
     return (out, lse) if return_lse else out
 
 
@@ -126,6 +145,9 @@ def attention_varlen(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: Literal[False] = False,
     backend: str | None = None,
@@ -148,6 +170,9 @@ def attention_varlen(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: Literal[True],
     backend: str | None = None,
@@ -170,6 +195,9 @@ def attention_varlen(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool,
     backend: str | None = None,
@@ -191,6 +219,9 @@ def attention_varlen(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -207,6 +238,7 @@ def attention_varlen(
         max_seqlen_q: Accepted for callers that have it, and never read.
         max_seqlen_k: Likewise.
         key_range: Integer `(total_q, 2)`, counted from the first key of the row's sequence.
+        bias: Broadcast to `(heads, total_q, total_k)`. What lies between sequences is not used.
 
     Returns:
         `out`, `(total_q, heads, dim_v)`, or `(out, lse)` with `lse` of shape `(heads, total_q)`.
@@ -226,8 +258,15 @@ def attention_varlen(
         deterministic,
         backend,
     )
-    out, lse = autograd.attend(inputs)
+    out, lse = _attend(inputs, bias, alibi_slopes, dropout_p)
     return (out, lse) if return_lse else out
+
+
+def _attend(
+    inputs: ops.Inputs, bias: Tensor | None, alibi_slopes: Tensor | None, dropout_p: float
+) -> tuple[Tensor, Tensor]:
+    modifiers = modifier_arguments.prepare(inputs, bias, alibi_slopes, dropout_p)
+    return autograd.attend(inputs) if modifiers is None else modifier_ops.attend(modifiers, inputs)
 
 
 def explain(
@@ -248,6 +287,9 @@ def explain(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    dropout_p: float = 0.0,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -263,10 +305,17 @@ def explain(
             raise ValueError("cache_seqlens must be given with page_table or num_splits, got None")
         dense = cu_seqlens_q is None and cu_seqlens_k is None
         cu_seqlens = None if dense else (cu_seqlens_q, cu_seqlens_k)
-        fields = ops.problem_fields(arguments.prepare(q, k, v, cu_seqlens, *options))
+        inputs = arguments.prepare(q, k, v, cu_seqlens, *options)
+        fields = ops.problem_fields(inputs)
+        if modifiers := modifier_arguments.prepare(inputs, bias, alibi_slopes, dropout_p):
+            fields = modifier_ops.problem_fields(modifiers, inputs)
     else:
         if cu_seqlens_k is not None:
             raise ValueError("cu_seqlens_k must be None if cache_seqlens is given, got a tensor")
+        if dropout_p:
+            raise ValueError(f"dropout_p must be 0 if cache_seqlens is given, got {dropout_p}")
         cache = (k, v, cache_seqlens, None, None, page_table, cu_seqlens_q, num_splits)
-        fields = cache_ops.problem_fields(cache_arguments.prepare(q, *cache, *options))
+        fields = cache_ops.problem_fields(
+            cache_arguments.prepare(q, *cache, bias, alibi_slopes, *options)
+        )
     return dispatch.explain(Problem(*fields), dispatch.describe_device(q.device), backend, q.device)

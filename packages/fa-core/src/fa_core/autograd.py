@@ -12,6 +12,8 @@ from torch.autograd import forward_ad
 from fa_core import ops
 from fa_core.ops import TENSOR_INPUTS, Inputs
 
+_NO_GRADIENTS = (None,) * (len(Inputs._fields) - TENSOR_INPUTS)
+
 
 def attend(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """Run the forward op and return `(out, lse)`."""
@@ -45,19 +47,24 @@ class _Attention(torch.autograd.Function):
             dout = torch.zeros_like(out)
         arguments = (out, lse, dout, dlse, *tensors, *ctx.options)
         if torch.is_grad_enabled():
-            dq, dk, dv, *dsinks = ops.attention_backward(*arguments)
+            gradients = ops.attention_backward(*arguments)
         else:
             with _AutoDispatchBelowAutograd():
-                dq, dk, dv, *dsinks = ops.attention_backward(*arguments)
-        tensor_gradients = (dq, dk, dv, None, None, None, dsinks[0] if dsinks else None)
-        return tensor_gradients + (None,) * len(ctx.options)
+                gradients = ops.attention_backward(*arguments)
+        return by_input(gradients)
 
 
-def _refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
+def by_input(gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
+    """The backward op's results, in the places of `Inputs`."""
+    dq, dk, dv, *dsinks = gradients
+    return (dq, dk, dv, None, None, None, dsinks[0] if dsinks else None, *_NO_GRADIENTS)
+
+
+def refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
     raise RuntimeError(
         "fa_core attention has no double backward: its gradients cannot be differentiated again"
     )
 
 
 ops.library.impl("attention_forward", _Attention.apply, "Autograd")
-torch.library.register_autograd(ops.attention_backward, _refuse_double_backward, lib=ops.library)
+torch.library.register_autograd(ops.attention_backward, refuse_double_backward, lib=ops.library)

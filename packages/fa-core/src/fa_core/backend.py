@@ -14,6 +14,8 @@ ENTRY_POINT_GROUP = "fa_core.backends"
 
 # A window side of this size excludes no key, and sums with it still fit in 32 bits.
 OPEN_SIDE = 1 << 30
+# A bias below this hides its key, as -inf does. As an exponent of 2 it would overflow fp32.
+MASKING_BIAS = -2.1e38
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,14 @@ class Problem:
     needs_grad: bool = False
     kv_cache: bool = False  # then `packed` is about the queries alone
     paged: bool = False
+    bias: torch.dtype | None = None  # bool, q's dtype or lse's
+    alibi: bool = False
+    bias_needs_grad: bool = False
+    dropout: bool = False
+
+    @property
+    def modified(self) -> bool:
+        return self.bias is not None or self.alibi or self.dropout
 
 
 @dataclass(frozen=True)
@@ -48,6 +58,16 @@ class Device:
         return f"sm_{major}{minor}{'a' if major >= 9 else ''}"
 
 
+class Modifiers(NamedTuple):
+    """What changes single scores or weights. Here a packed call has a batch of 1."""
+
+    bias: torch.Tensor | None  # (batch, heads, rows, keys), with 1 where it is broadcast
+    alibi_slopes: torch.Tensor | None  # (batch, rows, heads) in lse's dtype; constant in a sequence
+    bias_needs_grad: bool = False
+    dropout_seed: torch.Tensor | None = None  # two int32
+    dropout_p: float = 0.0
+
+
 class Call(NamedTuple):
     """The validated inputs of one call. There is at least one query row and one key row."""
 
@@ -62,6 +82,7 @@ class Call(NamedTuple):
     softcap: float  # 0 if there is none
     window_left: int  # in [0, OPEN_SIDE]
     window_right: int  # in [0, OPEN_SIDE]; 0 if causal
+    modifiers: Modifiers | None = None
 
 
 class CacheCall(NamedTuple):
@@ -86,6 +107,7 @@ class CacheCall(NamedTuple):
     window_left: int
     window_right: int
     num_splits: int  # the most parts to cut one sequence's keys into; 0 leaves it to the backend
+    modifiers: Modifiers | None = None  # a bias has a column for each key of the capacity
 
 
 class Gradients(NamedTuple):
@@ -95,6 +117,7 @@ class Gradients(NamedTuple):
     dk: torch.Tensor
     dv: torch.Tensor
     dsinks: torch.Tensor | None
+    dbias: torch.Tensor | None = None  # in the dtype of lse
 
 
 class Plan(Protocol):

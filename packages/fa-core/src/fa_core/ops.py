@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa_core import dispatch, empty, sequences
-from fa_core.backend import OPEN_SIDE, Call, Plan
+from fa_core.backend import OPEN_SIDE, Call, Gradients, Plan
 from fa_core.precision import lse_dtype
 
 
@@ -33,7 +33,7 @@ class Inputs(NamedTuple):
 
 TENSOR_INPUTS = Inputs._fields.index("scale")
 
-_INPUTS_SCHEMA = (
+INPUTS_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? key_range, "
     "Tensor? sinks, float? scale, float softcap, SymInt window_left, SymInt window_right, "
     "bool deterministic, bool needs_grad, str? backend"
@@ -41,11 +41,11 @@ _INPUTS_SCHEMA = (
 
 library = torch.library.Library("fa_core", "DEF")
 library.define(
-    f"attention_forward({_INPUTS_SCHEMA}) -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag]
+    f"attention_forward({INPUTS_SCHEMA}) -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag]
 )
 # Returns dq, dk and dv, and dsinks if there are sinks.
 library.define(
-    f"attention_backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_INPUTS_SCHEMA})"
+    f"attention_backward(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {INPUTS_SCHEMA})"
     " -> Tensor[]",
     tags=[torch.Tag.pt2_compliant_tag],
 )
@@ -105,13 +105,17 @@ def _call(inputs: Inputs) -> Call:
     return Call(q, k, v, cu_seqlens_q, cu_seqlens_k, key_range, sinks, scale, softcap, left, right)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    inputs = Inputs._make(arguments)
-    plan = _plan(inputs)  # for an empty call too, so that what is accepted never depends on sizes
+def checked_call(inputs: Inputs) -> Call:
     if inputs.cu_seqlens_q is not None and sequences.checks_requested(inputs.q):
         sequences.check("cu_seqlens_q", inputs.cu_seqlens_q, inputs.q.shape[0])
         sequences.check("cu_seqlens_k", inputs.cu_seqlens_k, inputs.k.shape[0])
-    call = _call(inputs)
+    return _call(inputs)
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    inputs = Inputs._make(arguments)
+    plan = _plan(inputs)  # for an empty call too, so that what is accepted never depends on sizes
+    call = checked_call(inputs)
     return empty.forward(call) if empty.is_empty(call) else plan.forward(call)
 
 
@@ -123,9 +127,12 @@ def _backward(
         inputs = inputs._replace(needs_grad=True)
     call = _call(inputs)
     if empty.is_empty(call):
-        dq, dk, dv, dsinks = empty.backward(call, lse, dlse)
-    else:
-        dq, dk, dv, dsinks = _plan(inputs).backward(call, out, lse, dout, dlse)
+        return listed(empty.backward(call, lse, dlse), inputs)
+    return listed(_plan(inputs).backward(call, out, lse, dout, dlse), inputs)
+
+
+def listed(gradients: Gradients, inputs: Inputs) -> list[Tensor]:
+    dq, dk, dv, dsinks, _ = gradients
     if inputs.sinks is None or dsinks is None:
         return [dq, dk, dv]
     return [dq, dk, dv, dsinks.to(inputs.sinks.dtype)]
@@ -137,7 +144,7 @@ def fake_forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, T
     return out, q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
 
 
-def _fake_backward(
+def fake_backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
     inputs = Inputs._make(arguments)
@@ -148,4 +155,4 @@ def _fake_backward(
 library.impl("attention_forward", _forward, "CompositeExplicitAutograd")
 library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(attention_forward, fake_forward, lib=library)
-torch.library.register_fake(attention_backward, _fake_backward, lib=library)
+torch.library.register_fake(attention_backward, fake_backward, lib=library)

@@ -17,6 +17,7 @@ DECLINED_STATUS = 4
 
 class Suite(enum.Enum):
     ATTENTION = "attention"
+    MODIFIERS = "modifiers"
     KV_CACHE = "kv-cache"
 
 

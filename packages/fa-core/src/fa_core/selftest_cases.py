@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 from fa_core.api import attention, attention_varlen, explain
 from fa_core.kvcache.api import attention_with_kvcache
+from fa_core.modifiers import dropout
 from fa_core.registry import REFERENCE
 from fa_core.selftest import DECLINED_STATUS, MISMATCH_STATUS, Suite
 
@@ -29,7 +32,7 @@ class Case:
     dtype: torch.dtype
     dim: int
     dim_v: int
-    switches: tuple[str, ...] = ()  # of "packed", "key_range" and "sinks"
+    switches: tuple[str, ...] = ()  # "packed", or the names of tensor options
     options: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -40,7 +43,9 @@ class Case:
     def tensors(self) -> Tensors:
         """The tensor arguments by name, on the CPU, with ragged edges."""
         batch = () if "packed" in self.switches else (2,)
-        tensors = self._queries((*batch, 400), keys=230) | self._keys("k", "v", (*batch, 530))
+        tensors = self._queries((*batch, 400), keys=230, columns=530) | self._keys(
+            "k", "v", (*batch, 530)
+        )
         if not batch:
             tensors["cu_seqlens_q"] = torch.tensor([0, 0, 130, 390])
             tensors["cu_seqlens_k"] = torch.tensor([0, 70, 300, 520])
@@ -48,7 +53,7 @@ class Case:
 
     def results(self, tensors: Tensors, backend: str) -> Tensors:
         """Those that the backend offers: it may decline the backward, or the whole case."""
-        names = [name for name in ("q", "k", "v", "sinks") if name in tensors]
+        names = [name for name in ("q", "k", "v", "sinks", "bias") if name in tensors]
         leaves: Tensors = {name: tensors[name].detach().requires_grad_() for name in names}
         attempts: list[Arguments] = [{**tensors, **leaves}, tensors]
         for arguments in attempts:
@@ -57,7 +62,8 @@ class Case:
         else:
             return {}
         attend: Callable[..., Any] = attention_varlen if "packed" in self.switches else attention
-        out, lse = attend(**arguments, **self.options, return_lse=True, backend=backend)
+        with _same_dropout():
+            out, lse = attend(**arguments, **self.options, return_lse=True, backend=backend)
         results = {"out": out.detach(), "lse": lse.detach()}
         if out.requires_grad:
             dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
@@ -65,10 +71,14 @@ class Case:
             results |= {f"d{name}": x.grad for name, x in leaves.items() if x.grad is not None}
         return results
 
-    def _queries(self, rows: tuple[int, ...], keys: int) -> Tensors:
+    def _queries(self, rows: tuple[int, ...], keys: int, columns: int) -> Tensors:
         tensors = {"q": torch.randn(*rows, _HEADS, self.dim).to(self.dtype)}
         if "sinks" in self.switches:
             tensors["sinks"] = torch.linspace(2, 5, _HEADS)
+        if "bias" in self.switches:
+            tensors["bias"] = torch.randn(_HEADS, rows[-1], columns)
+        if "alibi_slopes" in self.switches:
+            tensors["alibi_slopes"] = torch.linspace(0.001, 0.05, _HEADS)
         if "key_range" in self.switches:
             tensors["key_range"] = torch.randint(keys, (*rows, 2)).sort().values
         return tensors
@@ -86,7 +96,7 @@ class CacheCase(Case):
 
     def tensors(self) -> Tensors:
         rows = (160,) if "packed" in self.switches else (3, self.seq_q)
-        tensors = self._queries(rows, keys=1500) | self._keys("k", "v", rows)
+        tensors = self._queries(rows, keys=1500, columns=1600) | self._keys("k", "v", rows)
         tensors["cache_seqlens"] = torch.tensor([1500, 0, 207])
         if "packed" in self.switches:
             tensors["cu_seqlens_q"] = torch.tensor([0, 1, 150, 155])
@@ -113,19 +123,33 @@ CASES: dict[Suite, tuple[Case, ...]] = {
         Case(torch.bfloat16, 104, 104, ("packed",), {"deterministic": True}),
         Case(torch.bfloat16, 256, 256, ("packed",), {"causal": True}),
     ),
+    Suite.MODIFIERS: (
+        Case(torch.float16, 64, 64, ("packed", "bias"), {"softcap": 5.0, "dropout_p": 0.2}),
+        Case(torch.bfloat16, 128, 128, ("bias", "alibi_slopes"), {"causal": True}),
+        Case(torch.bfloat16, 256, 256, ("packed", "alibi_slopes"), {"dropout_p": 0.1}),
+    ),
     Suite.KV_CACHE: (
         CacheCase(torch.bfloat16, 128, 128),
         CacheCase(
             torch.float16,
             64,
             64,
-            ("packed", "paged", "sinks"),
+            ("packed", "paged", "sinks", "bias", "alibi_slopes"),
             {"window": (100, 0), "softcap": 5.0},
         ),
         CacheCase(torch.bfloat16, 104, 104, ("packed",), {"causal": True, "deterministic": True}),
         CacheCase(torch.bfloat16, 256, 256, ("paged", "key_range"), {"num_splits": 3}, seq_q=4),
     ),
 }
+
+
+def _same_dropout() -> AbstractContextManager[object]:
+    """The generators of a CPU and of a GPU would draw different seeds."""
+
+    def seed(device: torch.device) -> Tensor:
+        return torch.tensor([1, 2], dtype=torch.int32, device=device)
+
+    return mock.patch.object(dropout, "draw_seed", seed)
 
 
 def errors(case: Case, backend: str, device: str) -> dict[str, float]:

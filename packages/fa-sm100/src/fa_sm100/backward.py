@@ -10,7 +10,7 @@ from cutlass import Boolean, Constexpr, Int32, cute
 
 from fa_core.device import roles, strip, tma
 from fa_core.device.backward_loads import BackwardLoads, Sources
-from fa_core.device.backward_pass import BackwardPass, Step, Work
+from fa_core.device.backward_pass import BackwardPass, Patch, Step, Work
 from fa_core.device.channel import Channel
 from fa_core.device.inputs import Inputs
 from fa_core.device.roles import WorkQueue
@@ -158,21 +158,22 @@ class Keys:
         backward, features = self.block.backward, self.block.variant.features
         first_key = work.first_key + STRIP_ROWS * self.index
         for step in cutlass.range(work.steps, unroll=1):
-            self._step(first_key, first + step)
+            record = self.block.record.buffer(first + step)
+            self._step(Patch(work, step, record, first_key), first + step)
         # This follows the tile's last product. The next tile's dK and dV wait for this warp's P.
         self.block.dscores.acquire(first + work.steps)
         backward.store(work, first_key, None, self._gradient(work, "dv", features.head_dim_v))
         backward.store(work, first_key, self._gradient(work, "dk", features.head_dim), None)
 
-    def _step(self, first_key: Int32, item: Int32) -> None:
-        block, core, record = self.block, self.lease.core, self.block.record.buffer(item)
+    def _step(self, patch: Patch, item: Int32) -> None:
+        block, core = self.block, self.lease.core
         scores, dweights = (strip.accumulator(block.variant.rows) for _ in range(2))
 
         block.q.wait(item)  # for the record, which stays until dK's product has used this dS
         block.scores.wait(item)
         core.load(self._own("scores"), scores)
         block.scores.release(item)
-        weights = block.backward.weights(scores, record, first_key)
+        weights = block.backward.weights(scores, patch)
         block.weights.acquire(item)
         core.store(self._own("weights"), weights)
         block.weights.publish(item)
@@ -180,7 +181,7 @@ class Keys:
         block.dweights.wait(item)
         core.load(self._own("dweights"), dweights)
         block.dweights.release(item)
-        dscores = block.backward.dscores(scores, dweights, record)
+        dscores = block.backward.dscores(scores, dweights, patch)
         shared = block.query_tile(block.dscores.acquire(item))
         core.store(self._own("dscores"), dscores)
         shared.from_column(STRIP_ROWS * self.index).store_transposed(dscores)

@@ -15,7 +15,7 @@ def forward_variant(problem: Problem) -> ForwardVariant:
     candidates = (
         ForwardVariant(Features.of(problem), rows, keys, stages, q_stages)
         for rows in (256, 128)
-        for keys in (128, 96, 80, 64)
+        for keys in ((64,) if problem.modified else (128, 96, 80, 64))
         for stages, q_stages in ((4, 2), (3, 1), (2, 1))
     )
     return next(variant for variant in candidates if variant.fits)

@@ -23,7 +23,7 @@ class _Portable:
         return unsupported(problem)
 
     def is_proven(self, problem: Problem, device: Device) -> bool:
-        return not problem.kv_cache
+        return not (problem.kv_cache or problem.modified)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = ladder.forward_variant(problem, device), ladder.backward_variant(problem, device)

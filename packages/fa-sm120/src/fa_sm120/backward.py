@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Constexpr, Int32, cute
 
 from fa_core.device import mma, strip
-from fa_core.device.backward_pass import BackwardPass
+from fa_core.device.backward_pass import BackwardPass, Patch
 from fa_core.device.inputs import Inputs
 from fa_core.device.memory import load, store
 from fa_core.device.scalar import warp_index
@@ -136,8 +136,11 @@ class Warp:
         return scores
 
     def _weights(self, scores: cute.Tensor, step: Int32, first: Int32 | int) -> cute.Tensor:
+        return self.block.backward.weights(scores, self._patch(step, first))
+
+    def _patch(self, step: Int32, first: Int32 | int) -> Patch:
         record = buffer(self.block.variant, "record", step)
-        return self.block.backward.weights(scores, record, self._first_key, first)
+        return Patch(self.block.work, step, record, self._first_key, first)
 
     def _dweights(self, step: Int32, first: Int32 | int) -> cute.Tensor:
         block, dweights = self.block, strip.accumulator(self.block.variant.rows_at_once)
@@ -153,7 +156,7 @@ class Warp:
         self, slopes: cute.Tensor, dweights: cute.Tensor, step: Int32, first: Int32 | int
     ) -> None:
         block, variant = self.block, self.block.variant
-        dscores = block.backward.dscores(slopes, dweights, buffer(variant, "record", step), first)
+        dscores = block.backward.dscores(slopes, dweights, self._patch(step, first))
         block.dscores.view(row=self.row).from_column(first).store_strip(dscores)
         q = Transposed(block.rows("q", step).view(row=first))
         mma.multiply([self.dk], [dscores], q, variant.rows_at_once, accumulate=True)

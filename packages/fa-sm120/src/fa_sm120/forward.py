@@ -60,12 +60,13 @@ def _attend(feed: Feed, step: Int32, rows: Rows, queries: cute.Tensor, output: c
 
     mma.multiply([scores], [queries], feed.take(K, step), feed.variant.features.head_dim)
     feed.release(K, step)
-    rows.cap_and_mask(scores, feed.work.first_key + step * keys)
+    first_key = feed.work.first_key + step * keys
+    rows.cap_and_mask(scores, first_key)
     rows.softmax.advance(scores)
     rows.softmax.rescale(output)
     if feed.variant.interleaves:
         feed.take(V, step)
-    rows.softmax.exponentiate(scores)
+    rows.exponentiate(scores, first_key)
     strip.narrow(scores, weights)
     values = feed.tile(V, step) if feed.variant.interleaves else feed.take(V, step)
     mma.multiply([output], [weights], Transposed(values), keys, accumulate=True)

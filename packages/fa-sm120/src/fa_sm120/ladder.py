@@ -33,6 +33,10 @@ _BACKWARD = {
     4: [(32, 64, 2, 32), (32, 64, 1, 32)],
 }
 
+# Not tuned: small enough to leave registers for a bias, ALiBi and dropout.
+_MODIFIED_FORWARD = {n: [(64 if n <= 2 else 32, 3, 1, False)] for n in _TMA_FORWARD}
+_MODIFIED_BACKWARD = {**_BACKWARD, 1: [(64, 128, 2, 32)], 2: [(64, 128, 1, 16)]}
+
 
 def has_bulk_instructions(device: Device) -> bool:
     """TMA and atomic additions of vectors came together."""
@@ -41,7 +45,8 @@ def has_bulk_instructions(device: Device) -> bool:
 
 def forward_variant(problem: Problem, device: Device) -> ForwardVariant:
     features, tma = Features.of(problem), has_bulk_instructions(device)
-    rungs = (_TMA_FORWARD if tma else _ASYNC_COPY_FORWARD)[_panels(features)]
+    table = _TMA_FORWARD if tma else _ASYNC_COPY_FORWARD
+    rungs = (_MODIFIED_FORWARD if features.modified else table)[_panels(features)]
     return _first_fit(ForwardVariant(features, tma, *rung) for rung in rungs)
 
 
@@ -49,7 +54,7 @@ def backward_variant(problem: Problem, device: Device) -> BackwardVariant:
     features, floats_at_once = Features.of(problem), 4 if has_bulk_instructions(device) else 1
     return _first_fit(
         BackwardVariant(features, problem.deterministic, floats_at_once, *rung)
-        for rung in _BACKWARD[_panels(features)]
+        for rung in (_MODIFIED_BACKWARD if features.modified else _BACKWARD)[_panels(features)]
     )
 
 

@@ -23,7 +23,7 @@ class _Hopper:
         return unsupported(problem)
 
     def is_proven(self, problem: Problem, device: Device) -> bool:
-        return not problem.kv_cache
+        return not (problem.kv_cache or problem.modified)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = forward_variant(problem), backward_variant(problem)

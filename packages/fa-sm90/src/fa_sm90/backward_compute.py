@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Int32, cute
 
 from fa_core.device import strip, tma
-from fa_core.device.backward_pass import Work
+from fa_core.device.backward_pass import Patch, Work
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile, Transposed
 from fa_sm90 import wgmma
@@ -39,24 +39,25 @@ class Warp:
     def compute(self, work: Work, turn: Int32, first: Int32) -> None:
         keys = self._take_keys(work, turn)
         for step in cutlass.range(work.steps, unroll=1):
-            self._step(keys, first + step)
+            self._step(keys, work, step, first + step)
         self.block.k.release(turn)
         self.block.v.release(turn)
         self.block.backward.store(work, keys.first_key, keys.dk, keys.dv)
 
-    def _step(self, keys: KeyTile, item: Int32) -> None:
+    def _step(self, keys: KeyTile, work: Work, index: Int32, item: Int32) -> None:
+        patch = Patch(work, index, self.block.record.buffer(item), keys.first_key)
         if self.keeps_dk and self.keeps_dv:
-            self._step_for_both(keys, item)
+            self._step_for_both(keys, patch, item)
         elif self.keeps_dv:
-            self._step_for_dv(keys, item)
+            self._step_for_dv(keys, patch, item)
         else:
-            self._step_for_dk(keys, item)
+            self._step_for_dk(keys, patch, item)
 
-    def _step_for_both(self, keys: KeyTile, item: Int32) -> None:
+    def _step_for_both(self, keys: KeyTile, patch: Patch, item: Int32) -> None:
         """Head dims to 128: each warpgroup does all the work for its 64 keys."""
         block, rows, features = self.block, self.block.variant.rows, self.block.variant.features
         scores, dweights = strip.accumulator(rows), strip.accumulator(rows)
-        warpgroup, record = self.index >> 2, block.record.buffer(item)
+        warpgroup = self.index >> 2
         k, v = (tile.view(row=warpgroup * wgmma.ROWS) for tile in (keys.k, keys.v))
 
         q = block.query_tile(block.q.wait(item))
@@ -64,10 +65,10 @@ class Warp:
         dout = block.query_tile(block.dout.wait(item))
         wgmma.multiply(dweights, v, dout, features.head_dim_v)
         wgmma.wait(pending=1)
-        weights = block.backward.weights(scores, record, keys.first_key)
+        weights = block.backward.weights(scores, patch)
         shared = block.query_tile(block.dscores.acquire(item))
         wgmma.wait()
-        dscores = block.backward.dscores(scores, dweights, record)
+        dscores = block.backward.dscores(scores, dweights, patch)
         wgmma.multiply(keys.dv, weights, Transposed(dout), rows, accumulate=True)
         self._share_dscores(dscores, shared.view(panel=warpgroup), item)
         wgmma.multiply(keys.dk, dscores, Transposed(q), rows, accumulate=True)
@@ -78,7 +79,7 @@ class Warp:
         block.q.release(item)
         self._finish_dq(dq, warpgroup, item)
 
-    def _step_for_dv(self, keys: KeyTile, item: Int32) -> None:
+    def _step_for_dv(self, keys: KeyTile, patch: Patch, item: Int32) -> None:
         """Larger head dims, first warpgroup: S, P and dV. It passes P on to the second."""
         block, rows = self.block, self.block.variant.rows
         scores = strip.accumulator(rows)
@@ -87,7 +88,7 @@ class Warp:
         wgmma.multiply(scores, keys.k, q, block.variant.features.head_dim)
         slopes = block.slopes.acquire(item)
         wgmma.wait()
-        weights = block.backward.weights(scores, block.record.buffer(item), keys.first_key)
+        weights = block.backward.weights(scores, patch)
         strip.spill(scores, slopes)
         block.slopes.publish(item)
         block.q.release(item)
@@ -97,7 +98,7 @@ class Warp:
         block.dout.release(item)
         self._finish_dq(self._start_dq(keys.k, 0, item), 0, item)
 
-    def _step_for_dk(self, keys: KeyTile, item: Int32) -> None:
+    def _step_for_dk(self, keys: KeyTile, patch: Patch, item: Int32) -> None:
         """Larger head dims, second warpgroup: dP, dS and dK."""
         block, rows = self.block, self.block.variant.rows
         slopes, dweights = strip.accumulator(rows), strip.accumulator(rows)
@@ -110,7 +111,7 @@ class Warp:
         block.dout.release(item)
         strip.unspill(slopes, block.slopes.wait(item))
         block.slopes.release(item)
-        dscores = block.backward.dscores(slopes, dweights, block.record.buffer(item))
+        dscores = block.backward.dscores(slopes, dweights, patch)
         self._share_dscores(dscores, shared, item)
         wgmma.multiply(keys.dk, dscores, Transposed(q), rows, accumulate=True)
         dq = self._start_dq(keys.k, 1, item)

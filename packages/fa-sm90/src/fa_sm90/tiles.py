@@ -26,9 +26,15 @@ _BACKWARD = {1: (128, 128), 2: (64, 128), 3: (64, 64), 4: (64, 64)}
 # The derivative of the cap takes registers of its own.
 _SOFTCAP_BACKWARD = {**_BACKWARD, 1: (96, 128), 2: (48, 128)}
 
+# Not tuned: small enough to leave registers for a bias, ALiBi and dropout.
+_MODIFIED_FORWARD: dict[str, Any] = {"rows": 128, "keys": 64}
+_MODIFIED_BACKWARD = {1: (64, 128), 2: (32, 128), 3: (32, 64), 4: (32, 64)}
+
 
 def forward_variant(problem: Problem) -> ForwardVariant:
     features = Features.of(problem)
+    if features.modified:
+        return ForwardVariant(features, **_MODIFIED_FORWARD)
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
     table = _BANDED_FORWARD if problem.banded else _FORWARD
     return ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, table[max(panels)]))
@@ -37,6 +43,7 @@ def forward_variant(problem: Problem) -> ForwardVariant:
 def backward_variant(problem: Problem) -> BackwardVariant:
     features = Features.of(problem)
     table = _SOFTCAP_BACKWARD if features.softcap else _BACKWARD
+    table = _MODIFIED_BACKWARD if features.modified else table
     rows, keys = table[panel_count(max(features.head_dim, features.head_dim_v))]
     # With three panels, a second buffer of dQ is worth more than one of dout. Four leave no room.
     dq_stages = 2 if panel_count(features.head_dim) == 3 else 1

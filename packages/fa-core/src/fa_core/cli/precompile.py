@@ -17,6 +17,7 @@ from fa_core.backend import Device, Problem
 from fa_core.kernels.cache import Kernel, cache_directory
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_BIASES = {**_DTYPES, "fp32": torch.float32, "bool": torch.bool}
 _LAYOUTS = {"dense": False, "packed": True}
 _MASKS = {"full": False, "causal": True}
 
@@ -37,6 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for option in ("key_range", "softcap", "sinks", "deterministic"):
         add(f"--{option.replace('_', '-')}", action="store_true", help=f"for calls with {option}")
+    add("--bias", choices=_BIASES, help="for calls with a bias of this dtype")
+    add("--bias-grad", action="store_true", help="with its gradient")
+    add("--alibi", action="store_true", help="for calls with alibi_slopes")
+    add("--dropout", action="store_true", help="for calls with dropout_p")
     add("--forward-only", action="store_true", help="leave out the backward")
     add("--kv-cache", action="store_true", help="for attention_with_kvcache, on a dense cache")
     add("--paged", action="store_true", help="the same, on a paged cache")
@@ -65,6 +70,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _problems(options: argparse.Namespace) -> Iterator[Problem]:
     kv_cache = options.kv_cache or options.paged
+    bias = _BIASES.get(options.bias)
     gradients = [False] if options.forward_only or kv_cache else [False, True]
     for dtype, head_dim, layout, mask, needs_grad in itertools.product(
         options.dtype, options.head_dim, options.layout, options.mask, gradients
@@ -82,6 +88,10 @@ def _problems(options: argparse.Namespace) -> Iterator[Problem]:
             needs_grad=needs_grad,
             kv_cache=kv_cache,
             paged=options.paged,
+            bias=bias if bias in (None, torch.bool, _DTYPES[dtype]) else torch.float32,
+            alibi=options.alibi,
+            bias_needs_grad=needs_grad and options.bias_grad and bias not in (None, torch.bool),
+            dropout=options.dropout and not kv_cache,
         )
 
 

@@ -16,11 +16,12 @@ from fa_core.device.gradient_workspace import GradientWorkspace, octets_within
 from fa_core.device.inputs import Inputs, batched
 from fa_core.device.mask import Interval, Mask, mask_by_column, no_keys, warp_hull
 from fa_core.device.memory import load, registers
+from fa_core.device.modifiers import Cell, Modifiers
 from fa_core.device.scalar import ceil_div, divide, lane_index, larger, ptx, select, smaller
 from fa_core.device.schedule import Schedule
 from fa_core.device.sequence_index import index_sequences
 from fa_core.device.sequences import KEYS, QUERIES, Sequence, Sequences, Span
-from fa_core.device.softmax import Score, score_gradients
+from fa_core.device.softmax import Score, cap_derivative, score_gradients
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.kernels.plan import TiledVariant
 from fa_core.kernels.workspace import OCTET_BYTES
@@ -46,6 +47,16 @@ class Step(NamedTuple):
     head: Int32
     first_row: Int32
     record: Int64
+
+
+class Patch(NamedTuple):
+    """Where a strip of transposed scores lies."""
+
+    work: Work
+    index: Int32  # of the step
+    record: Int32  # the step's, in shared memory
+    first_key: Int32
+    first_row: Any = 0  # within the step
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,7 @@ class BackwardPass:
     schedule: Schedule
     mask: Mask
     score: Score
+    modifiers: Any
     scale: Float32
     group: Int32
     heads_in_share: Int32
@@ -112,27 +124,31 @@ class BackwardPass:
         number = divide(work.first_key, self._keys)[0]
         return Turn(counter, number, reached.meets(work.first_key, self._keys))
 
-    @cute.jit
-    def weights(
-        self, scores: cute.Tensor, record: Int32, first_key: Int32, first_row: Any = 0
-    ) -> cute.Tensor:
-        """P for a strip of keys, from the step's record in shared memory. Scores become slopes."""
-        layout, rows = self.workspace.record, record + 4 * first_row
+    def weights(self, scores: cute.Tensor, patch: Patch) -> cute.Tensor:
+        """P for a strip of keys. The scores become slopes, for `dscores`."""
+        weights, size = registers(cute.size(scores), self.dk.element_type), cute.size(scores)
         self.score.cap(scores)
-        common = Interval(*load(record + layout.common_keys, Int32, 2))
-        if cute.arch.vote_any_sync(not common.covers(first_key, STRIP_ROWS)):
-            lows, counts = rows + layout.array("lo"), rows + layout.array("count")
-            mask_by_column(scores, lows, counts, first_key)
-        weights = registers(cute.size(scores), self.dk.element_type)
-        self.score.weights_and_slopes(scores, rows + layout.array("lse"), weights)
+        if self.modifiers is None:
+            self._mask(scores, patch)
+            self.score.weights_and_slopes(scores, self._array("lse", patch), weights)
+            return weights
+        cells, caps = self._cells(scores, patch), None
+        if self.score.to_tanh is not None:
+            caps = [cap_derivative(scores[i]) for i in range(size)]
+        self.modifiers.to_exponents(scores, cells)
+        self._mask(scores, patch)
+        self.modifiers.weights_and_slopes(scores, caps, cells, self._array("lse", patch), weights)
         return weights
 
-    def dscores(
-        self, slopes: cute.Tensor, dweights: cute.Tensor, record: Int32, first_row: Any = 0
-    ) -> cute.Tensor:
-        delta = record + 4 * first_row + self.workspace.record.array("delta")
-        score_gradients(slopes, dweights, delta)
-        dscores = registers(cute.size(dweights), self.dk.element_type)
+    def dscores(self, slopes: cute.Tensor, dweights: cute.Tensor, patch: Patch) -> cute.Tensor:
+        delta, dtype = self._array("delta", patch), self.dk.element_type
+        if self.modifiers is None:
+            score_gradients(slopes, dweights, delta)
+        else:
+            are_pairs = self.score.to_tanh is not None and self.modifiers.given.dbias is not None
+            cells, pair = self._cells(slopes, patch), dtype if are_pairs else None
+            self.modifiers.score_gradients(slopes, dweights, cells, delta, pair)
+        dscores = registers(cute.size(dweights), dtype)
         strip.narrow(dweights, dscores)
         return dscores
 
@@ -164,6 +180,29 @@ class BackwardPass:
     def _keys(self) -> int:
         return int(self.schedule.sequences.tile_rows[KEYS])
 
+    def _array(self, name: str, patch: Patch) -> Int32:
+        return patch.record + 4 * patch.first_row + self.workspace.record.array(name)
+
+    @cute.jit
+    def _mask(self, scores: cute.Tensor, patch: Patch) -> None:
+        common = Interval(*load(patch.record + self.workspace.record.common_keys, Int32, 2))
+        if cute.arch.vote_any_sync(not common.covers(patch.first_key, STRIP_ROWS)):
+            lows, counts = self._array("lo", patch), self._array("count", patch)
+            mask_by_column(scores, lows, counts, patch.first_key)
+
+    def _cells(self, scores: cute.Tensor, patch: Patch) -> list[Cell]:
+        work, step = patch.work, self.step(patch.work, patch.index)
+        first, elements = (
+            step.first_row + patch.first_row + strip.own_column(),
+            range(cute.size(scores)),
+        )
+        queries = {
+            column: self.modifiers.query(work.queries, work.keys.length, step.head, first + column)
+            for column in map(strip.column, strip.row_elements(scores, 0))
+        }
+        keys = [patch.first_key + strip.own_row(half) for half in range(2)]
+        return [Cell(queries[strip.column(i)], keys[strip.half(i)], work.keys) for i in elements]
+
     @cute.jit
     def _tiles_that_see(self, sequence: Sequence, first_key: Int32) -> Interval:
         """The hull of the sequence's query tiles that reach this key tile."""
@@ -194,6 +233,7 @@ def backward_program(
     @cute.jit
     def backward(*arguments: Any) -> None:
         inputs, rest = Inputs.split(arguments)
+        score, modifiers, rest = Modifiers.split(inputs, features, rest)
         out, dout, dq, dk, dv = (batched(tensor, 4) for tensor in rest[:5])
         lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
         has_dlse, records, sums, most_tiles, table, multiprocessors, stream = rest[8:]
@@ -208,7 +248,8 @@ def backward_program(
             workspace,
             Schedule.of(inputs, sequences, KEYS, shares, multiprocessors, staggered=deterministic),
             mask,
-            Score.of(inputs, features.softcap),
+            score,
+            modifiers,
             inputs.scale,
             inputs.group,
             inputs.q.shape[2] // shares,
@@ -221,6 +262,7 @@ def backward_program(
     dim, dim_v = features.head_dim, features.head_dim_v
     return backward, (
         *symbolic.call(features),
+        *symbolic.modifiers(features, backward=True),
         *(symbolic.rows(features, size) for size in (dim_v, dim_v, dim, dim, dim_v)),
         *(symbolic.lse(features), symbolic.lse(features)),
         symbolic.lse(features) if features.sinks else None,

@@ -5,15 +5,17 @@ a KV group innermost. So one kernel packs any group.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Float32, Int32, cute
 
 from fa_core.device import strip, symbolic
 from fa_core.device.inputs import Inputs, batched
 from fa_core.device.mask import Interval, Mask, mask_by_row, warp_hull, warp_intersection
 from fa_core.device.memory import address_of, store_if
+from fa_core.device.modifiers import Cell, Modifiers
 from fa_core.device.scalar import ceil_div, divide, lane_index, larger, select, smaller
 from fa_core.device.schedule import Schedule
 from fa_core.device.sequence_index import index_sequences
@@ -47,17 +49,42 @@ class Rows:
     seen: list[Interval]  # by each of this thread's two rows
     common: Interval  # seen by the whole strip, so needing no mask
     softmax: OnlineSoftmax
+    modifiers: Any = None
+    queries: Any = None  # this thread's two rows, as the modifiers know them
+    keys: Any = None
 
     @cute.jit
     def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.softmax.score.cap(scores)
+        if cutlass.const_expr(self.modifiers is not None):
+            self.modifiers.to_exponents(scores, self._cells(scores, first_key))
         if not self.common.covers(first_key, 2 * cute.size(scores)):
             mask_by_row(scores, self.seen, first_key)
 
     def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.cap_and_mask(scores, first_key)
         self.softmax.advance(scores)
+        self.exponentiate(scores, first_key)
+
+    def exponentiate(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.softmax.exponentiate(scores)
+        if self.modifiers is not None:
+            self.modifiers.drop(scores, self._cells(scores, first_key))
+
+    def modified(
+        self, modifiers: Any, queries: Span, keys: Span, places: list[tuple[Int32, Int32]]
+    ) -> "Rows":
+        """`places` holds the head and the row of each of this thread's two rows."""
+        if modifiers is None:
+            return self
+        own = [modifiers.query(queries, keys.length, *place) for place in places]
+        return replace(self, modifiers=modifiers, queries=own, keys=keys)
+
+    def _cells(self, scores: cute.Tensor, first_key: Int32) -> list[Cell]:
+        first, elements = first_key + strip.own_column(), range(cute.size(scores))
+        return [
+            Cell(self.queries[strip.half(i)], first + strip.column(i), self.keys) for i in elements
+        ]
 
 
 @dataclass(frozen=True)
@@ -68,6 +95,7 @@ class ForwardPass:
     schedule: Schedule
     mask: Mask
     score: Score
+    modifiers: Any
 
     def describe(self, number: Int32) -> Work:
         """The tile with this number in the schedule. A whole warp calls this."""
@@ -99,7 +127,8 @@ class ForwardPass:
         if self.sinks is not None:
             sink = select(work.is_padding == 0, self.sinks[head], -Float32.inf)
         softmax = OnlineSoftmax.start(self.score, sink)
-        return Rows(first, head, seen, warp_intersection(seen), softmax)
+        rows = Rows(first, head, seen, warp_intersection(seen), softmax)
+        return rows.modified(self.modifiers, work.queries, work.keys, [(head, row) for row in own])
 
     def store_lse(self, work: Work, rows: Rows) -> list[Float32]:
         """End the softmax, and return the factors that normalise the output."""
@@ -108,6 +137,8 @@ class ForwardPass:
             token = span.start + rows.first + strip.own_row(half)
             wanted = (token < span.end) & ((lane_index() & 3) == 0)
             store_if(wanted, address_of(self.lse, span.batch, rows.head, token), [lse])
+        if self.modifiers is not None:
+            return [factor * self.modifiers.given.boost for factor in factors]
         return factors
 
     def store_out(self, work: Work, rows: Rows, output: cute.Tensor, factors: Any) -> None:
@@ -136,6 +167,7 @@ def forward_program(
     @cute.jit
     def forward(*arguments: Any) -> None:
         inputs, rest = Inputs.split(arguments)
+        score, modifiers, rest = Modifiers.split(inputs, features, rest)
         out, lse, table, multiprocessors, stream = rest
         sequences = Sequences.of(inputs, table, (variant.rows, variant.keys), inputs.group)
         index_sequences(inputs.cu_seqlens, sequences, stream, release_early=starts_early)
@@ -145,12 +177,14 @@ def forward_program(
             inputs.sinks,
             Schedule.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors),
             Mask.of(inputs),
-            Score.of(inputs, features.softcap),
+            score,
+            modifiers,
         )
         launch(variant, inputs, shared, multiprocessors, stream)
 
     return forward, (
         *symbolic.call(features),
+        *symbolic.modifiers(features),
         symbolic.rows(features, features.head_dim_v),
         symbolic.lse(features),
         symbolic.workspace(),

@@ -48,21 +48,25 @@ class Score:
         `scores` is left holding each weight times the derivative of the cap.
         """
         exact = registers(cute.size(scores), Float32)
-        for i, shift in enumerate(_by_column(scores, lse)):
+        for i, shift in enumerate(by_column(scores, lse)):
             score = scores[i]
             exact[i] = scores[i] = exp2(self.exponent(score, shift))
             if self.to_tanh is not None:
-                scores[i] = exact[i] * cute.arch.fmax(1.0 - score * score, 0.0)
+                scores[i] = exact[i] * cap_derivative(score)
         strip.narrow(exact, weights)
+
+
+def cap_derivative(capped: Float32) -> Float32:
+    return cute.arch.fmax(1.0 - capped * capped, 0.0)
 
 
 def score_gradients(slopes: cute.Tensor, dweights: cute.Tensor, delta: Int32) -> None:
     """Turn transposed dP into dS in place, given the rows' delta in shared memory."""
-    for i, mean in enumerate(_by_column(dweights, delta)):
+    for i, mean in enumerate(by_column(dweights, delta)):
         dweights[i] = slopes[i] * (dweights[i] - mean)
 
 
-def _by_column(like: cute.Tensor, array: Int32) -> list[Float32]:
+def by_column(like: cute.Tensor, array: Int32) -> list[Float32]:
     values: list[Float32] = []
     for first in range(0, cute.size(like), 4):
         values += 2 * load(array + 4 * (strip.own_column() + strip.column(first)), Float32, 2)

@@ -7,10 +7,14 @@ from cutlass import Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
 
 from fa_core.kernels.features import Features
+from fa_core.kernels.modifiers import KernelModifiers
 
-
-def _element_type(features: Features) -> Any:
-    return {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[features.dtype]
+_TYPES = {
+    "bfloat16": cutlass.BFloat16,
+    "float16": cutlass.Float16,
+    "float32": Float32,
+    "bool": cutlass.Uint8,
+}
 
 
 def call(features: Features) -> tuple[Any, ...]:
@@ -29,9 +33,22 @@ def call(features: Features) -> tuple[Any, ...]:
     )
 
 
+def modifiers(features: Features, *, backward: bool = False) -> tuple[Any, ...]:
+    if not features.modified:
+        return ()
+    return KernelModifiers(
+        _tensor(_TYPES[features.bias], 3, cute.sym_int32()) if features.bias else None,
+        _tensor(Float32, 3, cute.sym_int32()) if features.dbias and backward else None,
+        _tensor(Float32, 2, cute.sym_int32()) if features.alibi else None,
+        vector(Int32) if features.dropout else None,
+        cutlass.Int64(0),
+        Float32(1),
+    )
+
+
 def rows(features: Features, dim: int) -> cute.Tensor:
     """A tensor like q, whose rows are contiguous and aligned to 16 bytes."""
-    return _tensor(_element_type(features), 2 if features.packed else 3, dim, multiple=8)
+    return _tensor(_TYPES[features.dtype], 2 if features.packed else 3, dim, multiple=8)
 
 
 def page_table() -> cute.Tensor:

@@ -26,23 +26,40 @@ class Features:
     key_range: bool
     softcap: bool
     sinks: bool
+    bias: str = ""  # its dtype
+    alibi: bool = False
+    dropout: bool = False
+    dbias: bool = False
 
     @staticmethod
     def of(problem: Problem) -> Features:
         return Features(
-            str(problem.dtype).removeprefix("torch."),
+            _name(problem.dtype),
             round_up(problem.head_dim, DIM_MULTIPLE),
             round_up(problem.head_dim_v, DIM_MULTIPLE),
             problem.packed,
             problem.key_range,
             problem.softcap,
             problem.sinks,
+            "" if problem.bias is None else _name(problem.bias),
+            problem.alibi,
+            problem.dropout,
+            problem.bias_needs_grad,
         )
+
+    @property
+    def modified(self) -> bool:
+        return bool(self.bias) or self.alibi or self.dropout
 
     @property
     def name(self) -> str:
         switches = [name for name, value in vars(self).items() if value is True]
+        switches += [f"{self.bias}_bias"] if self.bias else []
         return "-".join([self.dtype, f"d{self.head_dim}", f"v{self.head_dim_v}", *switches])
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def unsupported(problem: Problem) -> str | None:

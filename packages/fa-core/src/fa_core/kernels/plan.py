@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from fa_core.backend import Call, Gradients
+from fa_core.kernels import modifiers
 from fa_core.kernels.cache import Kernel, Launcher, Variant
 from fa_core.kernels.features import Features
 from fa_core.kernels.layout import readable, trimmed
@@ -28,10 +29,15 @@ class TiledVariant(Variant, Protocol):
     def keys(self) -> int: ...
 
 
+class BackwardVariant(TiledVariant, Protocol):
+    @property
+    def deterministic(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class KernelPlan:
     forward_variant: TiledVariant
-    backward_variant: TiledVariant
+    backward_variant: BackwardVariant
     arch: str
     needs_grad: bool
 
@@ -47,7 +53,7 @@ class KernelPlan:
         *batch, rows, heads, _ = call.q.shape
         out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
         lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
-        self._forward(*call, out, lse, *_schedule(call))
+        self._forward(*_inputs(call), out, lse, *_schedule(call))
         return trimmed(out, dim_v), lse
 
     def backward(
@@ -69,8 +75,9 @@ class KernelPlan:
             t.new_empty((*t.shape[:-2], t.shape[-2] * shares, t.shape[-1])) for t in call[1:3]
         )
         dsinks = None if call.sinks is None else torch.empty_like(lse)
+        dbias = modifiers.bias_sums(call.modifiers, call.q, call.k.shape[-3], variant.deterministic)
         self._backward(
-            *call,
+            *_inputs(call, dbias),
             *(out, dout, dq, dk, dv),
             *(lse, lse if dlse is None else dlse.contiguous(), dsinks, int(dlse is not None)),
             *_gradient_workspace(call, variant),
@@ -83,7 +90,7 @@ class KernelPlan:
         if dsinks is not None:
             dsinks = dsinks.sum(-1 if features.packed else (0, -1))
         dq, dk, dv = (trimmed(g, t.shape[-1]) for g, t in zip((dq, dk, dv), given[:3], strict=True))
-        return Gradients(dq, dk, dv, dsinks)
+        return Gradients(dq, dk, dv, dsinks, modifiers.bias_gradient(call.modifiers, dbias))
 
     @property
     def _variants(self) -> list[TiledVariant]:
@@ -105,6 +112,10 @@ def prepared(call: Call, features: Features) -> Call:
     if q is call.q and k is call.k and v is call.v:
         return call
     return call._replace(q=q, k=k, v=v, scale=abs(call.scale))
+
+
+def _inputs(call: Call, dbias: torch.Tensor | None = None) -> tuple[Any, ...]:
+    return call[:-1] + modifiers.arguments(call.modifiers, call.q, call.k.shape[-3], dbias)
 
 
 def _schedule(call: Call) -> tuple[torch.Tensor, int]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fa_core.backend import OPEN_SIDE, CacheCall, Call, Device, Problem
-from fa_core.kernels import splitting
+from fa_core.kernels import modifiers, splitting
 from fa_core.kernels.cache import Kernel, Launcher
 from fa_core.kernels.features import Features
 from fa_core.kernels.layout import readable, trimmed
@@ -109,7 +109,8 @@ class ServingPlan:
         resident = _resident_blocks(call.q.get_device(), self.variant.memory.size)
         limits = Limits.of(call, self.variant.keys, self.deterministic, resident)
         self._launch(
-            *inputs,
+            *inputs[:-1],
+            *modifiers.arguments(call.modifiers, call.q, slots.capacity(call)),
             *(call.cache_seqlens, call.page_table, *_appended(call, inputs), out, lse),
             scratch(inputs, RequestTable.size(len(call.cache_seqlens))),
             scratch(inputs, Partials(features.head_dim_v).offset(limits.partial_rows)),

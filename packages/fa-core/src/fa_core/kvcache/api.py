@@ -28,6 +28,8 @@ def attention_with_kvcache(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_lse: Literal[False] = False,
     backend: str | None = None,
@@ -52,6 +54,8 @@ def attention_with_kvcache(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_lse: Literal[True],
     backend: str | None = None,
@@ -76,6 +80,8 @@ def attention_with_kvcache(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool,
     backend: str | None = None,
@@ -99,6 +105,8 @@ def attention_with_kvcache(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -120,6 +128,7 @@ def attention_with_kvcache(
             `j % page_size` of page `page_table[b, j // page_size]`.
         cu_seqlens_q: Integer `(batch + 1,)`, the boundaries of packed queries.
         num_splits: The most parts to cut a sequence's keys into. By default the backend chooses.
+        bias: Has a column for each key of the capacity.
         deterministic: Makes a sequence's result independent of the rest of the batch.
 
     Returns:
@@ -127,5 +136,5 @@ def attention_with_kvcache(
     """
     cache = (k_cache, v_cache, cache_seqlens, k, v, page_table, cu_seqlens_q, num_splits)
     options = (key_range, sinks, scale, softcap, causal, window, deterministic, backend)
-    out, lse = ops.attend(arguments.prepare(q, *cache, *options))
+    out, lse = ops.attend(arguments.prepare(q, *cache, bias, alibi_slopes, *options))
     return (out, lse) if return_lse else out

@@ -11,6 +11,7 @@ from fa_core import arguments
 from fa_core.arguments import DENSE_AXES, PACKED_AXES, Window
 from fa_core.backend import OPEN_SIDE
 from fa_core.kvcache.ops import CacheInputs
+from fa_core.modifiers import arguments as modifier_arguments
 
 _DENSE_CACHE_AXES = ("batch", "capacity", "kv_heads", "dim")
 _PAGED_CACHE_AXES = ("pages", "page_size", "kv_heads", "dim")
@@ -26,6 +27,8 @@ def prepare(
     page_table: Tensor | None,
     cu_seqlens_q: Tensor | None,
     num_splits: int | None,
+    bias: Tensor | None,
+    alibi_slopes: Tensor | None,
     key_range: Tensor | None,
     sinks: Tensor | None,
     scale: float | None,
@@ -43,11 +46,14 @@ def prepare(
     if k is not None or v is not None:
         k, v = _new_rows(q, k_cache, v_cache, k, v)
     arguments.check_operands(q, key_range, sinks, backend)
+    if bias is not None or alibi_slopes is not None:
+        pages = 1 if page_table is None else page_table.shape[1]
+        modifier_arguments.check(q, batch, pages * k_cache.shape[1], bias, alibi_slopes)
     if torch.is_grad_enabled():
-        _refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, sinks=sinks)
+        _refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, sinks=sinks, bias=bias)
     tensors = (q, k_cache, v_cache, cache_seqlens, k, v, page_table, cu_seqlens_q, key_range, sinks)
     options = arguments.plain_options(scale, softcap, causal, window, deterministic)
-    return CacheInputs(*tensors, *options, _splits(num_splits), backend)
+    return CacheInputs(*tensors, bias, alibi_slopes, *options, _splits(num_splits), backend)
 
 
 def _check_queries(q: Tensor, cu_seqlens_q: Tensor | None) -> int:

@@ -11,6 +11,7 @@ from torch._C import _AutoDispatchBelowAutograd
 from fa_core import dispatch, empty, sequences
 from fa_core.backend import OPEN_SIDE, CacheCall, CachePlan
 from fa_core.kvcache import checks, slots
+from fa_core.modifiers import operands
 from fa_core.ops import as_int32, fake_forward, library
 from fa_core.precision import lse_dtype
 
@@ -28,6 +29,8 @@ class CacheInputs(NamedTuple):
     cu_seqlens_q: Tensor | None
     key_range: Tensor | None
     sinks: Tensor | None
+    bias: Tensor | None
+    alibi_slopes: Tensor | None
     scale: float | None
     softcap: float
     window_left: int
@@ -39,8 +42,9 @@ class CacheInputs(NamedTuple):
 
 _REST_OF_SCHEMA = (
     "Tensor cache_seqlens, Tensor? k, Tensor? v, Tensor? page_table, Tensor? cu_seqlens_q, "
-    "Tensor? key_range, Tensor? sinks, float? scale, float softcap, SymInt window_left, "
-    "SymInt window_right, bool deterministic, SymInt num_splits, str? backend) -> (Tensor, Tensor)"
+    "Tensor? key_range, Tensor? sinks, Tensor? bias, Tensor? alibi_slopes, float? scale, "
+    "float softcap, SymInt window_left, SymInt window_right, "
+    "bool deterministic, SymInt num_splits, str? backend) -> (Tensor, Tensor)"
 )
 
 library.define(
@@ -80,6 +84,8 @@ def problem_fields(inputs: CacheInputs) -> tuple[Any, ...]:
         False,
         True,
         inputs.page_table is not None,
+        operands.bias_dtype(inputs.q, inputs.bias),
+        inputs.alibi_slopes is not None,
     )
 
 
@@ -105,6 +111,13 @@ def _call(inputs: CacheInputs) -> CacheCall:
     )
 
 
+def _modified(call: CacheCall, inputs: CacheInputs) -> CacheCall:
+    if inputs.bias is None and inputs.alibi_slopes is None:
+        return call
+    modifiers = operands.modifiers(call.q, call.cu_seqlens_q, inputs.bias, inputs.alibi_slopes)
+    return call._replace(modifiers=modifiers)
+
+
 def _run(inputs: CacheInputs) -> tuple[Tensor, Tensor]:
     # For an empty call too, so that what is accepted never depends on sizes.
     plan: CachePlan = dispatch.cached_plan(problem_fields(inputs), inputs.q.device, inputs.backend)
@@ -113,7 +126,7 @@ def _run(inputs: CacheInputs) -> tuple[Tensor, Tensor]:
         checks.check_values(call)
     if call.k_cache.numel() and call.cache_seqlens.numel() and slots.capacity(call):
         if call.q.numel():
-            return plan.attend(call)
+            return plan.attend(_modified(call, inputs))
         if call.k is not None:
             _append_only(inputs, call.k)
     return empty.forward(slots.plain_call(call, call.q, call.k_cache, call.v_cache))
@@ -122,7 +135,8 @@ def _run(inputs: CacheInputs) -> tuple[Tensor, Tensor]:
 def _append_only(inputs: CacheInputs, k: Tensor) -> None:
     # Only a plan appends without a host sync, and it needs queries. These see one key each.
     q = k[:, :1] if inputs.cu_seqlens_q is None else k
-    _run(inputs._replace(q=q, key_range=None, sinks=None, window_left=0, window_right=0))
+    plain = inputs._replace(key_range=None, sinks=None, bias=None, alibi_slopes=None)
+    _run(plain._replace(q=q, window_left=0, window_right=0))
 
 
 def _append_attend(*arguments: Any) -> tuple[Tensor, Tensor]:

@@ -61,4 +61,4 @@ def locate(call: CacheCall, entry: int, start: int, stop: int) -> Slots:
 def plain_call(call: CacheCall, q: Tensor, k: Tensor, v: Tensor) -> Call:
     """The call's options, on other tensors."""
     scores = (call.sinks, call.scale, call.softcap, call.window_left, call.window_right)
-    return Call(q, k, v, call.cu_seqlens_q, None, call.key_range, *scores)
+    return Call(q, k, v, call.cu_seqlens_q, None, call.key_range, *scores, call.modifiers)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fa_core.backend import Call, Gradients
 from fa_core.reference.groups import BLOCK_ROWS, Group
+from fa_core.reference.modifiers import BlockModifiers
 
 
 class _Softmax(NamedTuple):
@@ -24,6 +25,10 @@ class _Softmax(NamedTuple):
     lse: Tensor
     hidden: Tensor  # the mask: True where a row does not see a key
     tanh: Tensor | None  # of the softcap
+    modifiers: BlockModifiers | None
+
+    def dropped(self, weights: Tensor) -> Tensor:
+        return weights if self.modifiers is None else self.modifiers.drop(weights)
 
 
 class BlockedAttention:
@@ -43,13 +48,16 @@ class BlockedAttention:
         lse = self.q.new_empty((*self.q.shape[:-1], 1))
         for rows, keys in self._blocks():
             softmax = self._softmax(rows, keys)
-            out[..., rows, :] = _per_row(softmax.weights, self.v[..., keys, :])
+            out[..., rows, :] = _per_row(softmax.dropped(softmax.weights), self.v[..., keys, :])
             lse[..., rows, :] = softmax.lse
         out.masked_fill_(self.lo >= self.hi, 0)
         return _join_heads(out), _join_heads(lse)[..., 0]
 
-    def backward(self, dout: Tensor, dlse: Tensor | None) -> Gradients:
-        """Return the gradients in the inputs' layout. `dlse` has the heads after the rows."""
+    def backward(self, dout: Tensor, dlse: Tensor | None, dbias: Tensor | None) -> Gradients:
+        """Return the gradients in the inputs' layout, and add to `dbias`.
+
+        `dlse` has the heads after the rows.
+        """
         no_keys = self.lo >= self.hi
         dout = self._split_heads(dout).masked_fill(no_keys, 0)
         dlse = None if dlse is None else self._split_heads(dlse[..., None])
@@ -57,18 +65,20 @@ class BlockedAttention:
         dsinks = torch.zeros_like(self.sinks)
         for rows, keys in self._blocks():
             softmax = self._softmax(rows, keys)
-            dweights = _per_row(dout[..., rows, :], self.v[..., keys, :].mT)
+            dweights = softmax.dropped(_per_row(dout[..., rows, :], self.v[..., keys, :].mT))
             delta = (softmax.weights * dweights).sum(-1, keepdim=True)
             if dlse is not None:
                 delta -= dlse[..., rows, :]
             dscores = dweights.sub_(delta).mul_(softmax.weights)
+            if dbias is not None and softmax.modifiers is not None:
+                softmax.modifiers.add_gradient(dbias, dscores.masked_fill(softmax.hidden, 0))
             if softmax.tanh is not None:
                 dscores *= 1 - softmax.tanh.square()
             dscores.mul_(self.call.scale).masked_fill_(softmax.hidden, 0)
 
             dq[..., rows, :] = _per_row(dscores, self.k[..., keys, :])
             dk[..., keys, :] += _per_key(dscores, self.q[..., rows, :])
-            dv[..., keys, :] += _per_key(softmax.weights, dout[..., rows, :])
+            dv[..., keys, :] += _per_key(softmax.dropped(softmax.weights), dout[..., rows, :])
             dsinks -= (softmax.sink_weights * delta).sum(-2, keepdim=True).sum(0)
         dq.masked_fill_(no_keys, 0)
         dsinks.masked_fill_(self.sinks == -math.inf, 0)
@@ -107,6 +117,10 @@ class BlockedAttention:
             scores = tanh * self.call.softcap
         key = torch.arange(keys.start, keys.stop, device=scores.device)
         hidden = (key < self.lo[..., rows, :]) | (key >= self.hi[..., rows, :])
+        modifiers = None
+        if self.call.modifiers is not None:
+            modifiers = BlockModifiers(self.call.modifiers, self.call, self.group, rows, keys)
+            hidden = modifiers.add_to(scores, hidden)
         scores.masked_fill_(hidden, -math.inf)
 
         peak = self.sinks.expand(*scores.shape[:-1], 1)
@@ -117,7 +131,7 @@ class BlockedAttention:
         total = weights.sum(-1, keepdim=True) + sink_weights
         lse = peak + total.log()
         total.masked_fill_(total == 0, 1)
-        return _Softmax(weights.div_(total), sink_weights / total, lse, hidden, tanh)
+        return _Softmax(weights.div_(total), sink_weights / total, lse, hidden, tanh, modifiers)
 
 
 def _join_heads(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from fa_core import sequences
-from fa_core.backend import CacheCall, Plan
+from fa_core.backend import CacheCall, Modifiers, Plan
 from fa_core.kvcache import slots
 from fa_core.kvcache.slots import Request
 from fa_core.precision import lse_dtype
@@ -50,6 +50,7 @@ class ReferenceCachePlan:
         k, v = (_gather(cache, where) for cache in (call.k_cache, call.v_cache))
         key_range = None if call.key_range is None else call.key_range[request.rows][None]
         alone = call._replace(cu_seqlens_q=None, key_range=key_range)
+        alone = alone._replace(modifiers=_own_modifiers(call, request, seq_k))
         q = call.q[request.rows]
         out, lse = self.plain.forward(slots.plain_call(alone, q[None], k[None], v[None]))
         return out[0], lse[0].mT
@@ -65,6 +66,18 @@ def _append(call: CacheCall, request: Request) -> int:
         for cache, new in ((call.k_cache, call.k), (call.v_cache, call.v)):
             cache[pages[exist], rows[exist]] = new[request.rows][: stop - start][exist]
     return stop
+
+
+def _own_modifiers(call: CacheCall, request: Request, seq_k: int) -> Modifiers | None:
+    if call.modifiers is None:
+        return None
+    bias, slopes = call.modifiers[:2]
+    entry, rows = (request.rows, slice(None)) if call.cu_seqlens_q is None else (0, request.rows)
+    if bias is not None:
+        *batch, total, _, _ = call.q.shape
+        bias = bias.expand(*batch or [1], -1, total, slots.capacity(call))
+        bias = bias[entry, :, rows, :seq_k][None]
+    return Modifiers(bias, None if slopes is None else slopes[entry, rows][None])
 
 
 def _gather(cache: Tensor, where: slots.Slots) -> Tensor:

@@ -58,17 +58,22 @@ class ReferencePlan:
         # The softmax is recomputed without `out`, whose rounding would reach the gradients.
         dq, dk, dv = (x.new_zeros(x.shape) for x in (call.q, call.k, call.v))
         dsinks = None if call.sinks is None else torch.zeros_like(call.sinks)
+        dbias, modifiers = None, call.modifiers
+        if modifiers is not None and modifiers.bias is not None and modifiers.bias_needs_grad:
+            dbias = lse.new_zeros(modifiers.bias.shape)
         with _without_autocast(call.q.device.type):
             for group in groups(call):
                 part = BlockedAttention(call, group, self.dtype).backward(
-                    group.queries.take(dout), None if dlse is None else group.queries.take(dlse.mT)
+                    group.queries.take(dout),
+                    None if dlse is None else group.queries.take(dlse.mT),
+                    dbias,
                 )
                 group.queries.put(dq, part.dq)
                 group.keys.put(dk, part.dk)
                 group.keys.put(dv, part.dv)
                 if dsinks is not None and part.dsinks is not None:
                     dsinks += part.dsinks
-        return Gradients(dq, dk, dv, dsinks)
+        return Gradients(dq, dk, dv, dsinks, dbias)
 
     def kernels(self) -> list[Kernel]:
         return []

@@ -51,6 +51,7 @@ class Attention:
     results: Results
     mask: Mask
     score: Score
+    modifiers: Any
     group: Int32
 
     def describe(self, item: Int32, tile_keys: int) -> Item:
@@ -90,7 +91,11 @@ class Attention:
                 sink = select(item.split == 0, self.sinks[place.head], -Float32.inf)
                 own = OnlineSoftmax.start(self.score, sink)
                 softmax.shift[half], softmax.total[half] = own.shift[half], own.total[half]
-        return Rows(item.first_row, item.kv_head, seen, warp_intersection(seen), softmax)
+        rows = Rows(item.first_row, item.kv_head, seen, warp_intersection(seen), softmax)
+        keys = Span(item.number, Int32(0), item.request.keys)
+        return rows.modified(
+            self.modifiers, item.queries, keys, [(p.head, p.token) for p in places]
+        )
 
     @cute.jit
     def store(self, item: Item, rows: Rows, output: cute.Tensor) -> None:

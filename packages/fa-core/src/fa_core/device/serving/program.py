@@ -9,10 +9,10 @@ from fa_core.device import symbolic
 from fa_core.device.inputs import Inputs, batched
 from fa_core.device.mask import Mask
 from fa_core.device.memory import address_of
+from fa_core.device.modifiers import Modifiers
 from fa_core.device.scalar import select
 from fa_core.device.serving import append, attend, merge, plan
 from fa_core.device.serving.call import Cache, Requests, Results
-from fa_core.device.softmax import Score
 from fa_core.kernels.serving import ServingVariant
 
 
@@ -23,6 +23,7 @@ def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def serve(*arguments: Any) -> None:
         inputs, rest = Inputs.split(arguments)
+        score, modifiers, rest = Modifiers.split(inputs, features, rest)
         cache_seqlens, page_table, k, v, new_tokens, out, lse, table, partials = rest[:9]
         capacity, blocks, resident_blocks, most_splits, deterministic, stream = rest[9:]
         new = (batched(k, 4), batched(v, 4))
@@ -40,7 +41,7 @@ def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
             *(heads, inputs.k.shape[2]),
             *(resident_blocks, most_splits, deterministic, variant.keys),
         )
-        scores = (Mask.of(inputs), Score.of(inputs, features.softcap), inputs.group)
+        scores = (Mask.of(inputs), score, modifiers, inputs.group)
         attention = attend.Attention(inputs.q, inputs.sinks, cache, requests, results, *scores)
 
         plan.launch(planner, overlaps, stream)
@@ -53,6 +54,7 @@ def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
     caches = symbolic.call(replace(features, packed=False))[1:3]
     return serve, (
         *(q, *caches, cu_seqlens_q, None, *options),
+        *symbolic.modifiers(features),
         *(symbolic.vector(Int32), symbolic.page_table() if variant.paged else None, k, v, Int32(0)),
         *(symbolic.rows(features, features.head_dim_v), symbolic.lse(features)),
         *(symbolic.workspace(), symbolic.workspace()),
