@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 import fa_core as fa
 from fa_core import ops
 from fa_core.backend import OPEN_SIDE
+from fa_core.modifiers import ops as modifier_ops
 
 from .helpers import dense, int32, packed
 
@@ -34,6 +35,18 @@ def test_opcheck(kind):
     dlse = None if kind == "plain" else torch.randn_like(lse)
     arguments = (out, lse, torch.randn_like(out), dlse, *inputs)
     backward = torch.library.opcheck(ops.attention_backward, arguments)
+    assert {*forward.values(), *backward.values()} == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("kind", ["plain", "packed", "no keys"])
+def test_opcheck_with_modifiers(kind):
+    bias, rest = torch.randn(4, 1, 1, dtype=torch.float64), (torch.rand(4), int32(1, 2), 0.5, True)
+    training = (bias.clone().requires_grad_(), *rest, *op_inputs(kind, True))
+    forward = torch.library.opcheck(modifier_ops.modified_forward, training)
+    inputs = (bias, *rest, *op_inputs(kind, False))
+    out, lse = modifier_ops.modified_forward(*inputs)
+    arguments = (out, lse, torch.randn_like(out), None, *inputs)
+    backward = torch.library.opcheck(modifier_ops.modified_backward, arguments)
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}
 
 

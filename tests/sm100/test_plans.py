@@ -12,8 +12,8 @@ DIMS = (1, *range(8, 257, 8))
 
 
 def test_every_accepted_pair_of_head_dims_fits_both_memories():
-    for dim, dim_v in itertools.product(DIMS, DIMS):
-        problem = Problem(torch.float16, dim, dim_v, needs_grad=max(dim, dim_v) <= 128)
+    for dim, dim_v, alibi in itertools.product(DIMS, DIMS, (False, True)):
+        problem = Problem(torch.float16, dim, dim_v, alibi=alibi, needs_grad=max(dim, dim_v) <= 128)
         assert backend.decline(problem, B200) is None
         for kernel in backend.plan(problem, B200).kernels():
             memory = kernel.variant.memory

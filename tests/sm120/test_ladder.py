@@ -12,7 +12,16 @@ from fa_sm120 import backend
 
 BUDGET = 101_376
 CAPABILITIES = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
-SWITCHES = ("packed", "banded", "key_range", "softcap", "sinks", "deterministic", "needs_grad")
+SWITCHES = (
+    "alibi",
+    "packed",
+    "banded",
+    "key_range",
+    "softcap",
+    "sinks",
+    "deterministic",
+    "needs_grad",
+)
 
 
 def assert_fits(problem, device):

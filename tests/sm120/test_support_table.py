@@ -26,6 +26,9 @@ FEATURES = {
     "Packed sequences": [{"packed": True}],
     "`causal` and `window`": [{"banded": True}],
     **{f"`{name}`": [{name: True}] for name in ("key_range", "softcap", "sinks", "deterministic")},
+    "`bias`": [{"bias": torch.bool}, {"bias": torch.float32, "bias_needs_grad": True}],
+    "`alibi_slopes`": [{"alibi": True}],
+    "`dropout_p`": [{"dropout": True}],
     "KV cache, dense or paged": [{"kv_cache": True, "paged": x} | INFERENCE for x in (False, True)],
 }
 

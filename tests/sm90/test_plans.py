@@ -16,8 +16,8 @@ TILE_RINGS = ("q", "k", "v", "dout", "dscores")
 
 def test_every_pair_of_head_dims_has_a_plan_that_fits():
     dims = (1, *range(8, 257, 8))
-    for dim, dim_v, banded in itertools.product(dims, dims, (False, True)):
-        problem = Problem(torch.float16, dim, dim_v, banded=banded, needs_grad=True)
+    for dim, dim_v, switch in itertools.product(dims, dims, ("packed", "banded", "alibi")):
+        problem = Problem(torch.float16, dim, dim_v, needs_grad=True, **{switch: True})
         assert backend.decline(problem, HOPPER) is None
         for kernel in backend.plan(problem, HOPPER).kernels():
             memory = kernel.variant.memory

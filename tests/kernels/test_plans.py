@@ -1,8 +1,12 @@
-"""What the host hands to the KV-cache kernels."""
+"""What the host hands to the kernels."""
+
+from functools import partial
 
 import pytest
 import torch
 
+import fa_core as fa
+from fa_core import dispatch
 from fa_core.backend import OPEN_SIDE, CacheCall, Device, Problem
 from fa_core.kernels import serving
 from fa_core.kernels.serving import Limits, ServingPlan
@@ -39,14 +43,15 @@ def test_scratch_memory_grows_with_neither_keys_nor_prefill(
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Records the arguments of each launch, and marks the caches that it was given."""
+    """Records each launch's variant and arguments, and marks its k and v."""
     recorded = []
 
-    def launch(q, k_cache, v_cache, *rest):
-        recorded.append((q, k_cache, v_cache, *rest))
-        k_cache[0, 0], v_cache[0, 0] = 1, 2
+    def launch(kernel, *arguments):
+        recorded.append((kernel.variant, arguments))
+        for mark in (1, 2):
+            arguments[mark].data[0, 0] = mark
 
-    monkeypatch.setattr(serving.Kernel, "launcher", lambda kernel: launch)
+    monkeypatch.setattr(serving.Kernel, "launcher", lambda kernel: partial(launch, kernel))
     monkeypatch.setattr(serving, "_resident_blocks", lambda *_: 264)
     return recorded
 
@@ -57,7 +62,7 @@ def test_an_append_reaches_the_cache_even_through_a_copy(launches, dim, in_place
     call = call._replace(k=call.q, v=call.q)
     plan = ServingPlan.of(Problem(torch.bfloat16, dim, dim, kv_cache=True), Device("cuda", (9, 0)))
     out, lse = plan.attend(call)
-    assert (launches[0][1] is call.k_cache) == in_place
+    assert (launches[0][1][1] is call.k_cache) == in_place
     assert (call.k_cache[0, 0] == 1).all() and (call.v_cache[0, 0] == 2).all()
     assert (out.shape, lse.shape) == (call.q.shape, (2, 2, 1))
 
@@ -74,11 +79,37 @@ def test_the_launch_has_the_arguments_that_the_program_declares(launches, packed
     plan = ServingPlan.of(problem, Device("cuda", (9, 0)))
     plan.attend(call)
 
+    assert_declared(*launches[0])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("bias", [None, torch.bool, torch.float32])
+def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, packed, bias):
+    monkeypatch.setattr("fa_core.kernels.plan.multiprocessors", lambda device: 132)
+    monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
+    q = torch.zeros((4, 2, 64) if packed else (1, 4, 2, 64), dtype=torch.half, requires_grad=True)
+    options = {}
+    if bias is not None:
+        given = torch.ones(4, 1, dtype=bias, requires_grad=bias.is_floating_point)
+        options = {"bias": given, "alibi_slopes": torch.ones(2), "dropout_p": 0.5}
+    bounds = [torch.tensor([0, 1, 4])] * 2 if packed else []
+    (fa.attention_varlen if packed else fa.attention)(q, q, q, *bounds, **options).sum().backward()
+    assert len(launches) == 2
+    for launch in launches:
+        assert_declared(*launch)
+
+
+def plan_for_hopper(fields, *_):
+    return dispatch.plan(Problem(*fields), Device("cuda", (9, 0)))
+
+
+def assert_declared(variant, arguments):
     def kind(argument):
         if hasattr(argument, "shape"):
             dtype = getattr(argument, "element_type", argument.dtype)
+            assert isinstance(argument.stride, tuple) or argument.stride(-1) == 1
             return len(argument.shape), str(dtype).lower().rpartition(".")[2]
-        return type(argument).__name__.lower().removesuffix("32")
+        return type(argument).__name__.lower().rstrip("2346")
 
-    *declared, _stream = plan.variant.program()[1]
-    assert list(map(kind, launches[0])) == list(map(kind, declared))
+    *declared, _stream = variant.program()[1]
+    assert list(map(kind, arguments)) == list(map(kind, declared))

@@ -1,0 +1,32 @@
+"""Bias, ALiBi and dropout compile into both passes of each kernel backend."""
+
+import pytest
+import torch
+
+from fa_core import dispatch
+from fa_core.backend import Device, Problem
+
+from ..machine_code import machine_code
+
+EVERY = {"bias": torch.float32, "bias_needs_grad": True, "alibi": True, "dropout": True}
+CASES = [
+    ((9, 0), Problem(torch.float16, 128, 128, packed=True, softcap=True, needs_grad=True, **EVERY)),
+    ((12, 0), Problem(torch.bfloat16, 192, 192, needs_grad=True, bias=torch.bool, dropout=True)),
+    ((10, 0), Problem(torch.bfloat16, 64, 64, needs_grad=True, alibi=True)),
+    ((8, 0), Problem(torch.bfloat16, 64, 64, kv_cache=True, bias=torch.bfloat16, alibi=True)),
+]
+KERNELS = [
+    kernel
+    for capability, problem in CASES
+    for kernel in dispatch.plan(problem, Device("cuda", capability)).kernels()
+]
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
+def test_machine_code(kernel, tmp_path, monkeypatch):
+    monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
+    code, features = machine_code(kernel), kernel.variant.features
+    assert code.function("attention_").stack_bytes == 0
+    assert (str(0x21F0AAAD) in code.ptx) == features.dropout
+    adds_to_dbias = features.dbias and kernel.name.startswith("backward")
+    assert ("red.relaxed.gpu.global.add.f32" in code.ptx) == adds_to_dbias
