@@ -1,0 +1,103 @@
+"""`flash_attn_varlen_func` of FlashAttention 3 and 4, where each side is dense or packed and may
+be used only in part. Nothing here waits for the device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fa_core.api import attention, attention_varlen
+from fa_core.compat import kvcache
+from fa_core.compat.kvcache import Cache, Rows
+from fa_core.compat.options import Options
+
+
+class Lengths(NamedTuple):
+    cu_seqlens: Tensor | None
+    used: Tensor | None = None  # how many of each sequence's rows count, from its start
+
+    @property
+    def is_plain(self) -> bool:
+        return self.cu_seqlens is None and self.used is None
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Lengths,
+    keys: Lengths,
+    options: Options,
+    page_table: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return `(out, lse)`, dense or packed as `q` is."""
+    if page_table is not None:
+        lengths = keys.used
+        if lengths is None and keys.cu_seqlens is not None:
+            lengths = keys.cu_seqlens.diff()
+        return _on_cache(q, Cache(k, v, lengths, page_table), rows, options)
+    if rows.is_plain and keys.is_plain:
+        return attention(q, k, v, return_lse=True, **options)
+    if keys.cu_seqlens is None and rows.used is None and not _trains(q, k, v, options.get("sinks")):
+        return _on_cache(q, Cache(k, v, keys.used), rows, options)
+
+    cu_seqlens_q, cu_seqlens_k = _boundaries(q, rows), _boundaries(k, keys)
+    if rows.used is not None or keys.used is not None:
+        # Each sequence becomes three: its used part, its other rows, and its other keys. The
+        # last two have nothing to attend to, so their outputs and gradients are 0.
+        cu_seqlens_q = _joined(cu_seqlens_q, _used_ends(cu_seqlens_q, rows), cu_seqlens_q[1:])
+        cu_seqlens_k = _joined(cu_seqlens_k, *[_used_ends(cu_seqlens_k, keys)] * 2)
+    packed = (_packed(q, rows), _packed(k, keys), _packed(v, keys))
+    out, lse = attention_varlen(*packed, cu_seqlens_q, cu_seqlens_k, return_lse=True, **options)
+    return _shaped_like(q, out, lse)
+
+
+def _on_cache(q: Tensor, cache: Cache, rows: Lengths, options: Options) -> tuple[Tensor, Tensor]:
+    if rows.used is None or cache.page_table is None:
+        return kvcache.attend(Rows(q, rows.cu_seqlens), cache, options)
+    # Each sequence becomes two: its used rows, and its other rows with no keys.
+    cu_seqlens = _boundaries(q, rows)
+    cu_seqlens = _joined(cu_seqlens, _used_ends(cu_seqlens, rows))
+    lengths = kvcache.lengths_of(cache, cache.page_table.shape[0])
+    lengths = torch.stack([lengths, torch.zeros_like(lengths)], 1).flatten()
+    doubled = Cache(cache.k, cache.v, lengths, cache.page_table.repeat_interleave(2, 0))
+    return _shaped_like(q, *kvcache.attend(Rows(_packed(q, rows), cu_seqlens), doubled, options))
+
+
+def _trains(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _packed(x: Tensor, lengths: Lengths) -> Tensor:
+    return x.flatten(0, 1) if lengths.cu_seqlens is None else x
+
+
+def _boundaries(x: Tensor, lengths: Lengths) -> Tensor:
+    if lengths.cu_seqlens is not None:
+        return lengths.cu_seqlens
+    if x.ndim != 4:
+        raise ValueError(
+            "cu_seqlens_q or cu_seqlens_k must be given for a tensor that is not "
+            f"(batch, seq, heads, dim), got None for shape {tuple(x.shape)}"
+        )
+    return torch.arange(x.shape[0] + 1, dtype=torch.int32, device=x.device) * x.shape[1]
+
+
+def _used_ends(cu_seqlens: Tensor, lengths: Lengths) -> Tensor:
+    if lengths.used is None:
+        return cu_seqlens[1:]
+    return cu_seqlens[:-1] + torch.minimum(lengths.used.clamp(min=0), cu_seqlens.diff())
+
+
+def _joined(cu_seqlens: Tensor, *cuts: Tensor) -> Tensor:
+    """The boundaries, with these further ones inside each sequence."""
+    return torch.cat([torch.stack([cu_seqlens[:-1], *cuts], 1).flatten(), cu_seqlens[-1:]])
+
+
+def _shaped_like(q: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    if q.ndim == out.ndim:
+        return out, lse
+    rows = q.shape[:2]
+    return out.unflatten(0, rows), lse.unflatten(1, rows).transpose(0, 1).contiguous()
