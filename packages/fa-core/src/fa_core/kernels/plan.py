@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from fa_core.backend import Call, Gradients
+from fa_core.kernels import modifiers
 from fa_core.kernels.cache import Kernel, Launcher, Variant
 from fa_core.kernels.features import Features
 from fa_core.kernels.layout import readable, trimmed
@@ -28,10 +29,15 @@ class TiledVariant(Variant, Protocol):
     def keys(self) -> int: ...
 
 
+class BackwardVariant(TiledVariant, Protocol):
+    @property
+    def deterministic(self) -> bool: ...
+
+
 @dataclass(frozen=True)
 class KernelPlan:
     forward_variant: TiledVariant
-    backward_variant: TiledVariant
+    backward_variant: BackwardVariant
     arch: str
     needs_grad: bool
 
@@ -43,11 +49,11 @@ class KernelPlan:
 
     def forward(self, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
         features, dim_v = self.forward_variant.features, call.v.shape[-1]
-        call = _prepared(call, features)
+        call = prepared(call, features)
         *batch, rows, heads, _ = call.q.shape
         out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
         lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
-        self._forward(*call, out, lse, *_schedule(call))
+        self._forward(*_inputs(call), out, lse, *_schedule(call))
         return trimmed(out, dim_v), lse
 
     def backward(
@@ -60,7 +66,7 @@ class KernelPlan:
     ) -> Gradients:
         variant, given = self.backward_variant, call
         features = variant.features
-        call = _prepared(call, features)
+        call = prepared(call, features)
         out, dout = (readable(tensor, features.head_dim_v) for tensor in (out, dout))
         lse = lse.contiguous()
         shares = _group_shares(call, variant.keys)
@@ -69,8 +75,9 @@ class KernelPlan:
             t.new_empty((*t.shape[:-2], t.shape[-2] * shares, t.shape[-1])) for t in call[1:3]
         )
         dsinks = None if call.sinks is None else torch.empty_like(lse)
+        dbias = modifiers.bias_sums(call.modifiers, call.q, call.k.shape[-3], variant.deterministic)
         self._backward(
-            *call,
+            *_inputs(call, dbias),
             *(out, dout, dq, dk, dv),
             *(lse, lse if dlse is None else dlse.contiguous(), dsinks, int(dlse is not None)),
             *_gradient_workspace(call, variant),
@@ -83,7 +90,7 @@ class KernelPlan:
         if dsinks is not None:
             dsinks = dsinks.sum(-1 if features.packed else (0, -1))
         dq, dk, dv = (trimmed(g, t.shape[-1]) for g, t in zip((dq, dk, dv), given[:3], strict=True))
-        return Gradients(dq, dk, dv, dsinks)
+        return Gradients(dq, dk, dv, dsinks, modifiers.bias_gradient(call.modifiers, dbias))
 
     @property
     def _variants(self) -> list[TiledVariant]:
@@ -98,7 +105,7 @@ class KernelPlan:
         return Kernel(self.backward_variant, self.arch).launcher()
 
 
-def _prepared(call: Call, features: Features) -> Call:
+def prepared(call: Call, features: Features) -> Call:
     # Kernels take the maximum before they scale, so the scale must not be negative.
     q = readable(-call.q if call.scale < 0 else call.q, features.head_dim)
     k, v = readable(call.k, features.head_dim), readable(call.v, features.head_dim_v)
@@ -107,11 +114,15 @@ def _prepared(call: Call, features: Features) -> Call:
     return call._replace(q=q, k=k, v=v, scale=abs(call.scale))
 
 
+def _inputs(call: Call, dbias: torch.Tensor | None = None) -> tuple[Any, ...]:
+    return call[:-1] + modifiers.arguments(call.modifiers, call.q, call.k.shape[-3], dbias)
+
+
 def _schedule(call: Call) -> tuple[torch.Tensor, int]:
     """The sequence table and the number of multiprocessors."""
     packed_sequences = 0 if call.cu_seqlens_q is None else _sequence_count(call)
-    table = _scratch(call, SequenceTable.size(packed_sequences))
-    return table, _multiprocessors(call.q.get_device())
+    table = scratch(call, SequenceTable.size(packed_sequences))
+    return table, multiprocessors(call.q.get_device())
 
 
 def _gradient_workspace(
@@ -122,7 +133,7 @@ def _gradient_workspace(
     sums = QueryGradientSums(variant.features.head_dim)
     records_size = RowRecord(variant.rows).offset(0, tiles, heads)
     sums_size = sums.size(heads, call.q.shape[:-2].numel(), _sequence_count(call))
-    return _scratch(call, records_size), _scratch(call, sums_size), tiles
+    return scratch(call, records_size), scratch(call, sums_size), tiles
 
 
 def _group_shares(call: Call, keys: int) -> int:
@@ -130,7 +141,7 @@ def _group_shares(call: Call, keys: int) -> int:
     kv_heads = call.k.shape[-2]
     group = call.q.shape[-2] // kv_heads
     tiles = _most_tiles(call, call.k, keys) * kv_heads
-    wanted = _BUSY_WAVES * _multiprocessors(call.q.get_device())
+    wanted = _BUSY_WAVES * multiprocessors(call.q.get_device())
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= wanted), group)
 
 
@@ -147,10 +158,10 @@ def _sequence_count(call: Call) -> int:
     return int(SequenceTable.sequences(call.cu_seqlens_q.shape[0]))
 
 
-def _scratch(call: Call, size: int) -> torch.Tensor:
+def scratch(call: Call, size: int) -> torch.Tensor:
     return call.q.new_empty(size, dtype=torch.uint8)
 
 
 @functools.cache
-def _multiprocessors(device_index: int) -> int:
+def multiprocessors(device_index: int) -> int:
     return int(torch.cuda.get_device_properties(device_index).multi_processor_count)
