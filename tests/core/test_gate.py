@@ -129,7 +129,7 @@ def test_the_command_replaces_the_verdict(new, spy, examiner):
     assert (explanation.backend, explanation.selftest) == ("spy", "")
     assert "gave wrong results" in explanation.refusals["new"]
 
-    examiner.outcomes = {Suite.ATTENTION: Outcome.PASSED, Suite.KV_CACHE: Outcome.DECLINED}
+    examiner.outcomes |= {Suite.ATTENTION: Outcome.PASSED, Suite.KV_CACHE: Outcome.DECLINED}
     assert main(["selftest", "--backend", "new"]) == 0
     assert main(["selftest", "--backend", "new", "--suite", "kv-cache"]) == 1
     forget()

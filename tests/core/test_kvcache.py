@@ -105,7 +105,8 @@ def test_what_a_plan_gets(spy):
     assert call.cache_seqlens.tolist() == [2**31 - 1, 1]
     assert call.page_table.dtype == torch.int32 and call.page_table.is_contiguous()
     assert call.sinks.dtype == torch.float32
-    assert call[-5:] == (8**-0.5, 0, OPEN_SIDE, 0, OPEN_SIDE)
+    assert (call.scale, call.softcap, call.num_splits) == (8**-0.5, 0, OPEN_SIDE)
+    assert (call.window_left, call.window_right) == (OPEN_SIDE, 0)
 
 
 @pytest.mark.parametrize(
