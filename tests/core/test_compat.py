@@ -38,7 +38,7 @@ SIGNATURES = {
     fa3.flash_attn_varlen_func: f"q k v {LENGTHS} seqused_q seqused_k {FA3_OPTIONS}",
 }
 REFUSED = {
-    *("dropout_p", "alibi_slopes", "qv", "q_descale", "k_descale", "v_descale", "attention_chunk"),
+    *("qv", "q_descale", "k_descale", "v_descale", "attention_chunk"),
     *("gather_kv_indices", "score_mod", "score_mod_bwd", "mask_mod", "scales"),
     *("block_sparse_tensors", "block_sparse_tensors_bwd"),
 }
@@ -85,6 +85,34 @@ def test_dense_calls_and_their_results(causal):
     assert_close(fa3.flash_attn_func(q, k, v, **theirs, return_attn_probs=True), (out, lse))
     assert_close(fa4.flash_attn_func(q, k, v, None, None, 0.3, causal, (2, 1), None, 1.5)[0], out)
     assert_close(fa4.flash_attn_varlen_func(q, k, v, **theirs, return_lse=True), (out, lse))
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 4)], ids=str)
+def test_alibi_in_fa2(shape):
+    (q, k, v), slopes = dense(), torch.rand(shape)
+    distance = (torch.arange(5)[:, None] + 2 - torch.arange(7)).abs()
+    expected = fa.attention(q, k, v, bias=-slopes.expand(2, 4)[..., None, None] * distance)
+    assert_close(fa2.flash_attn_func(q, k, v, alibi_slopes=slopes), expected)
+    assert_close(fa2.flash_attn_with_kvcache(q, k, v, alibi_slopes=slopes), expected)
+    flat = [x.flatten(0, 1) for x in (q, k, v, expected)]
+    lengths = (int32(0, 5, 10), int32(0, 7, 14), 5, 7)
+    assert_close(fa2.flash_attn_varlen_func(*flat[:3], *lengths, alibi_slopes=slopes), flat[3])
+
+
+def test_dropout_in_fa2():
+    def seeded(function, *arguments, **options):
+        torch.manual_seed(1)
+        return function(*arguments, **options)
+
+    qkv, flat = dense(), (*packed(), CU_Q, CU_K)
+    assert_close(seeded(fa2.flash_attn_func, *qkv, 0.4), seeded(fa.attention, *qkv, dropout_p=0.4))
+    assert_close(
+        seeded(fa2.flash_attn_varlen_func, *flat, 7, 8, 0.4),
+        seeded(fa.attention_varlen, *flat, dropout_p=0.4),
+    )
+    for name, value in [("return_attn_probs", True), ("block_table", int32(0, 1).view(2, 1))]:
+        with pytest.raises(NotImplementedError, match=name):
+            fa2.flash_attn_varlen_func(*flat, 7, 8, 0.4, **{name: value})
 
 
 def test_the_defaults_are_plain_attention():

@@ -11,7 +11,7 @@ from fa_core.api import attention
 from fa_core.arguments import Window
 from fa_core.compat import kvcache, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
-from fa_core.compat.options import refuse, translate
+from fa_core.compat.options import Options, translate
 from fa_core.compat.padding import pad_input, unpad_input
 from fa_core.compat.varlen import Lengths
 
@@ -42,8 +42,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Return `out`, or with `return_attn_probs` also `lse` and an empty tensor."""
-    refuse(dropout_p=dropout_p or None, alibi_slopes=alibi_slopes)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= _modifiers(dropout_p, alibi_slopes, return_attn_probs)
     return _results(*attention(q, k, v, return_lse=True, **options), return_attn_probs)
 
 
@@ -101,8 +101,12 @@ def flash_attn_varlen_func(
     block_table: Tensor | None = None,
 ) -> Any:
     """`flash_attn_func` on packed sequences. With `block_table`, `k` and `v` are paged caches."""
-    refuse(dropout_p=dropout_p or None, alibi_slopes=alibi_slopes)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= _modifiers(dropout_p, alibi_slopes, return_attn_probs)
+    if dropout_p and block_table is not None:
+        raise NotImplementedError(
+            "dropout_p is not supported with block_table, which is for inference"
+        )
     rows, keys = Lengths(cu_seqlens_q), Lengths(cu_seqlens_k)
     return _results(*varlen.attend(q, k, v, rows, keys, options, block_table), return_attn_probs)
 
@@ -172,16 +176,24 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append `k` and `v` in place and attend. Return `out`, or `(out, lse)`."""
-    refuse(alibi_slopes=alibi_slopes)
+    options = translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits)
     out, lse = kvcache.attend(
         Rows(q),
         Cache(k_cache, v_cache, cache_seqlens, block_table, cache_batch_idx, cache_leftpad),
-        translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits),
+        {**options, "alibi_slopes": alibi_slopes},
         None if k is None else Rows(k),
         v,
         rotary.from_arguments(rotary_cos, rotary_sin, rotary_interleaved),
     )
     return (out, _their_lse(lse)) if return_softmax_lse else out
+
+
+def _modifiers(dropout_p: float, alibi_slopes: Tensor | None, return_attn_probs: bool) -> Options:
+    if dropout_p and return_attn_probs:
+        raise NotImplementedError(
+            "return_attn_probs is not supported with dropout_p: no dropout mask is stored"
+        )
+    return {"alibi_slopes": alibi_slopes, **({"dropout_p": dropout_p} if dropout_p else {})}
 
 
 def _results(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
