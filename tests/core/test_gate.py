@@ -151,7 +151,7 @@ def test_a_change_of_circumstances_tests_again(new, examiner, monkeypatch, tmp_p
             "model": (machine, "model", lambda device: "another"),
             "driver": (machine, "driver_version", lambda: "another"),
             "core": (fa, "__version__", "another"),
-            "sources": (verdicts, "_source_digest", lambda package: "another"),
+            "sources": (verdicts, "source_digest", lambda package: "another"),
         }[change]
         monkeypatch.setattr(target, name, value)
     call_in_a_new_process()

@@ -23,9 +23,9 @@ def plan(problem, device):
     plain = reference.backend.plan(problem, device)
 
     def backward(*arguments):
-        dq, dk, dv, dsinks = plain.backward(*arguments)
+        dq, dk, dv, dsinks, dbias = plain.backward(*arguments)
         {change}
-        return dq, dk, dv, dsinks
+        return dq, dk, dv, dsinks, dbias
 
     return SimpleNamespace(forward=plain.forward, backward=backward, describe=lambda: "")
 

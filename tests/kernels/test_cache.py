@@ -59,7 +59,7 @@ def test_a_damaged_entry_is_rebuilt(directory, damage):
         assert len(adder.compiled) == expected_compiles
 
 
-@pytest.mark.parametrize("part", ["_source_digest", "_toolchain"])
+@pytest.mark.parametrize("part", ["source_digest", "_toolchain"])
 def test_other_sources_or_another_toolchain_miss(monkeypatch, part):
     add_to_ten(1)
     restart()

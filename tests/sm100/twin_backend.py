@@ -44,7 +44,7 @@ class _Twinned:
 
 def _sources():
     # The kernel cache hashes only the package that defines a variant, which here is the tests.
-    return cache._source_digest("fa_sm100")
+    return cache.source_digest("fa_sm100")
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 
 import fa_core
 from fa_core import machine, registry, selftest
-from fa_core.kernels.cache import _source_digest
+from fa_core.kernels.cache import source_digest
 from fa_core.kernels.store import Entry, cache_directory
 from fa_core.selftest import Outcome, Suite, Verdict
 
@@ -83,6 +83,6 @@ def _circumstances(backend: str, device: torch.device) -> tuple[str, ...]:
         fa_core.__version__,
         entry.dist.version if entry.dist else "",
         # An install from git changes the kernels without a new version.
-        _source_digest("fa_core"),
-        _source_digest(entry.module.partition(".")[0]),
+        source_digest("fa_core"),
+        source_digest(entry.module.partition(".")[0]),
     )

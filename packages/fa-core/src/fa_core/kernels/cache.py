@@ -108,7 +108,7 @@ class Kernel:
 
     def _entry(self) -> Entry:
         package = type(self.variant).__module__.partition(".")[0]
-        sources = (_source_digest("fa_core"), _source_digest(package))
+        sources = (source_digest("fa_core"), source_digest(package))
         key = repr((self.variant, self.arch, sources, _toolchain(), platform.machine()))
         return Entry(f"{self.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}")
 
@@ -125,7 +125,7 @@ def _load(path: Path) -> Launcher:
 
 
 @functools.cache
-def _source_digest(package: str) -> str:
+def source_digest(package: str) -> str:
     location = Path(str(sys.modules[package].__file__))
     files = location.parent.rglob("*.py") if location.name == "__init__.py" else [location]
     digest = hashlib.sha256()

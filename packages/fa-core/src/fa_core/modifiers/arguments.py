@@ -58,7 +58,8 @@ def _check_broadcast(name: str, shape: Sequence[int], full: Sequence[int], meani
 
 
 def _probability(dropout_p: Any) -> float:
-    if type(dropout_p) is float and dropout_p == 0:
+    # The default is an int: under `dynamic=True`, reading a float makes Dynamo trace twice.
+    if type(dropout_p) is int and dropout_p == 0:
         return 0.0
     probability = 0.0 if dropout_p is None else arguments.finite_float("dropout_p", dropout_p)
     if not 0 <= probability < 1:
