@@ -1,0 +1,116 @@
+"""The attention function: what transformers calls in each layer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import logging
+
+from fa_core import api
+from fa_core.integrations.transformers import intervals, masks, packing
+from fa_core.integrations.transformers.intervals import Intervals
+
+# What some models pass to change the scores, or to choose keys one by one.
+_UNSUPPORTED = ("position_bias", "indices", "block_indices")
+_TOWERS = ("vision_config", "audio_config", "audio_video_config")
+
+_logger = logging.get_logger(__name__)
+
+
+def forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """From `(batch, heads, seq, dim)` to `(batch, seq, heads, dim)`, and no attention weights."""
+    _refuse_unsupported(module, dropout, kwargs)
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    # With a mask the flags must not count: it may let an image look ahead, or cover a static cache.
+    by_flags = attention_mask is None
+    reach = None if sliding_window is None else sliding_window - 1
+    out = api.attention(
+        *(q, k, v),
+        causal=causal and by_flags,
+        window=(reach, reach) if by_flags else None,
+        key_range=_key_range(q, k, attention_mask, _may_be_packed(module, q, k, causal), kwargs),
+        scale=scaling,
+        softcap=softcap,
+        sinks=s_aux,
+        deterministic=bool(kwargs.get("deterministic")),
+    )
+    return out, None
+
+
+def _refuse_unsupported(module: nn.Module, dropout: float, kwargs: Mapping[str, Any]) -> None:
+    if dropout > 0 and module.training:
+        raise NotImplementedError(
+            f"fa_core has no attention dropout, but {type(module).__name__} is training with "
+            f"{dropout}: set it to 0 in the model's config, or use another attn_implementation"
+        )
+    for name in _UNSUPPORTED:
+        if kwargs.get(name) is not None:
+            raise NotImplementedError(
+                f"fa_core does not support the {name} that {type(module).__name__} passes: "
+                "use another attn_implementation"
+            )
+    if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
+        _logger.warning_once('fa_core returns no attention weights: use "eager" to get them')
+
+
+def _may_be_packed(module: nn.Module, q: Tensor, k: Tensor, causal: bool) -> bool:
+    """Cross-attention and towers get the text's arguments too, which are not about their keys."""
+    if getattr(module, "is_cross_attention", False) or "Cross" in type(module).__name__:
+        return False
+    if getattr(getattr(module, "config", None), "base_config_key", "") in _TOWERS:
+        return False
+    return causal or q.shape[1] == k.shape[1]
+
+
+def _key_range(
+    q: Tensor, k: Tensor, mask: Tensor | None, may_be_packed: bool, kwargs: Mapping[str, Any]
+) -> Tensor | None:
+    batch, seq_q, seq_k = q.shape[0], q.shape[1], k.shape[1]
+    keys, own_key, position_ids = None, None, kwargs.get("position_ids")
+    if mask is not None:
+        _check_shape(mask, q, k)
+        if masks.is_ours(mask):
+            keys, own_key = masks.unpack(mask)
+        else:
+            # Whoever writes a dense mask may well restart positions for a shared prefix.
+            keys, position_ids = intervals.of_dense(mask), None
+
+    starts = packing.find_starts(batch, seq_q, position_ids, kwargs) if may_be_packed else None
+    if starts is not None:
+        if own_key is None:
+            own_key = torch.arange(seq_k - seq_q, seq_k, dtype=torch.int32, device=q.device)
+        keys = _narrowed(keys, packing.own_sequence(starts.to(q.device), own_key))
+    return None if keys is None else torch.stack([x.expand(batch, seq_q) for x in keys], -1)
+
+
+def _narrowed(keys: Intervals | None, sequence: Intervals) -> Intervals:
+    return sequence if keys is None else keys.intersect(sequence)
+
+
+def _check_shape(mask: Any, q: Tensor, k: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask must be a tensor or None, got {type(mask).__name__}")
+    leading = (q.shape[0], q.shape[2], q.shape[1])
+    fits = mask.ndim == 4 and (masks.is_ours(mask) or mask.shape[3] == k.shape[1])
+    if not fits or any(mask.shape[i] != 1 and mask.shape[i] != leading[i] for i in range(3)):
+        raise ValueError(
+            "attention_mask must reach the attention function as (batch, heads, seq_q, seq_k) = "
+            f"{(*leading, k.shape[1])}, or with 1 on the first three axes, got {tuple(mask.shape)}"
+        )

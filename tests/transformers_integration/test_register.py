@@ -1,0 +1,110 @@
+"""What `register` changes, and what it leaves alone."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fa_core.integrations.transformers import register
+
+from .families import HYBRIDS, config_of, language_model
+from .harness import DEVICE, DTYPE, check, padding_mask, positions, tokens, variant
+from .test_generate import generate
+
+PREFILL = {"conv_forward", "gated_delta_rule_forward", "norm_forward"}
+DECODE = {"conv_step", "delta_step", "norm_forward"}
+ATTENTION = {"attention_forward"}
+
+
+class OurOps(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace.startswith("fa_"):
+            self.names.add(op.name().partition("::")[2])
+        return op(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def ops_of(model, input_ids, **inputs):
+    with OurOps() as ops:
+        result = model(input_ids, **inputs)
+    return ops.names, result
+
+
+def unwrap(monkeypatch, model):
+    """Undo `register` for this model's classes."""
+    for module in (model.model, model.model.layers[0].linear_attn):
+        monkeypatch.setattr(type(module), "forward", type(module).forward.fa_core_stock)
+
+
+def test_importing_fa_core_does_not_import_transformers():
+    code = "import sys, fa_core, fa_core.integrations; assert 'transformers' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_registering_twice_wraps_once():
+    forward = transformers.Qwen3_5TextModel.forward
+    register()
+    assert transformers.Qwen3_5TextModel.forward is forward
+
+
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_linear_layers_run_on_fa_linear(family):
+    model = variant(language_model(family), "fa_core")
+    ops, result = ops_of(model, tokens(2, 5))
+    assert ops == PREFILL | ATTENTION
+    ops, _ = ops_of(model, tokens(2, 1), past_key_values=result.past_key_values)
+    assert ops == DECODE | ATTENTION
+
+
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_other_implementations_are_untouched(family, implementation, monkeypatch):
+    model = variant(variant(language_model(family), "fa_core"), implementation)
+    inputs = {"input_ids": tokens(1, 9), "position_ids": positions([4, 5])}
+    ops, result = ops_of(model, **inputs)
+    assert not ops
+    unwrap(monkeypatch, model)
+    assert torch.equal(result.logits, ops_of(model, **inputs)[1].logits)
+
+
+def test_a_checkpoint_loads_and_keeps_its_state_dict(tmp_path):
+    stock = variant(language_model("qwen3_5"), "eager")
+    stock.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, attn_implementation="fa_core", dtype=DTYPE
+    ).to(DEVICE)
+    assert ops_of(model, tokens(1, 5))[0] == PREFILL | ATTENTION
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+def test_a_model_that_is_built_by_its_constructor():
+    model = transformers.Qwen3_5ForCausalLM(config_of("qwen3_5", attn_implementation="fa_core"))
+    assert ops_of(model.to(DEVICE, DTYPE), tokens(1, 5))[0] == PREFILL | ATTENTION
+
+
+def test_without_fa_linear(monkeypatch):
+    stock = language_model("qwen3_5")
+    unwrap(monkeypatch, stock)
+    monkeypatch.setitem(sys.modules, "fa_linear", None)
+    monkeypatch.setenv("FA_CHECK_INPUTS", "1")  # or a GPU would assert
+    register()
+    model = variant(stock, "fa_core")
+    assert ops_of(model, tokens(1, 5))[0] == ATTENTION
+    mask = padding_mask([6, 3], "left")
+    check(stock, lambda model: generate(model, tokens(2, 6), 2, attention_mask=mask))
+    with pytest.raises(ValueError, match=r"would leak.*pip install"):
+        model(tokens(1, 9), position_ids=positions([4, 5]))
+
+
+def test_a_model_with_its_own_attention_is_refused():
+    config = transformers.BloomConfig(vocab_size=8, hidden_size=8, n_layer=1, n_head=1)
+    with pytest.raises(ValueError, match="does not use transformers' attention interface"):
+        transformers.AutoModel.from_config(config, attn_implementation="fa_core")
+    assert transformers.AutoModel.from_config(config, attn_implementation="eager")
