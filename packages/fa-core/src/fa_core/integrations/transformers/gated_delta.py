@@ -13,7 +13,7 @@ from torch.nn.functional import pad, softplus
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 import fa_linear
-from fa_core.integrations.transformers import packing
+from fa_core.sequence_starts import as_cu_seqlens
 from fa_linear.checks import state_dtype
 
 # A log decay whose exponential is 0 even in float64.
@@ -121,7 +121,7 @@ def _convolve(layer: Any, x: Tensor, starts: Tensor | None, cache: Any) -> Tenso
     history, rows, cu_seqlens = x.shape[1] - seq, x, None
     if starts is not None:
         rows = x.flatten(0, 1)[None]
-        cu_seqlens = packing.as_cu_seqlens(pad(starts.expand(batch, -1), (history, 0)))
+        cu_seqlens = as_cu_seqlens(pad(starts.expand(batch, -1), (history, 0)))
     out = fa_linear.causal_conv1d(
         rows, *_filter(layer), activation=layer.activation, cu_seqlens=cu_seqlens
     )

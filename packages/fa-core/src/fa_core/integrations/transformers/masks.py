@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import masking_utils
 
 from fa_core.integrations.transformers import intervals
@@ -70,7 +71,8 @@ def unpack(mask: Tensor) -> tuple[Intervals, Tensor]:
 
 
 def _unpadded(attention_mask: Tensor, kv_length: int, kv_offset: int) -> Intervals:
-    padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    # The mask ends before the unused part of a static cache.
+    padded = pad(attention_mask, (0, max(0, kv_offset + kv_length - attention_mask.shape[1])))
     visible = padded[:, None, kv_offset : kv_offset + kv_length].bool()
     return intervals.of_visible(visible, may_wait=False)
 

@@ -1,7 +1,6 @@
 """Where packed sequences begin, found without reading the device.
 
-`starts` is boolean `(batch or 1, seq)`: true at each token that must forget those before it. It is
-false at a row's first token, which may continue a cache.
+`starts` is as in `fa_core.sequence_starts`, but may have one row for the whole batch.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fa_core import sequences
+from fa_core import sequence_starts, sequences
 from fa_core.backend import OPEN_SIDE
 from fa_core.integrations.transformers.checks import require
 from fa_core.integrations.transformers.intervals import Intervals
@@ -35,7 +34,7 @@ def find_starts(
         return _from_cu_seqlens(batch, seq, kwargs["cu_seq_lens_q"], kwargs.get("cu_seq_lens_k"))
     seq_idx = kwargs.get("seq_idx")
     if seq_idx is not None and _is_per_token(seq_idx, batch, seq):
-        return pad(seq_idx[:, 1:] != seq_idx[:, :-1], (1, 0))
+        return sequence_starts.of_labels(seq_idx)
     if position_ids is not None and _is_per_token(position_ids, batch, seq):
         return _from_positions(position_ids)
     return None
@@ -44,7 +43,7 @@ def find_starts(
 def starts_of_mask(keys: Intervals, own_key: Tensor) -> Tensor:
     """For a recurrent layer, which can follow a mask only by forgetting everything at once."""
     lo, hi, own_key = torch.broadcast_tensors(*keys, own_key)
-    starts = pad(lo[:, 1:] != lo[:, :-1], (1, 0))
+    starts = sequence_starts.of_labels(lo)
     is_recurrent = (hi <= own_key + 1) & (~starts | (lo == own_key))
     require(is_recurrent | (lo >= hi), _NOT_RECURRENT, may_wait=True)
     return starts
@@ -60,13 +59,6 @@ def own_sequence(starts: Tensor, own_key: Tensor) -> Intervals:
     return Intervals(
         torch.where(first == 0, 0, first + shift), torch.where(end == seq, OPEN_SIDE, end + shift)
     )
-
-
-def as_cu_seqlens(starts: Tensor) -> Tensor:
-    """Of the rows laid end to end. Empty sequences fill it up to one for each token."""
-    numbers = pad(starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
-    wanted = torch.arange(1, numbers.shape[0] + 2, device=starts.device)
-    return torch.searchsorted(numbers, wanted, out_int32=True)
 
 
 def _is_per_token(tensor: Tensor, batch: int, seq: int) -> bool:
