@@ -34,10 +34,10 @@ def check(model, run, stock_run=None):
         floors = {name: FP32_TOLERANCE * peak(x).item() for name, x in exact.items()}
         assert_matches(results, exact, floors=floors)
     else:
-        _assert_as_close_as_eager(results, exact, stock_run(variant(model, "eager")))
+        assert_as_close_as_eager(results, exact, stock_run(variant(model, "eager")))
 
 
-def _assert_as_close_as_eager(results, exact, plain):
+def assert_as_close_as_eager(results, exact, plain):
     """No tensor is further from `exact` than twice eager's error in that dtype.
 
     Eager's error on a tensor of a few elements can be small by luck, so its relative error counts

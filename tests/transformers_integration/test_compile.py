@@ -7,6 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from transformers import CompileConfig
 
+from ..conformance.test_streams import synchronising_is_an_error
 from .families import language_model
 from .harness import (
     DEVICE,
@@ -61,7 +62,8 @@ def test_padded_batches_of_any_size_share_a_graph():
         with torch.compiler.set_stance("fail_on_recompile"):
             return {"logits": logits(compiled, [3, 14])}
 
-    check(language_model("qwen2"), run, lambda model: {"logits": logits(model, [3, 14])})
+    model = language_model("qwen2", num_hidden_layers=1)
+    check(model, run, lambda model: {"logits": logits(model, [3, 14])})
 
 
 @on_the_backend
@@ -90,17 +92,6 @@ def test_a_compiled_graph_asserts_on_a_mask_with_gaps():
         compiled(input_ids, torch.tensor([[1, 0, 1, 1]]), use_cache=False)
 
 
-@contextlib.contextmanager
-def waiting_forbidden():
-    if DEVICE == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if DEVICE == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-
-
 @pytest.mark.parametrize(
     ("family", "marks"),
     [
@@ -121,10 +112,10 @@ def test_nothing_waits_for_the_device(family, marks):
     model.to(device)
 
     def step():
-        # With a cache, transformers itself does not read the positions.
-        logits = model(input_ids, **{marks: value}, use_cache=True).logits
+        # With neither a mask nor a cache, transformers itself would read the positions.
+        logits = model(input_ids, **{marks: value}, use_cache=marks != "attention_mask").logits
         return torch.autograd.grad(logits.sum(), model.get_input_embeddings().weight)[0]
 
     step()  # loads the kernels
-    with waiting_forbidden():
+    with synchronising_is_an_error() if device == "cuda" else contextlib.nullcontext():
         assert step().shape == model.get_input_embeddings().weight.shape

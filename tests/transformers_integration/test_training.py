@@ -7,6 +7,7 @@ from transformers import DataCollatorWithFlattening
 from .families import FAMILIES, HYBRIDS, language_model
 from .harness import (
     DEVICE,
+    assert_as_close_as_eager,
     boundaries,
     check,
     one_by_one,
@@ -14,6 +15,7 @@ from .harness import (
     positions,
     sequence_numbers,
     tokens,
+    variant,
     with_gradients,
 )
 
@@ -95,3 +97,14 @@ def test_gradient_checkpointing(family, reentrant):
         return packed(input_ids, position_ids=positions(lengths))(model)
 
     check(language_model(family), run, one_by_one(input_ids, lengths))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
+def test_fp32_parameters_under_autocast(family):
+    def run(implementation, enabled):
+        model = variant(language_model(family), implementation, torch.float32)
+        with torch.autocast(DEVICE, torch.bfloat16, enabled):
+            logits = model(tokens(2, 21)).logits
+        return with_gradients(model, logits)
+
+    assert_as_close_as_eager(run("fa_core", True), run("eager", False), run("eager", True))
