@@ -13,7 +13,17 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "core", "sm90", "sm100", "sm120", "linear", "build"]
+nox.options.sessions = [
+    "lint",
+    "types",
+    "core",
+    "sm90",
+    "sm100",
+    "sm120",
+    "linear",
+    "transformers",
+    "build",
+]
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
@@ -25,6 +35,7 @@ CORE = [f"--editable={ROOT / 'packages' / 'fa-core'}", "numpy"]
 EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
 TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
 KERNEL_TESTS = [*TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm"]
+TRANSFORMERS = "transformers~=5.17.0"
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 
@@ -96,6 +107,13 @@ def linear(session: nox.Session) -> None:
 
 
 @nox.session
+def transformers(session: nox.Session) -> None:
+    """Compare models on fa with stock transformers. One test downloads a small model."""
+    pytest = (prepare(session, *TESTS, TRANSFORMERS), "-m", "pytest", *WORKERS, *session.posargs)
+    session.run(*pytest, "tests/transformers_integration")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style and formatting."""
     python = prepare(session, "ruff~=0.17.8", torch=False)
@@ -106,7 +124,8 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Type-check the packages' sources."""
-    session.run(prepare(session, *EVERY_PACKAGE, "mypy~=2.5.0"), "-m", "mypy", *session.posargs)
+    python = prepare(session, *EVERY_PACKAGE, TRANSFORMERS, "mypy~=2.5.0")
+    session.run(python, "-m", "mypy", *session.posargs)
 
 
 @nox.session
