@@ -105,6 +105,10 @@ def _noise_floors(inputs, exact, scale):
         share = (inputs.sinks - exact["lse"].mT).exp()
         terms = _finite(share * (dout * exact["out"]).sum(-1)).flatten(0, -2)
         floors["dsinks"] = eps * terms.norm(dim=0).max()
+    if inputs.bias is not None and inputs.bias.shape[-1:] in ((), (1,)):
+        # The same for a bias that is one number for a whole row.
+        terms = _finite((dout * exact["out"]).sum(-1)).mT[..., None]
+        floors["dbias"] = eps * terms.square().sum_to_size(inputs.bias.shape).max().sqrt()
     return floors
 
 

@@ -103,6 +103,7 @@ class CacheCase(Case):
         if "paged" not in self.switches:
             return tensors | self._keys("k_cache", "v_cache", (3, 1600))
         tensors["page_table"] = torch.randperm(300).view(3, 100)
+        tensors["page_table"][2, 1] = -1  # reads as zeros
         return tensors | self._keys("k_cache", "v_cache", (300, 16))
 
     def results(self, tensors: Tensors, backend: str) -> Tensors:

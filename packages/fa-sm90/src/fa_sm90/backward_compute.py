@@ -21,6 +21,7 @@ from fa_sm90.backward_block import Block
 class KeyTile:
     """A block's resident operands, and the gradients that this warpgroup keeps for them."""
 
+    work: Work
     k: Tile
     v: Tile
     first_key: Int32  # of this warp's strip
@@ -39,25 +40,24 @@ class Warp:
     def compute(self, work: Work, turn: Int32, first: Int32) -> None:
         keys = self._take_keys(work, turn)
         for step in cutlass.range(work.steps, unroll=1):
-            self._step(keys, work, step, first + step)
+            self._step(keys, step, first + step)
         self.block.k.release(turn)
         self.block.v.release(turn)
         self.block.backward.store(work, keys.first_key, keys.dk, keys.dv)
 
-    def _step(self, keys: KeyTile, work: Work, index: Int32, item: Int32) -> None:
-        patch = Patch(work, index, self.block.record.buffer(item), keys.first_key)
+    def _step(self, keys: KeyTile, step: Int32, item: Int32) -> None:
         if self.keeps_dk and self.keeps_dv:
-            self._step_for_both(keys, patch, item)
+            self._step_for_both(keys, step, item)
         elif self.keeps_dv:
-            self._step_for_dv(keys, patch, item)
+            self._step_for_dv(keys, step, item)
         else:
-            self._step_for_dk(keys, patch, item)
+            self._step_for_dk(keys, step, item)
 
-    def _step_for_both(self, keys: KeyTile, patch: Patch, item: Int32) -> None:
+    def _step_for_both(self, keys: KeyTile, step: Int32, item: Int32) -> None:
         """Head dims to 128: each warpgroup does all the work for its 64 keys."""
         block, rows, features = self.block, self.block.variant.rows, self.block.variant.features
         scores, dweights = strip.accumulator(rows), strip.accumulator(rows)
-        warpgroup = self.index >> 2
+        warpgroup, patch = self.index >> 2, self._patch(keys, step, item)
         k, v = (tile.view(row=warpgroup * wgmma.ROWS) for tile in (keys.k, keys.v))
 
         q = block.query_tile(block.q.wait(item))
@@ -79,7 +79,7 @@ class Warp:
         block.q.release(item)
         self._finish_dq(dq, warpgroup, item)
 
-    def _step_for_dv(self, keys: KeyTile, patch: Patch, item: Int32) -> None:
+    def _step_for_dv(self, keys: KeyTile, step: Int32, item: Int32) -> None:
         """Larger head dims, first warpgroup: S, P and dV. It passes P on to the second."""
         block, rows = self.block, self.block.variant.rows
         scores = strip.accumulator(rows)
@@ -88,7 +88,7 @@ class Warp:
         wgmma.multiply(scores, keys.k, q, block.variant.features.head_dim)
         slopes = block.slopes.acquire(item)
         wgmma.wait()
-        weights = block.backward.weights(scores, patch)
+        weights = block.backward.weights(scores, self._patch(keys, step, item))
         strip.spill(scores, slopes)
         block.slopes.publish(item)
         block.q.release(item)
@@ -98,7 +98,7 @@ class Warp:
         block.dout.release(item)
         self._finish_dq(self._start_dq(keys.k, 0, item), 0, item)
 
-    def _step_for_dk(self, keys: KeyTile, patch: Patch, item: Int32) -> None:
+    def _step_for_dk(self, keys: KeyTile, step: Int32, item: Int32) -> None:
         """Larger head dims, second warpgroup: dP, dS and dK."""
         block, rows = self.block, self.block.variant.rows
         slopes, dweights = strip.accumulator(rows), strip.accumulator(rows)
@@ -111,13 +111,16 @@ class Warp:
         block.dout.release(item)
         strip.unspill(slopes, block.slopes.wait(item))
         block.slopes.release(item)
-        dscores = block.backward.dscores(slopes, dweights, patch)
+        dscores = block.backward.dscores(slopes, dweights, self._patch(keys, step, item))
         self._share_dscores(dscores, shared, item)
         wgmma.multiply(keys.dk, dscores, Transposed(q), rows, accumulate=True)
         dq = self._start_dq(keys.k, 1, item)
         wgmma.wait(pending=len(dq))
         block.q.release(item)
         self._finish_dq(dq, 1, item)
+
+    def _patch(self, keys: KeyTile, step: Int32, item: Int32) -> Patch:
+        return Patch(keys.work, step, self.block.record.buffer(item), keys.first_key)
 
     def _share_dscores(self, dscores: cute.Tensor, target: Tile, item: Int32) -> None:
         target.from_column(STRIP_ROWS * (self.index & 3)).store_transposed(dscores)
@@ -150,4 +153,4 @@ class Warp:
         strips = block.variant.keys // STRIP_ROWS
         first_key = work.first_key + STRIP_ROWS * (self.index & (strips - 1))
         k, v = (block.key_tile(channel.wait(turn)) for channel in (block.k, block.v))
-        return KeyTile(k, v, first_key, dk, dv)
+        return KeyTile(work, k, v, first_key, dk, dv)

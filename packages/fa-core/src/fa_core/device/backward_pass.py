@@ -127,21 +127,23 @@ class BackwardPass:
     def weights(self, scores: cute.Tensor, patch: Patch) -> cute.Tensor:
         """P for a strip of keys. The scores become slopes, for `dscores`."""
         weights, size = registers(cute.size(scores), self.dk.element_type), cute.size(scores)
+        layout, rows = self.workspace.record, patch.record + 4 * patch.first_row
         self.score.cap(scores)
         if self.modifiers is None:
-            self._mask(scores, patch)
-            self.score.weights_and_slopes(scores, self._array("lse", patch), weights)
+            self._mask(scores, patch, rows)
+            self.score.weights_and_slopes(scores, rows + layout.array("lse"), weights)
             return weights
         cells, caps = self._cells(scores, patch), None
         if self.score.to_tanh is not None:
             caps = [cap_derivative(scores[i]) for i in range(size)]
         self.modifiers.to_exponents(scores, cells)
-        self._mask(scores, patch)
-        self.modifiers.weights_and_slopes(scores, caps, cells, self._array("lse", patch), weights)
+        self._mask(scores, patch, rows)
+        self.modifiers.weights_and_slopes(scores, caps, cells, rows + layout.array("lse"), weights)
         return weights
 
     def dscores(self, slopes: cute.Tensor, dweights: cute.Tensor, patch: Patch) -> cute.Tensor:
-        delta, dtype = self._array("delta", patch), self.dk.element_type
+        delta = patch.record + 4 * patch.first_row + self.workspace.record.array("delta")
+        dtype = self.dk.element_type
         if self.modifiers is None:
             score_gradients(slopes, dweights, delta)
         else:
@@ -180,14 +182,12 @@ class BackwardPass:
     def _keys(self) -> int:
         return int(self.schedule.sequences.tile_rows[KEYS])
 
-    def _array(self, name: str, patch: Patch) -> Int32:
-        return patch.record + 4 * patch.first_row + self.workspace.record.array(name)
-
     @cute.jit
-    def _mask(self, scores: cute.Tensor, patch: Patch) -> None:
-        common = Interval(*load(patch.record + self.workspace.record.common_keys, Int32, 2))
+    def _mask(self, scores: cute.Tensor, patch: Patch, rows: Int32) -> None:
+        layout = self.workspace.record
+        common = Interval(*load(patch.record + layout.common_keys, Int32, 2))
         if cute.arch.vote_any_sync(not common.covers(patch.first_key, STRIP_ROWS)):
-            lows, counts = self._array("lo", patch), self._array("count", patch)
+            lows, counts = rows + layout.array("lo"), rows + layout.array("count")
             mask_by_column(scores, lows, counts, patch.first_key)
 
     def _cells(self, scores: cute.Tensor, patch: Patch) -> list[Cell]:

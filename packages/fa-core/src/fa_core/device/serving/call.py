@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from fa_core.device.memory import address_of, load, store_if
 from fa_core.device.scalar import divide, larger, smaller
@@ -81,7 +81,7 @@ class Cache:
         return Slot(load(address_of(self.page_table, request, index), Int32)[0], row)
 
     def has(self, slot: Slot) -> Boolean:
-        return Boolean(Uint32(slot.page) < Uint32(self.k.shape[0]))
+        return (slot.page >= 0) & (slot.page < self.k.shape[0])
 
 
 @dataclass(frozen=True)
