@@ -140,6 +140,13 @@ def build(session: nox.Session) -> None:
 
 
 @nox.session
+def sentry(session: nox.Session) -> None:
+    """Check the Blackwell kernels' barriers and races statically. Needs no GPU; takes minutes."""
+    python = prepare(session, *EVERY_PACKAGE, "sentryward==0.1.1")
+    session.run(python, "tests/sm100/sentry.py", *session.posargs)
+
+
+@nox.session
 def bench(session: nox.Session) -> None:
     """Time training against FlashAttention-4 and cuDNN. Needs a GPU."""
     python = prepare(session, *EVERY_PACKAGE, "flash-attn-4==4.0.0b43", "matplotlib")

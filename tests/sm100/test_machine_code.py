@@ -48,7 +48,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     assert f".target {kernel.arch}" in code.ptx
     main = code.function("attention_")
     for name, function in code.functions.items():
-        # With 32 registers, the warp that claims tiles may park an address or two.
+        # With 640 threads registers are scarce, and a warp may park an address or two.
         assert function.stack_bytes <= (16 if "attention_forward" in name else 0), f"{name} spills"
     assert main.static_shared_bytes <= 1024  # the driver's own
 
