@@ -6,7 +6,7 @@ import inspect
 import pytest
 import torch
 
-from fa_core import dispatch
+from fa_core import api, dispatch
 from fa_core.backend import Problem
 from fa_core.integrations.transformers import register
 
@@ -43,6 +43,19 @@ def healthy_gpu(request):
     yield
     if DEVICE == "cuda":
         leave_gpu_usable(request)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The options of each call of `fa.attention`."""
+    options, attention = [], api.attention
+
+    def recording(*tensors, **given):
+        options.append(given)
+        return attention(*tensors, **given)
+
+    monkeypatch.setattr(api, "attention", recording)
+    return options
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import copy
 import itertools
 
 import torch
+from transformers import PreTrainedModel
 
 from ..linear.compare import assert_matches, peak, rms
 
@@ -20,7 +21,9 @@ def variant(model, implementation, dtype=DTYPE):
     model = copy.deepcopy(model).to(DEVICE)
     for parameter in model.parameters():
         parameter.data = parameter.data.to(DTYPE).to(dtype)
-    model.set_attn_implementation(implementation)
+    for part in model.modules():  # the call on T5 misses its stacks, which have their own configs
+        if isinstance(part, PreTrainedModel):
+            part.set_attn_implementation(implementation)
     return model
 
 

@@ -5,10 +5,12 @@ import contextlib
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import CompileConfig
+from transformers import CompileConfig, masking_utils
+
+from fa_core.integrations.transformers import encoding
 
 from ..conformance.test_streams import synchronising_is_an_error
-from .families import language_model
+from .families import config_of, language_model
 from .harness import (
     DEVICE,
     boundaries,
@@ -67,19 +69,31 @@ def test_padded_batches_of_any_size_share_a_graph():
 
 
 @on_the_backend
-def test_compiled_decoding_with_a_static_cache():
+@pytest.mark.parametrize(
+    ("family", "layers", "side"), [("qwen3_5", 2, "left"), ("qwen2", 1, "right")]
+)
+def test_compiled_decoding_with_a_static_cache(family, layers, side):
     counter = CompileCounterWithBackend(BACKEND)
     # `generate` copies its config, and would copy a counter that was not behind a function.
     config = CompileConfig(fullgraph=True, backend=lambda *graph: counter(*graph), mode=None)
     config._compile_all_devices = True
-    options = {"attention_mask": padding_mask([6, 3], "left"), "cache_implementation": "static"}
+    options = {"attention_mask": padding_mask([6, 3], side), "cache_implementation": "static"}
 
     def run(model, **compiling):
         return generate(model, tokens(2, 6), 5, **options, **compiling)
 
     compiling = {"compile_config": config, "disable_compile": False}
-    check(language_model("qwen3_5"), lambda model: run(model, **compiling), run)
+    check(
+        language_model(family, num_hidden_layers=layers), lambda model: run(model, **compiling), run
+    )
     assert counter.frame_count == 1
+
+
+def test_a_packed_mask_is_known_to_be_causal_in_a_graph():
+    config = config_of("qwen2", attn_implementation="fa_core")
+    create = torch.compile(masking_utils.create_causal_mask, fullgraph=True, backend="eager")
+    mask = create(config, torch.empty(1, 9, 0, device=DEVICE), None, None, positions([4, 5]))
+    assert encoding.decode(mask, 9, 9).causal
 
 
 def test_a_compiled_graph_asserts_on_a_mask_with_gaps():

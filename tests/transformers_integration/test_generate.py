@@ -13,10 +13,11 @@ pytestmark = pytest.mark.usefixtures("ran_on_the_expected_backend")
 def generate(model, input_ids, steps, **options):
     """Each step's logits. The tokens are forced, so that rounding cannot fork two runs."""
     script = tokens(len(input_ids), steps, seed=1).tolist()
+    prompt = 1 if model.config.is_encoder_decoder else input_ids.shape[1]
     result = model.generate(
         input_ids,
         max_new_tokens=steps,
-        prefix_allowed_tokens_fn=lambda row, seen: [script[row][len(seen) - input_ids.shape[1]]],
+        prefix_allowed_tokens_fn=lambda row, seen: [script[row][len(seen) - prompt]],
         output_logits=True,
         return_dict_in_generate=True,
         **{"disable_compile": True, **options},
@@ -26,11 +27,35 @@ def generate(model, input_ids, steps, **options):
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_left_padded_generation(family, cache):
+def test_left_padded_generation(family, cache, calls):
     # The window fills up while decoding.
     input_ids, mask = tokens(3, WINDOW - 2), padding_mask([WINDOW - 2, 3, 1], "left")
     options = {"attention_mask": mask, "cache_implementation": cache}
     check(language_model(family), lambda model: generate(model, input_ids, 5, **options))
+    assert all(call["bias"] is None for call in calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
+def test_right_padded_generation(family, cache):
+    # The first logits come from a padding token, so its window must reach a real one.
+    input_ids, mask = tokens(3, WINDOW - 2), padding_mask([WINDOW - 2, 3, 1], "right")
+    options = {"attention_mask": mask, "cache_implementation": cache}
+    check(language_model(family), lambda model: generate(model, input_ids, 5, **options))
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5"])
+def test_a_second_turn_with_padding_of_its_own(family):
+    mask = torch.cat([padding_mask([5, 3], "right"), padding_mask([4, 6], "left")], 1)
+    input_ids, position_ids = tokens(2, 11), (mask.cumsum(1) - 1) * mask
+
+    @torch.no_grad()
+    def run(model):
+        past = model(input_ids[:, :5], mask[:, :5], position_ids[:, :5]).past_key_values
+        logits = model(input_ids[:, 5:], mask, position_ids[:, 5:], past).logits
+        return {"logits": logits[mask[:, 5:].bool()]}
+
+    check(language_model(family), run)
 
 
 def new_cache(kind, model):

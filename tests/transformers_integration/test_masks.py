@@ -5,9 +5,9 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from fa_core.integrations.transformers import masks
+from fa_core.integrations.transformers import encoding, masks
 
-from .families import SMALL, build, language_model
+from .families import SMALL, build, config_of, language_model
 from .harness import (
     DEVICE,
     boundaries,
@@ -50,10 +50,11 @@ def with_mask(mask_for, **inputs):
         pytest.param(lambda dtype: PREFIX_LM.expand(2, 28, -1, -1), id="for_each_head"),
     ],
 )
-def test_a_dense_mask_overrides_causality_and_positions(form):
+def test_a_dense_mask_overrides_causality_and_positions(form, calls):
     inputs = {"position_ids": positions([7, 5])}
     stock = with_mask(lambda dtype: additive(PREFIX_LM, dtype), **inputs)
     check(language_model("qwen2"), with_mask(form, **inputs), stock)
+    assert all(call["bias"] is None and not call["causal"] for call in calls)
 
 
 @on_the_backend
@@ -105,12 +106,6 @@ def with_a_gap():
 @pytest.mark.parametrize(
     ("mask", "error", "message"),
     [
-        (with_a_gap(), ValueError, "must be consecutive"),
-        (additive(CAUSAL, hidden=-2.0), ValueError, "no attention bias"),
-        (additive(CAUSAL, hidden=torch.nan), ValueError, "no attention bias"),
-        (CAUSAL.float(), ValueError, "no attention bias"),
-        (additive(CAUSAL).requires_grad_(), ValueError, "takes no gradient"),
-        (torch.cat([CAUSAL, PREFIX_LM] * 14, 1), ValueError, "the same for all heads"),
         (CAUSAL.long(), TypeError, "boolean or additive"),
         (CAUSAL[..., 1:], ValueError, r"\(1, 28, 12, 12\).* got \(1, 1, 12, 11\)"),
     ],
@@ -128,17 +123,26 @@ def test_a_mask_function_with_gaps(qwen2):
         )
 
 
-@pytest.mark.parametrize("mask", [PREFIX_LM, CAUSAL.triu(-3)], ids=["two_way", "window"])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        pytest.param(PREFIX_LM, id="two_way"),
+        pytest.param(CAUSAL.triu(-3), id="window"),
+        pytest.param(with_a_gap(), id="gap"),
+        pytest.param(additive(CAUSAL) - 2 * torch.eye(SEQ, device=DEVICE), id="bias"),
+        pytest.param(additive(CAUSAL).requires_grad_(), id="gradient"),
+        pytest.param(torch.cat([CAUSAL, PREFIX_LM] * 8, 1), id="heads"),
+    ],
+)
 def test_a_mask_that_a_linear_layer_cannot_follow(mask):
     with pytest.raises(ValueError, match="in linear-attention layers"):
         variant(language_model("qwen3_5"), "fa_core")(tokens(1, SEQ), attention_mask=mask)
 
 
-def test_generating_after_right_padding(qwen2, monkeypatch):
+def test_padding_with_gaps_and_no_cache_to_continue(qwen2, monkeypatch):
     monkeypatch.setenv("FA_CHECK_INPUTS", "1")  # or a GPU would assert
     with pytest.raises(ValueError, match="Pad on the left"):
-        mask = padding_mask([4, 2], "right")
-        qwen2.generate(tokens(2, 4), attention_mask=mask, max_new_tokens=2)
+        qwen2(tokens(1, 4), torch.tensor([[1, 0, 1, 1]], device=DEVICE))
 
 
 @pytest.mark.parametrize("of_keys", [(4, 8), (4, 4, 4)])
@@ -148,16 +152,40 @@ def test_other_boundaries_for_the_keys(qwen2, monkeypatch, of_keys):
         qwen2(tokens(1, SEQ), cu_seq_lens_q=boundaries([6, 6]), cu_seq_lens_k=boundaries(of_keys))
 
 
-def test_dropout_is_refused_in_training_only(qwen2):
-    model = variant(language_model("qwen2", attention_dropout=0.1), "fa_core")
-    assert torch.equal(model(tokens(1, SEQ)).logits, qwen2(tokens(1, SEQ)).logits)
-    with pytest.raises(NotImplementedError, match=r"no attention dropout.* 0\.1"):
-        model.train()(tokens(1, SEQ))
+@pytest.mark.parametrize(
+    ("family", "inputs", "causal"),
+    [
+        ("qwen2", {}, True),
+        ("qwen2", {"attention_mask": padding_mask([SEQ, 7], "left")}, True),
+        ("gemma2", {"position_ids": positions([7, 5]), "use_cache": False}, True),
+        ("qwen2", {"static": True}, False),
+    ],
+)
+@torch.no_grad()
+def test_causal_masks_say_so(family, inputs, causal, calls):
+    model, inputs = variant(language_model(family), "fa_core"), dict(inputs)
+    if inputs.pop("static", False):
+        inputs["past_key_values"] = transformers.StaticCache(model.config, 2 * SEQ)
+    model(tokens(2, SEQ), **inputs)
+    assert [call["causal"] for call in calls] == [causal, causal]
+    assert all(call["bias"] is None for call in calls)
 
 
-def test_a_position_bias_is_refused():
-    config = transformers.T5Config(
-        vocab_size=SMALL["vocab_size"], d_model=16, d_ff=16, num_layers=1, num_heads=2
-    )
-    with pytest.raises(NotImplementedError, match="position_bias"):
-        variant(build(transformers.T5EncoderModel, config), "fa_core")(tokens(1, SEQ))
+@pytest.mark.parametrize(
+    ("create", "options"),
+    [
+        (masking_utils.create_bidirectional_mask, {}),
+        (masking_utils.create_bidirectional_sliding_window_mask, {}),
+        (masking_utils.create_causal_mask, {"block_sequence_ids": sequence_numbers([7, 5])}),
+        (
+            masking_utils.create_causal_mask,
+            {"or_mask_function": lambda b, h, q, k: k < 5, "position_ids": positions([7, 5])},
+        ),
+    ],
+)
+def test_masks_that_look_ahead_are_not_causal(create, options):
+    config = config_of("gemma2", attn_implementation="fa_core")
+    embeddings = torch.empty(1, SEQ, 0, device=DEVICE)
+    mask = encoding.decode(create(config, embeddings, None, None, **options), SEQ, SEQ)
+    assert mask.keys.hi[0, 0] > 1
+    assert not mask.causal

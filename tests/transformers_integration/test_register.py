@@ -101,6 +101,10 @@ def test_without_fa_linear(monkeypatch):
     check(stock, lambda model: generate(model, tokens(2, 6), 2, attention_mask=mask))
     with pytest.raises(ValueError, match=r"would leak.*pip install"):
         model(tokens(1, 9), position_ids=positions([4, 5]))
+    past, mask = model(tokens(1, 2)).past_key_values, torch.ones(1, 6, device=DEVICE)
+    mask[0, 3] = 0  # between the cached sequence's last token and a new sequence
+    with pytest.raises(ValueError, match="would leak"):
+        model(tokens(1, 4), mask, torch.tensor([[2, 0, 0, 1]], device=DEVICE), past)
 
 
 def test_a_model_with_its_own_attention_is_refused():

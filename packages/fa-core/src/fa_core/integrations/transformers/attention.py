@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
 from fa_core import api
-from fa_core.integrations.transformers import intervals, masks, packing
+from fa_core.integrations.transformers import dense, encoding, packing
 from fa_core.integrations.transformers.intervals import Intervals
 
-# What some models pass to change the scores, or to choose keys one by one.
-_UNSUPPORTED = ("position_bias", "indices", "block_indices")
+# What some models pass to choose keys one by one.
+_UNSUPPORTED = ("indices", "block_indices")
 _TOWERS = ("vision_config", "audio_config", "audio_video_config")
 
 _logger = logging.get_logger(__name__)
+
+
+class _Masking(NamedTuple):
+    key_range: Tensor | None
+    bias: Tensor | None
+    causal: bool  # implied by `key_range`, but the kernels order their tiles by it
 
 
 def forward(
@@ -32,34 +38,33 @@ def forward(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From `(batch, heads, seq, dim)` to `(batch, seq, heads, dim)`, and no attention weights."""
-    _refuse_unsupported(module, dropout, kwargs)
+    _refuse_unsupported(module, kwargs)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     # With a mask the flags must not count: it may let an image look ahead, or cover a static cache.
     by_flags = attention_mask is None
     reach = None if sliding_window is None else sliding_window - 1
+    masking = _masking(module, q, k, attention_mask, _may_be_packed(module, q, k, causal), kwargs)
     out = api.attention(
         *(q, k, v),
-        causal=causal and by_flags,
+        causal=causal if by_flags else masking.causal,
         window=(reach, reach) if by_flags else None,
-        key_range=_key_range(q, k, attention_mask, _may_be_packed(module, q, k, causal), kwargs),
+        key_range=masking.key_range,
         scale=scaling,
         softcap=softcap,
         sinks=s_aux,
+        bias=_joined(position_bias, masking.bias),
+        dropout_p=dropout if module.training and dropout > 0 else 0,
         deterministic=bool(kwargs.get("deterministic")),
     )
     return out, None
 
 
-def _refuse_unsupported(module: nn.Module, dropout: float, kwargs: Mapping[str, Any]) -> None:
-    if dropout > 0 and module.training:
-        raise NotImplementedError(
-            f"fa_core has no attention dropout, but {type(module).__name__} is training with "
-            f"{dropout}: set it to 0 in the model's config, or use another attn_implementation"
-        )
+def _refuse_unsupported(module: nn.Module, kwargs: Mapping[str, Any]) -> None:
     for name in _UNSUPPORTED:
         if kwargs.get(name) is not None:
             raise NotImplementedError(
@@ -79,25 +84,42 @@ def _may_be_packed(module: nn.Module, q: Tensor, k: Tensor, causal: bool) -> boo
     return causal or q.shape[1] == k.shape[1]
 
 
-def _key_range(
-    q: Tensor, k: Tensor, mask: Tensor | None, may_be_packed: bool, kwargs: Mapping[str, Any]
-) -> Tensor | None:
+def _masking(
+    module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    mask: Tensor | None,
+    may_be_packed: bool,
+    kwargs: Mapping[str, Any],
+) -> _Masking:
     batch, seq_q, seq_k = q.shape[0], q.shape[1], k.shape[1]
-    keys, own_key, position_ids = None, None, kwargs.get("position_ids")
+    keys, bias, own_key, is_real, causal = None, None, None, None, False
+    position_ids = kwargs.get("position_ids")
     if mask is not None:
         _check_shape(mask, q, k)
-        if masks.is_ours(mask):
-            keys, own_key = masks.unpack(mask)
+        if encoding.is_ours(mask):
+            keys, own_key, is_real, causal, real_keys = encoding.decode(mask, seq_q, seq_k)
+            bias = None if real_keys is None else real_keys[:, None, None]
         else:
             # Whoever writes a dense mask may well restart positions for a shared prefix.
-            keys, position_ids = intervals.of_dense(mask), None
+            (keys, bias), position_ids = dense.split(mask, module), None
 
-    starts = packing.find_starts(batch, seq_q, position_ids, kwargs) if may_be_packed else None
+    marks = (position_ids, kwargs, is_real)
+    starts = packing.find_starts(batch, seq_q, *marks) if may_be_packed else None
     if starts is not None:
         if own_key is None:
             own_key = torch.arange(seq_k - seq_q, seq_k, dtype=torch.int32, device=q.device)
         keys = _narrowed(keys, packing.own_sequence(starts.to(q.device), own_key))
-    return None if keys is None else torch.stack([x.expand(batch, seq_q) for x in keys], -1)
+    key_range = None if keys is None else torch.stack([x.expand(batch, seq_q) for x in keys], -1)
+    return _Masking(key_range, bias, causal)
+
+
+def _joined(position_bias: Tensor | None, mask: Tensor | None) -> Tensor | None:
+    if position_bias is None or mask is None:
+        return mask if position_bias is None else position_bias
+    if mask.dtype == torch.bool:
+        return torch.where(mask, position_bias, -torch.inf)
+    return position_bias + mask
 
 
 def _narrowed(keys: Intervals | None, sequence: Intervals) -> Intervals:
@@ -108,8 +130,11 @@ def _check_shape(mask: Any, q: Tensor, k: Tensor) -> None:
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor or None, got {type(mask).__name__}")
     leading = (q.shape[0], q.shape[2], q.shape[1])
-    fits = mask.ndim == 4 and (masks.is_ours(mask) or mask.shape[3] == k.shape[1])
-    if not fits or any(mask.shape[i] != 1 and mask.shape[i] != leading[i] for i in range(3)):
+    if encoding.is_ours(mask):
+        axes, fits = 1, encoding.fits(mask, q.shape[1], k.shape[1])
+    else:
+        axes, fits = 3, mask.ndim == 4 and mask.shape[3] == k.shape[1]
+    if not fits or any(mask.shape[i] != 1 and mask.shape[i] != leading[i] for i in range(axes)):
         raise ValueError(
             "attention_mask must reach the attention function as (batch, heads, seq_q, seq_k) = "
             f"{(*leading, k.shape[1])}, or with 1 on the first three axes, got {tuple(mask.shape)}"

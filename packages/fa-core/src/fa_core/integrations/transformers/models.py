@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fa_core import linear_package
-from fa_core.integrations.transformers import intervals, masks, packing
+from fa_core.integrations.transformers import encoding, packing
 from fa_core.integrations.transformers.checks import require
 
 NAME = "fa_core"
@@ -95,17 +95,23 @@ def _starts_of_call(inputs: Mapping[str, Any]) -> Tensor | None:
         return None  # the model raises
     batch, seq = tokens.shape[:2]
     mask, position_ids = inputs.get("attention_mask"), inputs.get("position_ids")
-    if isinstance(mask, Tensor) and mask.ndim == 4 and not masks.is_ours(mask):
+    if isinstance(mask, Tensor) and mask.ndim == 4 and not encoding.is_ours(mask):
         cache = inputs.get("past_key_values")
         past = 0 if cache is None else cache.get_seq_length()
         own_key = torch.arange(seq, device=mask.device) + past
-        masked = packing.starts_of_mask(intervals.of_dense(mask), own_key)
+        masked = packing.starts_of_mask(mask, own_key)
         marked = packing.find_starts(batch, seq, None, inputs)
         return masked if marked is None else masked | marked
     if position_ids is not None and position_ids.ndim == 3:
         # Of four rows the first counts tokens. The other three are coordinates in time and space.
         position_ids = position_ids[0] if position_ids.shape[0] == 4 else None
-    return packing.find_starts(batch, seq, position_ids, inputs)
+    return packing.find_starts(batch, seq, position_ids, inputs, _real_tokens(mask, seq))
+
+
+def _real_tokens(mask: Any, seq: int) -> Tensor | None:
+    if isinstance(mask, Mapping):  # `generate` prepares the masks of a static cache
+        mask = mask.get("linear_attention")
+    return mask[:, -seq:] if isinstance(mask, Tensor) and mask.ndim == 2 else None
 
 
 def _running_fa_linear(stock: Method) -> Method:
@@ -123,8 +129,9 @@ def _refusing_packing(stock: Method) -> Method:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         starts, mask = kwargs.pop(_STARTS, None), kwargs.get("attention_mask")
         if starts is not None:
-            if mask is not None:  # positions also restart on and after padding
-                starts = starts[:, 1:] & mask[:, 1:].bool() & mask[:, :-1].bool()
+            if mask is not None:  # a start matters only with real tokens on both sides
+                before = mask.cumsum(1) - mask.long()
+                starts = starts & (before > 0) & (before < mask.sum(1, keepdim=True))
             require(~starts, _WOULD_LEAK)
         return stock(self, *args, **kwargs)
 

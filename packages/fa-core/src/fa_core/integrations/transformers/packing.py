@@ -14,18 +14,23 @@ from torch.nn.functional import pad
 
 from fa_core import sequence_starts, sequences
 from fa_core.backend import OPEN_SIDE
+from fa_core.integrations.transformers import dense
 from fa_core.integrations.transformers.checks import require
 from fa_core.integrations.transformers.intervals import Intervals
 
 _UNEQUAL = "fa_core needs cu_seq_lens_k to equal cu_seq_lens_q"
 _NOT_RECURRENT = (
     "fa_core cannot honour this attention_mask in linear-attention layers: each token must see "
-    "its own sequence from the start, and nothing later"
+    "its own sequence from the start and nothing later, in all heads, with no bias or gradient"
 )
 
 
 def find_starts(
-    batch: int, seq: int, position_ids: Tensor | None, kwargs: Mapping[str, Any]
+    batch: int,
+    seq: int,
+    position_ids: Tensor | None,
+    kwargs: Mapping[str, Any],
+    is_real: Tensor | None = None,
 ) -> Tensor | None:
     """From the most explicit of a model's arguments, or None if none of them marks packing."""
     if seq == 1:
@@ -36,16 +41,21 @@ def find_starts(
     if seq_idx is not None and _is_per_token(seq_idx, batch, seq):
         return sequence_starts.of_labels(seq_idx)
     if position_ids is not None and _is_per_token(position_ids, batch, seq):
-        return _from_positions(position_ids)
+        starts = _from_positions(position_ids)
+        # `generate` gives padding the position 0, and continues from the last token even so.
+        return starts if is_real is None else starts.to(is_real.device).logical_and(is_real)
     return None
 
 
-def starts_of_mask(keys: Intervals, own_key: Tensor) -> Tensor:
+def starts_of_mask(mask: Tensor, own_key: Tensor) -> Tensor:
     """For a recurrent layer, which can follow a mask only by forgetting everything at once."""
+    if dense.needs_gradient(mask):
+        raise ValueError(_NOT_RECURRENT)
+    keys, is_exact = dense.as_intervals(mask)
     lo, hi, own_key = torch.broadcast_tensors(*keys, own_key)
     starts = sequence_starts.of_labels(lo)
     is_recurrent = (hi <= own_key + 1) & (~starts | (lo == own_key))
-    require(is_recurrent | (lo >= hi), _NOT_RECURRENT, may_wait=True)
+    require(is_exact & (is_recurrent | (lo >= hi)), _NOT_RECURRENT, may_wait=True)
     return starts
 
 
