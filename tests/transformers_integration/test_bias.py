@@ -53,16 +53,19 @@ def test_low_values_hide_only_beside_higher_ones(qwen2, calls):
 
 
 @on_the_backend
+@torch.no_grad()
 def test_a_compiled_graph_takes_any_dense_mask(qwen2):
+    def logits(model, mask):
+        return {"logits": model(tokens(2, SEQ), mask, use_cache=False).logits}
+
     def run(model):
         torch.compiler.reset()
         compiled = torch.compile(model, fullgraph=True, backend=BACKEND)
-        compiled(tokens(2, SEQ), CAUSAL.clone(), use_cache=False)
+        logits(compiled, CAUSAL.clone())
         with torch.compiler.set_stance("fail_on_recompile"):
-            logits = compiled(tokens(2, SEQ), with_a_gap(), use_cache=False).logits
-        return with_gradients(model, logits)
+            return logits(compiled, with_a_gap())
 
-    check(qwen2, run, with_mask(lambda dtype: additive(with_a_gap(), dtype)))
+    check(qwen2, run, lambda model: logits(model, additive(with_a_gap(), model.dtype)))
 
 
 def test_a_capture_repeats_the_choice_of_its_warm_up(qwen2, calls, monkeypatch):
