@@ -22,6 +22,7 @@ nox.options.sessions = [
     "sm120",
     "linear",
     "transformers",
+    "distributed",
     "build",
 ]
 
@@ -111,6 +112,12 @@ def transformers(session: nox.Session) -> None:
     """Compare models on fa with stock transformers. One test downloads a small model."""
     pytest = (prepare(session, *TESTS, TRANSFORMERS), "-m", "pytest", *WORKERS, *session.posargs)
     session.run(*pytest, "tests/transformers_integration")
+
+
+@nox.session
+def distributed(session: nox.Session) -> None:
+    """Test sharded sequences and DTensors, on ranks that this starts."""
+    session.run(prepare(session, *TESTS), "-m", "pytest", *session.posargs, "tests/distributed")
 
 
 @nox.session

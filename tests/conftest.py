@@ -19,7 +19,7 @@ def pytest_addoption(parser):
         action="append",
         default=[],
         choices=["cpu", "cuda"],
-        help="run tests/linear on this device; repeatable (default: every device that there is)",
+        help="for tests/linear and tests/distributed; repeatable (default: every device)",
     )
 
 
