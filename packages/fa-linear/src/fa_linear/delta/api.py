@@ -94,6 +94,16 @@ def gated_delta_rule(
     Returns:
         `out`, which has v's shape, or `(out, final_state)`.
     """
+    inputs = Inputs(
+        q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
+    )
+    results = autograd.run(prepare(inputs))
+    return (results[0], results[1]) if return_final_state else results[0]
+
+
+def prepare(inputs: Inputs) -> Inputs:
+    """Check a user's arguments, and apply autocast."""
+    q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state = inputs
     q, k, v = checks.check_delta_inputs(q, k, v, g, beta, "batch", "seq")
     sequences = checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device)
     if initial_state is not None:
@@ -104,8 +114,6 @@ def gated_delta_rule(
     checks.check_flag("return_final_state", return_final_state)
     if scale is not None:
         scale = checks.finite_float("scale", scale)
-
-    results = autograd.run(
-        Inputs(q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state)
+    return Inputs(
+        q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
     )
-    return (results[0], results[1]) if return_final_state else results[0]
