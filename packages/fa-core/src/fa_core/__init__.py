@@ -1,9 +1,11 @@
 """Attention for PyTorch."""
 
+import importlib
 from typing import TYPE_CHECKING
 
 from fa_core import linear_package
 from fa_core.api import attention, attention_varlen, explain
+from fa_core.dtensor.hook import import_with_dtensor
 from fa_core.explanation import Explanation
 from fa_core.merge import merge_attention
 
@@ -18,13 +20,18 @@ __all__ = [
     "merge_attention",
 ]
 
+import_with_dtensor("fa_core.dtensor.rules")
+
 if TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
     import fa_linear
+    from fa_core import distributed as distributed
 
     linear = fa_linear
 else:
 
     def __getattr__(name):
+        if name == "distributed":
+            return importlib.import_module("fa_core.distributed")
         if name != "linear":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = linear_package.require()

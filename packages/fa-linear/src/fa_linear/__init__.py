@@ -1,5 +1,9 @@
 """Linear attention for PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from fa_core.dtensor.hook import import_with_dtensor
 from fa_linear import nn
 from fa_linear.conv.api import causal_conv1d, causal_conv1d_step
 from fa_linear.delta.api import gated_delta_rule
@@ -17,3 +21,14 @@ __all__ = [
     "gated_rms_norm",
     "nn",
 ]
+
+import_with_dtensor("fa_linear.dtensor_rules")
+
+if TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
+    from fa_linear import distributed as distributed
+else:
+
+    def __getattr__(name):
+        if name != "distributed":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return importlib.import_module("fa_linear.distributed")
