@@ -26,6 +26,7 @@ AXES = {
     | dict.fromkeys(_STATES, 1)
     | dict.fromkeys(("sinks", "weight", "bias"), 0),
     "rows": dict.fromkeys(_PER_TOKEN, 1),
+    "heads_of_tokens": dict.fromkeys(_PER_TOKEN, 2),  # parameters and states are replicated
 }
 
 
@@ -121,6 +122,11 @@ def test_packed_calls(pair, make, sizes):
 @pytest.mark.parametrize("name", ["attention", "delta", "conv"])
 def test_compiled(pair, name):
     check(pair, dense_calls(pair, 2)[name], "heads", backend="aot_eager")
+
+
+@pytest.mark.parametrize("name", ["attention", "delta", "conv"])
+def test_replicated_inputs_follow_the_sharded_ones(pair, name):
+    check(pair, dense_calls(pair, 2)[name], "heads_of_tokens")
 
 
 @pytest.mark.parametrize("split", ["batch", "rows"])

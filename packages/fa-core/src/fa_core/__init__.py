@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fa_core import linear_package
 from fa_core.api import attention, attention_varlen, explain
-from fa_core.dtensor.hook import import_with_dtensor
+from fa_core.dtensor_hook import import_with_dtensor
 from fa_core.explanation import Explanation
 from fa_core.merge import merge_attention
 

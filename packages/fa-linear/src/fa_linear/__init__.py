@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fa_core.dtensor.hook import import_with_dtensor
+from fa_core.dtensor_hook import import_with_dtensor
 from fa_linear import nn
 from fa_linear.conv.api import causal_conv1d, causal_conv1d_step
 from fa_linear.delta.api import gated_delta_rule

@@ -1,1 +1,4 @@
-"""Sharding rules, by which the single-device ops take DTensors. Importing this loads no DTensor."""
+"""Sharding rules, by which the single-device ops take DTensors. `dtensor_hook` loads them."""
+
+# First, so that the hook never meets a half-imported module of this package.
+import torch.distributed.tensor  # noqa: F401

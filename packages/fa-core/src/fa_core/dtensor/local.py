@@ -130,7 +130,8 @@ def _to_local(x: Any, letters: str, splits: Splits, mesh: DeviceMesh) -> Any:
         x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
     placements = _placements(letters, splits, Replicate())
     if tuple(x.placements) != placements:
-        x = x.redistribute(mesh, placements)
+        # The op has its own gradient. PyTorch 2.11 fails here on a tensor that requires one.
+        x = x.detach().redistribute(mesh, placements)
     return x.to_local()
 
 
