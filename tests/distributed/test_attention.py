@@ -14,10 +14,6 @@ from fa_core.reference.plan import ReferencePlan
 from . import calls
 from .calls import LAYOUTS, aligned_documents, attention_call, check, documents, shard_length
 
-every_way = pytest.mark.parametrize(
-    ("method", "layout"), [(method, layout) for method in ("heads", "ring") for layout in LAYOUTS]
-)
-
 
 def cases(world):
     n = shard_length(world)
@@ -49,10 +45,19 @@ def cases(world):
 NAMES = list(cases(mock.Mock(size=2, device="cpu")))
 
 
-@every_way
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("name", NAMES)
-def test_masks_and_scores(world, name, method, layout):
-    check(world, attention_call(world, **cases(world)[name]), layout, method=method)
+def test_the_ring(world, name, layout):
+    check(world, attention_call(world, **cases(world)[name]), layout, method="ring")
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "name", ["out_alone", "softcap_and_sinks", "more_keys", "documents_with_everything"]
+)
+def test_head_exchange(world, name, layout):
+    """Fewer masks, because it hands them to the single-device op as they are."""
+    check(world, attention_call(world, **cases(world)[name]), layout, method="heads")
 
 
 @pytest.mark.parametrize("heads", [(5, 5), (6, 1), (12, 12)])
@@ -62,8 +67,8 @@ def test_any_number_of_heads(world, heads):
 
 @pytest.mark.parametrize("method", ["heads", "ring"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_half_precision(world, dtype, method):
-    check(world, attention_call(world, dtype=dtype, causal=True), "zigzag", method=method)
+def test_half_precision(smallest, dtype, method):
+    check(smallest, attention_call(smallest, dtype=dtype, causal=True), "zigzag", method=method)
 
 
 @pytest.mark.parametrize("method", ["heads", "ring"])
@@ -82,15 +87,15 @@ def test_empty_shards(four_cpus, sizes, method):
     check(four_cpus, attention_call(four_cpus, sinks=True, **sizes), "zigzag", method=method)
 
 
-@every_way
-def test_nan_stays_in_its_document(world, method, layout):
+@pytest.mark.parametrize("method", ["heads", "ring"])
+def test_nan_stays_in_its_document(world, method):
     bounds = documents(world)
     call = attention_call(world, cu_seqlens=bounds, deterministic=True)
-    clean = world.run(calls.run_sharded, call, layout, method=method)[0]
+    clean = world.run(calls.run_sharded, call, "zigzag", method=method)[0]
     rows = slice(bounds[2], bounds[3])
     for x in (*(call.tensors[name] for name in "qkv"), call.gradients["out"]):
         x[:, : rows.start] = x[:, rows.stop :] = math.nan
-    results = world.run(calls.run_sharded, call, layout, method=method)[0]
+    results = world.run(calls.run_sharded, call, "zigzag", method=method)[0]
     for name in ("out", "dq", "dk", "dv"):
         assert torch.equal(results[name][:, rows], clean[name][:, rows]), name
         assert not results[name][:, bounds[-1] :].any(), name

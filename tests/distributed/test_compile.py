@@ -45,7 +45,7 @@ def _run_traced(calls_in_turn):
             torch._dynamo.maybe_mark_dynamic(arguments[name], 1)
         return compiled(**arguments)
 
-    results = [calls.run_sharded(x, "zigzag", function=with_any_length) for x in calls_in_turn]
+    results = [calls.run_sharded(x, function=with_any_length) for x in calls_in_turn]
     return results, graphs
 
 
@@ -97,12 +97,12 @@ def _hybrid(x, weight, g, beta, *, layout, group):
 def _run_hybrid(call, backend):
     torch.compiler.reset()
     return [
-        calls.run_sharded(call, group=dist.group.WORLD, function=function)
+        calls.run_sharded(call, "zigzag", group=dist.group.WORLD, function=function)
         for function in (_hybrid, torch.compile(_hybrid, fullgraph=True, backend=backend))
     ]
 
 
-def test_a_hybrid_stack_is_one_graph(smallest):
+def test_a_zigzag_hybrid_stack_is_one_graph(smallest):
     conv = conv_call(smallest, dim=16 if smallest.device == "cpu" else 128, states=False)
     gates = {name: delta_call(smallest).tensors[name] for name in ("g", "beta")}
     tensors = {"x": conv.tensors["x"], "weight": conv.tensors["weight"], **gates}

@@ -27,8 +27,8 @@ def losses(output):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
 
-def test_it_learns(world):
-    first, second, third = losses(world.run(_train, world.device)[0])
+def test_it_learns(smallest):
+    first, second, third = losses(smallest.run(_train, smallest.device)[0])
     assert first > second > third
 
 

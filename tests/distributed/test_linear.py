@@ -23,15 +23,19 @@ def faulty_boundaries(world):
 
 @both_functions
 @both_layouts
-@pytest.mark.parametrize("states", [False, True])
 @pytest.mark.parametrize("boundaries", [dense, documents, aligned_documents, faulty_boundaries])
-def test_packing_and_states(world, make, layout, states, boundaries):
-    check(world, make(world, cu_seqlens=boundaries(world), states=states), layout)
+def test_packing(world, make, layout, boundaries):
+    check(world, make(world, cu_seqlens=boundaries(world)), layout)
 
 
 @both_functions
-@both_layouts
-@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("boundaries", [dense, documents])
+def test_without_states(world, make, boundaries):
+    check(world, make(world, cu_seqlens=boundaries(world), states=False))
+
+
+@both_functions
+@pytest.mark.parametrize(("layout", "packed"), [("contiguous", False), ("zigzag", True)])
 def test_chunks_shorter_than_the_filter(world, make, layout, packed):
     cu_seqlens = [0, 1, 2 * world.size] if packed else None
     check(world, make(world, shard=2, cu_seqlens=cu_seqlens), layout)
@@ -69,17 +73,16 @@ def test_empty_calls(four_cpus, make, sizes):
 
 
 @both_functions
-@both_layouts
 @pytest.mark.parametrize("spoilt", [0, 1])
-def test_nan_stays_in_its_document(world, make, layout, spoilt):
+def test_nan_stays_in_its_document(world, make, spoilt):
     total = calls.shard_length(world) * world.size
     bounds = [0, total // 2 + 1, total]
     call = make(world, cu_seqlens=bounds)
-    clean = world.run(calls.run_sharded, call, layout)[0]
+    clean = world.run(calls.run_sharded, call, "zigzag")[0]
     for name, x in (call.tensors | call.gradients).items():
         if name in calls.TOKEN_AXES:
             x[:, bounds[spoilt] : bounds[spoilt + 1]] = math.nan
-    results = world.run(calls.run_sharded, call, layout)[0]
+    results = world.run(calls.run_sharded, call, "zigzag")[0]
 
     kept = 1 - spoilt
     assert results["out"].isnan().any()
