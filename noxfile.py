@@ -13,7 +13,17 @@ from pathlib import Path
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = ["lint", "types", "core", "sm90", "sm120", "linear", "build"]
+nox.options.sessions = [
+    "lint",
+    "types",
+    "core",
+    "sm90",
+    "sm100",
+    "sm120",
+    "linear",
+    "transformers",
+    "build",
+]
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
@@ -25,6 +35,7 @@ CORE = [f"--editable={ROOT / 'packages' / 'fa-core'}", "numpy"]
 EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
 TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
 KERNEL_TESTS = [*TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm"]
+TRANSFORMERS = "transformers~=5.17.0"
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 
@@ -56,7 +67,7 @@ def gpu_capability(python: str) -> tuple[int, ...]:
 @nox.session
 def core(session: nox.Session) -> None:
     """Test fa-core: its own tests, the kernel cache, and the reference's conformance."""
-    pytest = (prepare(session, *TESTS), "-m", "pytest", *WORKERS, *session.posargs)
+    pytest = (prepare(session, *KERNEL_TESTS), "-m", "pytest", *WORKERS, *session.posargs)
     session.run(*pytest, "tests/core", "tests/kernels", "tests/conformance", "--backend=reference")
 
 
@@ -77,6 +88,12 @@ def sm90(session: nox.Session) -> None:
 
 
 @nox.session
+def sm100(session: nox.Session) -> None:
+    """The same for the data-centre Blackwell kernels, which Hopper tests through their twin."""
+    test_backend(session, lambda capability: capability in ((9, 0), (10, 0), (10, 3)))
+
+
+@nox.session
 def sm120(session: nox.Session) -> None:
     """The same for the portable kernels, which any GPU from SM80 on can test."""
     test_backend(session, lambda capability: capability >= (8, 0))
@@ -90,6 +107,13 @@ def linear(session: nox.Session) -> None:
 
 
 @nox.session
+def transformers(session: nox.Session) -> None:
+    """Compare models on fa with stock transformers. One test downloads a small model."""
+    pytest = (prepare(session, *TESTS, TRANSFORMERS), "-m", "pytest", *WORKERS, *session.posargs)
+    session.run(*pytest, "tests/transformers_integration")
+
+
+@nox.session
 def lint(session: nox.Session) -> None:
     """Check style and formatting."""
     python = prepare(session, "ruff~=0.17.8", torch=False)
@@ -100,7 +124,8 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Type-check the packages' sources."""
-    session.run(prepare(session, *EVERY_PACKAGE, "mypy~=2.5.0"), "-m", "mypy", *session.posargs)
+    python = prepare(session, *EVERY_PACKAGE, TRANSFORMERS, "mypy~=2.5.0")
+    session.run(python, "-m", "mypy", *session.posargs)
 
 
 @nox.session

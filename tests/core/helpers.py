@@ -3,11 +3,12 @@
 import subprocess
 import sys
 from dataclasses import dataclass, field
+from importlib import metadata
 from types import SimpleNamespace
 
 import torch
 
-from fa_core import reference
+from fa_core import dispatch, gate, reference, registry, verdicts
 from fa_core.backend import Device
 
 HOPPER = Device("cuda", (9, 0))
@@ -25,6 +26,24 @@ def packed(total_q=12, total_k=14, *, heads=4, kv_heads=2, dim=8, dim_v=6, **opt
 
 def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def cache_call(dtype=torch.float32):
+    """The tensors of one decode step, the same on every call."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(1, 4, 8), (9, 2, 8), (9, 2, 6), (1, 2, 8), (1, 2, 6)]
+    q, k_cache, v_cache, k, v = (torch.randn(2, *x, generator=generator).to(dtype) for x in shapes)
+    caches = {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": int32(3, 5)}
+    return {"q": q, **caches, "k": k, "v": v}
+
+
+def forget():
+    """Drop what a new process would not know."""
+    registry.entry_points.cache_clear()
+    dispatch.cached_plan.cache_clear()
+    verdicts._in_use.clear()
+    gate._warned.clear()
+    metadata.MetadataPathFinder().invalidate_caches()
 
 
 def run_python(code):
@@ -50,8 +69,9 @@ class FakeKernel:
 class FakeBackend:
     """Records what reaches it, and computes with the reference."""
 
-    def __init__(self, priority=1, decline=lambda problem, device: None):
+    def __init__(self, priority=1, decline=lambda problem, device: None, proven=True):
         self.priority, self.decline = priority, decline
+        self.is_proven = lambda problem, device: proven
         self.problems, self.forwards, self.backwards, self.cache = [], [], [], set()
 
     def plan(self, problem, device):
@@ -73,6 +93,18 @@ class FakeBackend:
 
         return SimpleNamespace(
             forward=forward, backward=backward, kernels=kernels, describe=lambda: "a fake plan"
+        )
+
+    def cache_plan(self, problem, device):
+        self.problems.append(problem)
+
+        def attend(call):
+            self.forwards.append(call)
+            return reference.backend.cache_plan(problem, device).attend(call)
+
+        kernel = FakeKernel(f"cache-{problem.packed:d}{problem.paged:d}", self.cache)
+        return SimpleNamespace(
+            attend=attend, kernels=lambda: [kernel], describe=lambda: "a fake cache plan"
         )
 
 

@@ -8,7 +8,7 @@ import fa_core as fa
 from fa_core.backend import Problem
 from fa_core.cli import info, main
 
-from .helpers import HOPPER, FakeBackend, like_a_gpu_backend
+from .helpers import FakeBackend, like_a_gpu_backend
 
 PRECOMPILE = ["precompile", "--arch", "sm_90a", "--head-dim", "128"]
 
@@ -25,8 +25,10 @@ def test_info_runs_as_a_module(monkeypatch, tmp_path):
         assert fact in text
 
 
-def test_info_names_what_runs_on_each_gpu_and_what_to_install(backend, monkeypatch, capsys):
-    monkeypatch.setattr(info, "_gpus", lambda: {"cuda:0 Some GPU": HOPPER})
+def test_info_names_what_runs_on_each_gpu_and_what_to_install(
+    backend, on_hopper, monkeypatch, capsys
+):
+    monkeypatch.setattr(info, "_gpus", lambda: {"cuda:0 Some GPU": torch.device("cpu")})
     assert main(["info"]) == 0
     text = capsys.readouterr().out
     for fact in ("Some GPU", "sm_90a", "fake_gpu 1.2", "gpu: a fake plan", "./packages/fa-sm90"):
@@ -59,6 +61,15 @@ def test_precompile_passes_its_flags_on(backend):
     switches = "--key-range --softcap --sinks --deterministic"
     assert main([*PRECOMPILE, *flags.split(), *switches.split()]) == 0
     assert backend.problems == [Problem(torch.float16, 128, 64, *[True] * 6, needs_grad=False)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "paged"), [("--kv-cache", 0), ("--kv-cache --paged", 1), ("--paged", 1)]
+)
+def test_precompile_for_a_kv_cache(backend, flags, paged):
+    assert main([*PRECOMPILE, *flags.split()]) == 0
+    assert backend.cache == {f"cache-0{paged}", f"cache-1{paged}"}
+    assert not any(problem.needs_grad for problem in backend.problems)
 
 
 def test_precompile_writes_ptx_for_cached_kernels_too(backend, tmp_path):

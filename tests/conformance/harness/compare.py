@@ -33,6 +33,8 @@ def assert_matches(results, inputs, **options):
     dtypes = {"lse": torch.promote_types(inputs.q.dtype, torch.float32)}
     if inputs.sinks is not None:
         dtypes["dsinks"] = inputs.sinks.dtype
+    if inputs.bias is not None:
+        dtypes["dbias"] = inputs.bias.dtype
 
     faults = {}
     for name, got in results.items():
@@ -103,6 +105,10 @@ def _noise_floors(inputs, exact, scale):
         share = (inputs.sinks - exact["lse"].mT).exp()
         terms = _finite(share * (dout * exact["out"]).sum(-1)).flatten(0, -2)
         floors["dsinks"] = eps * terms.norm(dim=0).max()
+    if inputs.bias is not None and inputs.bias.shape[-1:] in ((), (1,)):
+        # The same for a bias that is one number for a whole row.
+        terms = _finite((dout * exact["out"]).sum(-1)).mT[..., None]
+        floors["dbias"] = eps * terms.square().sum_to_size(inputs.bias.shape).max().sqrt()
     return floors
 
 
@@ -134,7 +140,8 @@ def _leak(name, got, unmasked):
 
 def locate(name, wrong, got, expected):
     """How many elements are wrong, where they lie along each axis, and the worst of them."""
-    axes = {"lse": ("batch", "head", "row"), "dsinks": ("head",)}.get(
+    scores = ("batch", "head", "row", "key")
+    axes = {"lse": scores[:3], "dsinks": ("head",), "dbias": scores}.get(
         name, ("batch", "key" if name in ("dk", "dv") else "row", "head", "dim")
     )[-wrong.dim() :]
     spans = []

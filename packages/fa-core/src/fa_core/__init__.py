@@ -7,6 +7,7 @@ from fa_core import linear_package
 from fa_core.api import attention, attention_varlen, explain
 from fa_core.dtensor_hook import import_with_dtensor
 from fa_core.explanation import Explanation
+from fa_core.kvcache.api import attention_with_kvcache
 from fa_core.merge import merge_attention
 
 __version__ = "0.1.0"
@@ -16,6 +17,7 @@ __all__ = [
     "__version__",
     "attention",
     "attention_varlen",
+    "attention_with_kvcache",
     "explain",
     "merge_attention",
 ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from fa_core.backend import Device, Plan, Problem
+from fa_core.backend import CachePlan, Device, Plan, Problem
 from fa_core.kernels.features import unsupported
 from fa_core.kernels.plan import KernelPlan
+from fa_core.kernels.serving import ServingPlan
 from fa_sm90.tiles import backward_variant, forward_variant
 
 __all__ = ["backend"]
@@ -21,9 +22,15 @@ class _Hopper:
             return f"the GPU has compute capability {major}.{minor}, but must have 9.0 (Hopper)"
         return unsupported(problem)
 
+    def is_proven(self, problem: Problem, device: Device) -> bool:
+        return not (problem.kv_cache or problem.modified)
+
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = forward_variant(problem), backward_variant(problem)
         return KernelPlan(*variants, device.arch, problem.needs_grad)
+
+    def cache_plan(self, problem: Problem, device: Device) -> CachePlan:
+        return ServingPlan.of(problem, device)
 
 
 backend = _Hopper()

@@ -14,7 +14,7 @@ from fa_core.device.scalar import LOG2_E, exp2, lane_index, pinned, select
 # A masked score is -inf, and must stay so when it is scaled, even by a scale of 0.
 _SMALLEST_SCALE = 1e-30
 # Finite, so that a row that has seen no key yet never computes inf - inf.
-_LOWEST_SHIFT = -3e38
+LOWEST_SHIFT = -3e38
 # Weights may grow to 2 ** 8, well within fp16, before the accumulator is rescaled.
 _SHIFT_SLACK = 8.0
 
@@ -48,21 +48,25 @@ class Score:
         `scores` is left holding each weight times the derivative of the cap.
         """
         exact = registers(cute.size(scores), Float32)
-        for i, shift in enumerate(_by_column(scores, lse)):
+        for i, shift in enumerate(by_column(scores, lse)):
             score = scores[i]
             exact[i] = scores[i] = exp2(self.exponent(score, shift))
             if self.to_tanh is not None:
-                scores[i] = exact[i] * cute.arch.fmax(1.0 - score * score, 0.0)
+                scores[i] = exact[i] * cap_derivative(score)
         strip.narrow(exact, weights)
+
+
+def cap_derivative(capped: Float32) -> Float32:
+    return cute.arch.fmax(1.0 - capped * capped, 0.0)
 
 
 def score_gradients(slopes: cute.Tensor, dweights: cute.Tensor, delta: Int32) -> None:
     """Turn transposed dP into dS in place, given the rows' delta in shared memory."""
-    for i, mean in enumerate(_by_column(dweights, delta)):
+    for i, mean in enumerate(by_column(dweights, delta)):
         dweights[i] = slopes[i] * (dweights[i] - mean)
 
 
-def _by_column(like: cute.Tensor, array: Int32) -> list[Float32]:
+def by_column(like: cute.Tensor, array: Int32) -> list[Float32]:
     values: list[Float32] = []
     for first in range(0, cute.size(like), 4):
         values += 2 * load(array + 4 * (strip.own_column() + strip.column(first)), Float32, 2)
@@ -81,7 +85,7 @@ class OnlineSoftmax:
     @staticmethod
     def start(score: Score, sink: Any = None) -> "OnlineSoftmax":
         """A sink is a key that came first and has no value."""
-        shift, total = Float32(_LOWEST_SHIFT), Float32(0)
+        shift, total = Float32(LOWEST_SHIFT), Float32(0)
         if sink is not None:
             exponent = sink * LOG2_E
             shift = cute.arch.fmax(exponent, shift)
@@ -106,11 +110,14 @@ class OnlineSoftmax:
             weights = [scores[i] for i in strip.row_elements(scores, half)]
             self.total[half] = pinned(self.total[half] * self.decay[half] + _fold(weights, _add))
 
+    def has_moved(self) -> Boolean:
+        """Whether the last `advance` moved the shift of any row of this warp."""
+        return Boolean(cute.arch.vote_any_sync((self.decay[0] < 1.0) | (self.decay[1] < 1.0)))
+
     @cute.jit
     def rescale(self, output: cute.Tensor) -> None:
         """Bring the accumulator to the last `advance`'s shift, which seldom moves."""
-        moved = Boolean(cute.arch.vote_any_sync((self.decay[0] < 1.0) | (self.decay[1] < 1.0)))
-        if moved:
+        if self.has_moved():
             strip.scale_rows(output, [self.decay[0], self.decay[1]])
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:

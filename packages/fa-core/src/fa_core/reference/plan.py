@@ -13,6 +13,7 @@ from torch import Tensor
 from fa_core.backend import Call, Device, Gradients, Problem
 from fa_core.precision import lse_dtype
 from fa_core.reference.blocks import BlockedAttention
+from fa_core.reference.cache import ReferenceCachePlan
 from fa_core.reference.groups import BLOCK_ROWS, groups
 
 if TYPE_CHECKING:
@@ -27,6 +28,12 @@ class ReferenceBackend:
 
     def plan(self, problem: Problem, device: Device) -> ReferencePlan:
         return ReferencePlan(lse_dtype(problem.dtype))
+
+    def cache_plan(self, problem: Problem, device: Device) -> ReferenceCachePlan:
+        return ReferenceCachePlan(self.plan(problem, device))
+
+    def is_proven(self, problem: Problem, device: Device) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -51,17 +58,22 @@ class ReferencePlan:
         # The softmax is recomputed without `out`, whose rounding would reach the gradients.
         dq, dk, dv = (x.new_zeros(x.shape) for x in (call.q, call.k, call.v))
         dsinks = None if call.sinks is None else torch.zeros_like(call.sinks)
+        dbias, modifiers = None, call.modifiers
+        if modifiers is not None and modifiers.bias is not None and modifiers.bias_needs_grad:
+            dbias = lse.new_zeros(modifiers.bias.shape)
         with _without_autocast(call.q.device.type):
             for group in groups(call):
                 part = BlockedAttention(call, group, self.dtype).backward(
-                    group.queries.take(dout), None if dlse is None else group.queries.take(dlse.mT)
+                    group.queries.take(dout),
+                    None if dlse is None else group.queries.take(dlse.mT),
+                    dbias,
                 )
                 group.queries.put(dq, part.dq)
                 group.keys.put(dk, part.dk)
                 group.keys.put(dv, part.dv)
                 if dsinks is not None and part.dsinks is not None:
                     dsinks += part.dsinks
-        return Gradients(dq, dk, dv, dsinks)
+        return Gradients(dq, dk, dv, dsinks, dbias)
 
     def kernels(self) -> list[Kernel]:
         return []

@@ -1,0 +1,115 @@
+"""What the host hands to the kernels."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import fa_core as fa
+from fa_core import dispatch
+from fa_core.backend import OPEN_SIDE, CacheCall, Device, Problem
+from fa_core.kernels import serving
+from fa_core.kernels.serving import Limits, ServingPlan
+
+
+def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="meta", **fields):
+    def zeros(*shape):
+        return torch.zeros(shape, dtype=torch.bfloat16, device=device)
+
+    caches = (zeros(batch, capacity, kv_heads, dim) for _ in range(2))
+    lengths = torch.zeros(batch, dtype=torch.int32, device=device)
+    options = (1.0, 0.0, OPEN_SIDE, 0, 0)
+    call = CacheCall(zeros(batch, seq, heads, dim), *caches, lengths, *[None] * 6, *options)
+    return call._replace(**fields)
+
+
+@pytest.mark.parametrize(
+    ("call", "deterministic", "splits", "partial_rows"),
+    [
+        (cache_call(1, 1, 131_072), False, 128, 32 * 128),
+        (cache_call(1, 1, 131_072, num_splits=3), False, 3, 32 * 3),
+        (cache_call(1, 1, 100), False, 1, 1),
+        (cache_call(256, 512, 131_072), False, 128, 264 * 64),
+        (cache_call(256, 512, 131_072), True, 16, 256 * 4 * 32 * 16),
+        (cache_call(2, 1, 1024), True, 2, 2 * 32 * 2),
+    ],
+)
+def test_scratch_memory_grows_with_neither_keys_nor_prefill(
+    call, deterministic, splits, partial_rows
+):
+    limits = Limits.of(call, 64, deterministic, resident_blocks=264)
+    assert (limits.most_splits, limits.partial_rows) == (splits, partial_rows)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Records each launch's variant and arguments, and marks its k and v."""
+    recorded = []
+
+    def launch(kernel, *arguments):
+        recorded.append((kernel.variant, arguments))
+        for mark in (1, 2):
+            arguments[mark].data[0, 0] = mark
+
+    monkeypatch.setattr(serving.Kernel, "launcher", lambda kernel: partial(launch, kernel))
+    monkeypatch.setattr(serving, "_resident_blocks", lambda *_: 264)
+    return recorded
+
+
+@pytest.mark.parametrize(("dim", "in_place"), [(64, True), (37, False)])
+def test_an_append_reaches_the_cache_even_through_a_copy(launches, dim, in_place):
+    call = cache_call(2, 1, 16, heads=2, kv_heads=2, dim=dim, device="cpu")
+    call = call._replace(k=call.q, v=call.q)
+    plan = ServingPlan.of(Problem(torch.bfloat16, dim, dim, kv_cache=True), Device("cuda", (9, 0)))
+    out, lse = plan.attend(call)
+    assert (launches[0][1][1] is call.k_cache) == in_place
+    assert (call.k_cache[0, 0] == 1).all() and (call.v_cache[0, 0] == 2).all()
+    assert (out.shape, lse.shape) == (call.q.shape, (2, 2, 1))
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("appends", [False, True])
+def test_the_launch_has_the_arguments_that_the_program_declares(launches, packed, appends):
+    call = cache_call(2, 1, 16, dim=64, device="cpu", page_table=torch.zeros(2, 1).int())
+    if packed:
+        call = call._replace(q=call.q[:, 0], cu_seqlens_q=torch.arange(3).int())
+    if appends:
+        call = call._replace(k=call.q[..., :8, :], v=call.q[..., :8, :])
+    problem = Problem(torch.bfloat16, 64, 64, packed=packed, kv_cache=True, paged=True)
+    plan = ServingPlan.of(problem, Device("cuda", (9, 0)))
+    plan.attend(call)
+
+    assert_declared(*launches[0])
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("bias", [None, torch.bool, torch.float32])
+def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, packed, bias):
+    monkeypatch.setattr("fa_core.kernels.plan.multiprocessors", lambda device: 132)
+    monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
+    q = torch.zeros((4, 2, 64) if packed else (1, 4, 2, 64), dtype=torch.half, requires_grad=True)
+    options = {}
+    if bias is not None:
+        given = torch.ones(4, 1, dtype=bias, requires_grad=bias.is_floating_point)
+        options = {"bias": given, "alibi_slopes": torch.ones(2), "dropout_p": 0.5}
+    bounds = [torch.tensor([0, 1, 4])] * 2 if packed else []
+    (fa.attention_varlen if packed else fa.attention)(q, q, q, *bounds, **options).sum().backward()
+    assert len(launches) == 2
+    for launch in launches:
+        assert_declared(*launch)
+
+
+def plan_for_hopper(fields, *_):
+    return dispatch.plan(Problem(*fields), Device("cuda", (9, 0)))
+
+
+def assert_declared(variant, arguments):
+    def kind(argument):
+        if hasattr(argument, "shape"):
+            dtype = getattr(argument, "element_type", argument.dtype)
+            assert isinstance(argument.stride, tuple) or argument.stride(-1) == 1
+            return len(argument.shape), str(dtype).lower().rpartition(".")[2]
+        return type(argument).__name__.lower().rstrip("2346")
+
+    *declared, _stream = variant.program()[1]
+    assert list(map(kind, arguments)) == list(map(kind, declared))
