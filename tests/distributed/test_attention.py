@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import fa_core as fa
+from fa_core.backend import Gradients
 from fa_core.distributed import blocks
 from fa_core.reference.plan import ReferencePlan
 
@@ -109,8 +110,8 @@ def _backward_as_kernels_do(plan, call, out, lse, dout, dlse):
     dout = dout.to(lse.dtype)
     delta = (dout * out).sum(-1).mT - (0 if dlse is None else dlse)
     own_dlse = weight * ((dout * own_out).sum(-1).mT - delta)
-    *gradients, _ = REFERENCE_BACKWARD(plan, wide, out, lse, dout * weight.mT[..., None], own_dlse)
-    return *(x.to(call.q.dtype) for x in gradients), None
+    gradients = REFERENCE_BACKWARD(plan, wide, out, lse, dout * weight.mT[..., None], own_dlse)
+    return Gradients(*(x.to(call.q.dtype) for x in gradients[:3]), None)
 
 
 REFERENCE_BACKWARD = ReferencePlan.backward
@@ -149,7 +150,7 @@ def _backend_that_runs(call):
 def test_which_backends_run(world):
     expected = "reference"
     if world.device == "cuda":
-        expected = "sm90" if torch.cuda.get_device_capability() == (9, 0) else "sm120"
+        expected = {9: "sm90", 10: "sm100"}.get(torch.cuda.get_device_capability()[0], "sm120")
     answers = world.run(_backend_that_runs, attention_call(world))
     assert answers == [(expected, world.spec.backend)] * world.size
 

@@ -145,6 +145,62 @@ def test_other_shardings_are_gathered(four_cpus, heads, split):
     assert answers[0][2] == (Replicate(),)
 
 
+def _attend_with_modifiers(tensors, dout, axes):
+    """The output and the gradients: from DTensors, and from whole tensors."""
+
+    def run(place):
+        given = {name: place(name, x) for name, x in tensors.items()}
+        leaves = [given[name].requires_grad_() for name in ("q", "bias")]
+        out = fa.attention(**given, causal=True, deterministic=True)
+        return [out.detach(), *torch.autograd.grad(out, leaves, place("q", dout))]
+
+    mesh = _mesh(dout.device.type)
+    results = run(lambda n, x: _distribute(x, mesh, [Shard(axes[n]) if n in axes else Replicate()]))
+    assert results[0].placements == (Shard(axes["q"]),)
+    return [_whole(x) for x in results], run(lambda _, x: x)
+
+
+@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "heads"])
+@pytest.mark.parametrize("leading", [(2, 1), (4,)], ids=["bias_by_batch", "bias_by_head"])
+def test_bias_and_alibi(pair, leading, axis):
+    call = attention_call(pair)
+    rows, generator = call.tensors["q"].shape[1], torch.Generator().manual_seed(0)
+    bias = torch.randn(*leading, rows, rows, generator=generator)
+    tensors = call.tensors | {"bias": bias, "alibi_slopes": torch.arange(8.0).view(2, 4) / 64}
+    axes = dict.fromkeys("qkv", axis)
+    for results, expected in pair.run(_attend_with_modifiers, tensors, call.gradients["out"], axes):
+        torch.testing.assert_close(results, expected)
+
+
+def _decode(tensors, axes):
+    """The output and the caches after an append: from DTensors, and from whole tensors."""
+    mesh = _mesh(tensors["q"].device.type)
+    sharded = tensors | {
+        name: _distribute(x.clone(), mesh, [Shard(axes[name]) if name in axes else Replicate()])
+        for name, x in tensors.items()
+        if x.is_floating_point()
+    }
+    out, expected = (fa.attention_with_kvcache(**x, num_splits=1) for x in (sharded, tensors))
+    assert out.placements == (Shard(axes["q"]),)
+    caches = ("k_cache", "v_cache")
+    results = [_whole(x) for x in (out, *(sharded[name] for name in caches))]
+    return results, [expected, *(tensors[name] for name in caches)]
+
+
+@pytest.mark.parametrize("case", ["batch", "heads", "paged", "one_kv_head"])
+def test_a_kv_cache_is_appended_to_in_its_shards(pair, case):
+    heads = (4, 1 if case == "one_kv_head" else 2)
+    q, k, v = attention_call(pair, heads=heads, shard=32).tensors.values()
+    tensors = {"q": q[:, :2], "k": k[:, -2:], "v": v[:, -2:], "k_cache": k, "v_cache": v}
+    tensors = {name: x.clone() for name, x in tensors.items()}
+    axes = dict.fromkeys(["q"] if case == "one_kv_head" else tensors, 0 if case == "batch" else 2)
+    tensors["cache_seqlens"] = torch.tensor([5, 40])
+    if case == "paged":
+        tensors["page_table"] = torch.tensor([[1], [0]])
+    for results, expected in pair.run(_decode, tensors, axes):
+        torch.testing.assert_close(results, expected)
+
+
 def _step(function, tensors, axes, options):
     """The output and the state after a step: on DTensors, and on whole tensors."""
     mesh = _mesh(tensors["state"].device.type)
@@ -176,6 +232,8 @@ def _misuse():
     q = _distribute(plain, mesh, [Shard(2)])
     with pytest.raises(TypeError, match="k must be a DTensor because q is one"):
         fa.attention(q, plain, q)
+    with pytest.raises(ValueError, match="dropout_p must be 0 with DTensors"):
+        fa.attention(q, q, q, dropout_p=0.1)
     x = _distribute(plain[0, 0], mesh, [Replicate()])
     with pytest.raises(ValueError, match="state is updated in place"):
         fa_linear.causal_conv1d_step(x, _distribute(plain[0], mesh, [Shard(2)]), x)

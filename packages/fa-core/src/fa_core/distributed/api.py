@@ -103,7 +103,7 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`fa_core.attention` over a sharded sequence. Every rank of the group must call it.
 
-    Masks are those of the whole sequence. Options not listed here are as on one device.
+    Masks are those of the whole sequence. The other options are as on one device.
 
     Args:
         q: This rank's `(batch, shard, heads, dim)`. All ranks have the same shapes.
@@ -194,7 +194,7 @@ def unshard(
 
 def _axis(x: Tensor, dim: int) -> int:
     arguments.check_tensor("x", x)
-    if isinstance(dim, bool) or not isinstance(dim, int):
+    if not arguments.is_integer(dim):
         raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim must be an axis of x, which has shape {tuple(x.shape)}, got {dim}")
@@ -203,15 +203,7 @@ def _axis(x: Tensor, dim: int) -> int:
 
 def _with_documents(inputs: Inputs, cu_seqlens: Tensor) -> Inputs:
     q, k = inputs.q, inputs.k
-    arguments.check_tensor("cu_seqlens", cu_seqlens)
-    if cu_seqlens.device != q.device:
-        raise ValueError(f"cu_seqlens must be on q's device, {q.device}, got {cu_seqlens.device}")
-    if cu_seqlens.dtype not in arguments.INDEX_DTYPES:
-        raise TypeError(f"cu_seqlens must have an integer dtype, got {cu_seqlens.dtype}")
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] == 0:
-        raise ValueError(
-            f"cu_seqlens must have shape (documents + 1,), got {tuple(cu_seqlens.shape)}"
-        )
+    arguments.check_boundaries(q.device, "cu_seqlens", cu_seqlens)
     if q.shape[0] != 1:
         raise ValueError(f"with cu_seqlens the batch size must be 1, got {q.shape[0]}")
     if k.shape[1] != q.shape[1]:

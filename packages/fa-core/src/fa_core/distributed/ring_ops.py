@@ -18,7 +18,7 @@ from fa_core.distributed.collectives import Group
 from fa_core.distributed.layout import Layout
 from fa_core.ops import TENSOR_INPUTS, Inputs
 
-_ARGUMENTS = f"{ops._INPUTS_SCHEMA}, str group, int rank, int size, bool zigzag"
+_ARGUMENTS = f"{ops.INPUTS_SCHEMA}, str group, int rank, int size, bool zigzag"
 _INPUTS = len(Inputs._fields)
 _TAGS = [torch.Tag.pt2_compliant_tag]
 
@@ -48,12 +48,8 @@ def _backward(*arguments: Any) -> list[Tensor]:
     return ring.backward(*_unpack(arguments[4:]), Results._make(arguments[:4]))
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    return ops.attention_forward(*arguments[:_INPUTS])
-
-
 def _fake_backward(*arguments: Any) -> list[Tensor]:
-    return ops.attention_backward(*arguments[: 4 + _INPUTS])
+    return ops.fake_backward(*arguments[: 4 + _INPUTS])
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -65,14 +61,13 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
     dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, *dsinks = ring_backward(out, lse, dout, dlse, *tensors, *ctx.options)
-    tensor_gradients = (dq, dk, dv, None, None, None, dsinks[0] if dsinks else None)
-    return tensor_gradients + (None,) * len(ctx.options)
+    gradients = autograd.by_input(ring_backward(out, lse, dout, dlse, *tensors, *ctx.options))
+    return gradients + (None,) * (len(ctx.needs_input_grad) - _INPUTS)
 
 
 ops.library.impl("ring_forward", _forward, "CompositeExplicitAutograd")
 ops.library.impl("ring_backward", _backward, "CompositeExplicitAutograd")
-torch.library.register_fake(ring_forward, _fake_forward, lib=ops.library)
+torch.library.register_fake(ring_forward, ops.fake_forward, lib=ops.library)
 torch.library.register_fake(ring_backward, _fake_backward, lib=ops.library)
 torch.library.register_autograd(ring_forward, _differentiate, setup_context=_save, lib=ops.library)
-torch.library.register_autograd(ring_backward, autograd._refuse_double_backward, lib=ops.library)
+torch.library.register_autograd(ring_backward, autograd.refuse_double_backward, lib=ops.library)

@@ -71,7 +71,7 @@ def _mesh(tensors: Arguments) -> DeviceMesh:
         elif isinstance(x, Tensor) and x.is_floating_point():
             raise TypeError(
                 f"{name} must be a DTensor because {first} is one, got a plain tensor; "
-                "only integer tensors may be plain"
+                "only integer and boolean tensors may be plain"
             )
     return mesh
 
