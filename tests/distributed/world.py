@@ -17,9 +17,16 @@ import torch.distributed as dist
 
 from fa_core.kernels.cache import loaded_kernel_count
 
-# Ranks are forked from a process that has done the slow imports, and has not touched CUDA.
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "torch._dynamo", "torch._inductor.compile_fx"])
+# A CPU's ranks are forked from a process that has done the slow imports. CUDA forbids that.
+_START_METHODS = {"cpu": "forkserver", "cuda": "spawn"}
+multiprocessing.set_forkserver_preload(
+    [
+        f"{__package__}.calls",
+        "fa_linear.distributed",
+        "torch._dynamo.backends.debugging",
+        "torch.distributed.tensor.debug",
+    ]
+)
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PATIENCE = {"cpu": 180, "cuda": 600}  # seconds; on a GPU, a call may compile kernels
@@ -64,10 +71,11 @@ class World:
 
     def _start(self):
         self._directory = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context(_START_METHODS[self.device])
         for rank in range(self.size):
-            ours, theirs = _CONTEXT.Pipe()
+            ours, theirs = context.Pipe()
             arguments = (self.spec, rank, os.path.join(self._directory.name, "store"), theirs)
-            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
@@ -104,6 +112,7 @@ def _load(data, device):
 
 
 def _serve(spec, rank, store, pipe):
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a daemon may not start a pool
     os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, NCCL_SOCKET_IFNAME=LOOPBACK)
     os.environ.pop("FA_CHECK_INPUTS", None)
     torch.set_num_threads(1)
