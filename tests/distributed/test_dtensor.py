@@ -259,16 +259,8 @@ assert fa_core.attention(q, q, q).placements == (Shard(2),)
 assert fa_linear.gated_delta_rule(q, q, q, -q[..., 0], q[..., 0]).placements == (Shard(2),)
 torch.distributed.destroy_process_group()
 """
-THEIRS_FIRST = """
-import sys
-import torch.distributed.tensor
-import fa_linear
-
-assert {"fa_core.dtensor.rules", "fa_linear.dtensor_rules"} <= set(sys.modules)
-"""
 
 
-@pytest.mark.parametrize("script", [OURS_FIRST, THEIRS_FIRST], ids=["ours_first", "theirs_first"])
-def test_the_rules_need_no_import_and_cost_none(script, tmp_path, monkeypatch):
+def test_the_rules_need_no_import_and_cost_none(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
-    subprocess.run([sys.executable, "-c", script, str(tmp_path / "store")], check=True)
+    subprocess.run([sys.executable, "-c", OURS_FIRST, str(tmp_path / "store")], check=True)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -21,12 +22,13 @@ from fa_core.kernels.cache import loaded_kernel_count
 _START_METHODS = {"cpu": "forkserver", "cuda": "spawn"}
 multiprocessing.set_forkserver_preload(
     [
-        f"{__package__}.calls",
-        "fa_linear.distributed",
+        "torch.distributed.tensor.debug",  # before ours; test_dtensor.py tries the other order
         "torch._dynamo.backends.debugging",
-        "torch.distributed.tensor.debug",
+        "fa_linear.distributed",
+        f"{__package__}.calls",
     ]
 )
+forkserver.ensure_running()  # now, so that it imports while pytest collects
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PATIENCE = {"cpu": 180, "cuda": 600}  # seconds; on a GPU, a call may compile kernels
