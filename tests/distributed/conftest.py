@@ -1,9 +1,14 @@
 """Runs each test that takes `world` in every world, and each that takes `pair` in those of two."""
 
+from multiprocessing import forkserver
+
 import pytest
 import torch
 
 from .world import Spec, World
+
+# Now, so that it imports while pytest collects. Not in world.py, which the server itself imports.
+forkserver.ensure_running()
 
 SPECS = [
     *(Spec("gloo", "cpu", size) for size in (2, 3, 4)),

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 import traceback
-from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from typing import NamedTuple
 
@@ -28,7 +27,6 @@ multiprocessing.set_forkserver_preload(
         f"{__package__}.calls",
     ]
 )
-forkserver.ensure_running()  # now, so that it imports while pytest collects
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PATIENCE = {"cpu": 180, "cuda": 600}  # seconds; on a GPU, a call may compile kernels
