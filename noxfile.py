@@ -7,24 +7,14 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import nox
 
 nox.options.default_venv_backend = "none"
-nox.options.sessions = [
-    "lint",
-    "types",
-    "core",
-    "sm90",
-    "sm100",
-    "sm120",
-    "linear",
-    "transformers",
-    "distributed",
-    "build",
-]
+nox.options.sessions = ["lint", "check"]
 
 ROOT = Path(__file__).resolve().parent
 ENVIRONMENT = ROOT / ".venv"
@@ -37,6 +27,7 @@ EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
 TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
 KERNEL_TESTS = [*TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm"]
 TRANSFORMERS = "transformers~=5.17.0"
+MYPY = "mypy~=2.5.0"
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
 
@@ -48,14 +39,15 @@ def prepare(session: nox.Session, *requirements: str, torch: bool = True) -> str
     if not Path(python).exists():
         session.run(sys.executable, "-m", "venv", str(ENVIRONMENT))
     metadata = [(package / "pyproject.toml").read_text() for package in PACKAGES]
-    digest = hashlib.sha256(repr((requirements, metadata)).encode()).hexdigest()
-    stamp = ENVIRONMENT / f".installed-{digest[:16]}"
-    if not stamp.exists():
+    digests = {x: hashlib.sha256(repr((x, metadata)).encode()).hexdigest() for x in requirements}
+    stamps = {x: ENVIRONMENT / f".installed-{digest[:16]}" for x, digest in digests.items()}
+    if missing := [x for x in requirements if not stamps[x].exists()]:
         install = (python, "-m", "pip", "install", "--quiet")
         if torch and not any(ENVIRONMENT.glob("lib/*/site-packages/torch")):
             session.run(*install, TORCH)
-        session.run(*install, *requirements)
-        stamp.touch()
+        session.run(*install, *missing)
+        for requirement in missing:
+            stamps[requirement].touch()
     return python
 
 
@@ -63,6 +55,23 @@ def gpu_capability(python: str) -> tuple[int, ...]:
     """The compute capability of the GPU, or () if there is none."""
     code = "from torch import cuda; cuda.is_available() and print(*cuda.get_device_capability())"
     return tuple(map(int, subprocess.check_output([python, "-c", code], text=True).split()))
+
+
+@nox.session
+def check(session: nox.Session) -> None:
+    """Run every test suite, with a sample of the compile checks, and `types` and `build`."""
+    python = prepare(session, *KERNEL_TESTS, TRANSFORMERS, MYPY, "build")
+    pytest = (python, "-m", "pytest", *session.posargs)
+    others = [sys.executable, "-m", "nox", "--sessions", "types", "build"]
+    # Those two keep only one core busy, so they run beside the tests.
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(others, stdout=log, stderr=subprocess.STDOUT) as beside:
+            session.run(*pytest, *WORKERS, "--sample-compiles", "--ignore=tests/distributed")
+            session.run(*pytest, "tests/distributed")
+        log.seek(0)
+        print(log.read())
+    if beside.returncode:
+        session.error("types or build failed")
 
 
 @nox.session
@@ -131,7 +140,7 @@ def lint(session: nox.Session) -> None:
 @nox.session
 def types(session: nox.Session) -> None:
     """Type-check the packages' sources."""
-    python = prepare(session, *EVERY_PACKAGE, TRANSFORMERS, "mypy~=2.5.0")
+    python = prepare(session, *EVERY_PACKAGE, TRANSFORMERS, MYPY)
     session.run(python, "-m", "mypy", *session.posargs)
 
 

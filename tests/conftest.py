@@ -1,5 +1,6 @@
 """Options and settings that hold for every test directory."""
 
+import itertools
 import os
 
 import torch
@@ -21,6 +22,25 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda"],
         help="for tests/linear and tests/distributed; repeatable (default: every device)",
     )
+    parser.addoption(
+        "--sample-compiles",
+        action="store_true",
+        help="compile only every fifth kernel of each covering set",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("sample_compiles"):
+        return
+    compiles = [item for item in items if item.originalname == "test_machine_code"]
+    left_out = [
+        item
+        for _, covering_set in itertools.groupby(compiles, lambda item: item.path)
+        for number, item in enumerate(covering_set)
+        if number % 5  # odd, so that forwards and backwards alternate
+    ]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_configure(config):
