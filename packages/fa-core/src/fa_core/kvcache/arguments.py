@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core import arguments
+from fa_core import arguments, in_place
 from fa_core.arguments import DENSE_AXES, PACKED_AXES, Window
 from fa_core.backend import OPEN_SIDE
 from fa_core.kvcache.ops import CacheInputs
@@ -49,8 +49,10 @@ def prepare(
     if bias is not None or alibi_slopes is not None:
         pages = 1 if page_table is None else page_table.shape[1]
         modifier_arguments.check(q, batch, pages * k_cache.shape[1], bias, alibi_slopes)
-    if torch.is_grad_enabled():
-        _refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v, sinks=sinks, bias=bias)
+    floats = {"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v}
+    in_place.refuse_gradients(
+        "attention_with_kvcache", "attention or attention_varlen", **floats, sinks=sinks, bias=bias
+    )
     tensors = (q, k_cache, v_cache, cache_seqlens, k, v, page_table, cu_seqlens_q, key_range, sinks)
     options = arguments.plain_options(scale, softcap, causal, window, deterministic)
     return CacheInputs(*tensors, bias, alibi_slopes, *options, _splits(num_splits), backend)
@@ -123,15 +125,6 @@ def _new_rows(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> tu
                 f"got {tuple(new.shape)}"
             )
     return k, v
-
-
-def _refuse_gradients(**tensors: Tensor | None) -> None:
-    for name, tensor in tensors.items():
-        if tensor is not None and tensor.requires_grad:
-            raise RuntimeError(
-                f"attention_with_kvcache is for inference, but {name} requires a gradient: call "
-                "it under torch.no_grad(), or train with attention or attention_varlen"
-            )
 
 
 def _splits(num_splits: Any) -> int:

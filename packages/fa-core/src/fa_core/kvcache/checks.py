@@ -10,15 +10,6 @@ from fa_core.kvcache import slots
 from fa_core.kvcache.slots import Request
 
 
-def check_writable(name: str, tensor: Tensor) -> None:
-    strides = tensor.stride()
-    if 0 in strides and tensor.numel():
-        if any(size > 1 and not stride for size, stride in zip(tensor.shape, strides, strict=True)):
-            raise ValueError(
-                f"{name} is updated in place, so it must not be expanded, got strides {strides}"
-            )
-
-
 def check_values(call: CacheCall) -> None:
     """Raise for the first fault in the lengths or the page table. This waits for the device."""
     sequences.check("cu_seqlens_q", call.cu_seqlens_q, call.q.shape[0])

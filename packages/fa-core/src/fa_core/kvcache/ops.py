@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
-from fa_core import dispatch, empty, sequences
+from fa_core import dispatch, empty, in_place, sequences
 from fa_core.backend import OPEN_SIDE, CacheCall, CachePlan
 from fa_core.kvcache import checks, slots
 from fa_core.modifiers import operands
@@ -141,8 +141,8 @@ def _append_only(inputs: CacheInputs, k: Tensor) -> None:
 
 def _append_attend(*arguments: Any) -> tuple[Tensor, Tensor]:
     inputs = CacheInputs._make(arguments)
-    checks.check_writable("k_cache", inputs.k_cache)
-    checks.check_writable("v_cache", inputs.v_cache)
+    in_place.check_writable("k_cache", inputs.k_cache)
+    in_place.check_writable("v_cache", inputs.v_cache)
     # A kernel writes through pointers, unseen by a graph that has saved the caches.
     torch.autograd.graph.increment_version((inputs.k_cache, inputs.v_cache))
     return _run(inputs)

@@ -6,6 +6,7 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
+from fa_core import in_place
 from fa_linear import checks
 from fa_linear.conv import ops
 from fa_linear.conv.call import Call
@@ -140,8 +141,13 @@ def causal_conv1d_step(
             f"state must have shape (pool, {dim}, at least {width - 1}), got {tuple(state.shape)}"
         )
     pool.check_pool(state, state_indices, x.shape[0])
-    pool.refuse_gradients(
-        "causal_conv1d_step", "causal_conv1d", x=x, state=state, weight=weight, bias=bias
+    in_place.refuse_gradients(
+        "causal_conv1d_step",
+        "causal_conv1d with initial_state",
+        x=x,
+        state=state,
+        weight=weight,
+        bias=bias,
     )
     (token,) = checks.autocast(x if x.ndim == 2 else x.squeeze(1))
     out: Tensor = ops.conv_step(token, state, weight, bias, state_indices, _activation(activation))

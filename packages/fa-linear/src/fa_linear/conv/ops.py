@@ -7,11 +7,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fa_core import in_place
 from fa_linear import checks
 from fa_linear.conv import launch, reference
 from fa_linear.conv.call import Call, Gradients, StepCall
 from fa_linear.library import library
-from fa_linear.streaming import host, pool
+from fa_linear.streaming import host
 
 _TAGS = [torch.Tag.pt2_compliant_tag]
 _CALL = (
@@ -74,7 +75,7 @@ def _passed_through(call: Call, state: Tensor | None) -> Tensor:
 
 def _step(*arguments: Any) -> Tensor:
     call = StepCall._make(arguments)
-    pool.check_writable(call.state)
+    in_place.check_writable("state", call.state)
     if call.x.is_cpu:
         return reference.step(call)
     launch.check_accepted(call.x, call.weight)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from fa_core import in_place
 from fa_linear import checks
 from fa_linear.step import ops
 from fa_linear.streaming import pool
@@ -55,8 +56,15 @@ def gated_delta_rule_step(
     pool.check_pool(state, state_indices, q.shape[0])
     checks.check_flag("normalize_qk", normalize_qk)
     scale = None if scale is None else checks.finite_float("scale", scale)
-    pool.refuse_gradients(
-        "gated_delta_rule_step", "gated_delta_rule", q=q, k=k, v=v, g=g, beta=beta, state=state
+    in_place.refuse_gradients(
+        "gated_delta_rule_step",
+        "gated_delta_rule with initial_state",
+        q=q,
+        k=k,
+        v=v,
+        g=g,
+        beta=beta,
+        state=state,
     )
     out: Tensor = ops.delta_step(q, k, v, g, beta, state, state_indices, scale, normalize_qk)
     return out.unsqueeze(1) if has_seq else out

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fa_core import in_place
 from fa_linear.library import library
 from fa_linear.step import launch, reference
 from fa_linear.step.call import Call
-from fa_linear.streaming import pool
 
 library.define(
     "delta_step(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) state, "
@@ -22,7 +22,7 @@ delta_step = torch.ops.fa_linear.delta_step.default
 
 def _step(*arguments: Any) -> Tensor:
     call = Call._make(arguments)
-    pool.check_writable(call.state)
+    in_place.check_writable("state", call.state)
     return reference.step(call) if call.q.is_cpu else launch.step(call)
 
 

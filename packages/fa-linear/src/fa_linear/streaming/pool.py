@@ -19,26 +19,6 @@ def check_pool(state: Tensor, state_indices: Tensor | None, batch: int) -> None:
         )
 
 
-def check_writable(state: Tensor) -> None:
-    """This runs inside the ops, where strides are never symbolic."""
-    strides = state.stride()
-    if 0 in strides and state.numel():
-        if any(size > 1 and not stride for size, stride in zip(state.shape, strides, strict=True)):
-            raise ValueError(
-                f"state is updated in place, so it must not be expanded, got strides {strides}"
-            )
-
-
-def refuse_gradients(function: str, instead: str, **tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled():
-        for name, tensor in tensors.items():
-            if tensor is not None and tensor.requires_grad:
-                raise RuntimeError(
-                    f"{function} is for inference, but {name} requires a gradient: call it under "
-                    f"torch.no_grad(), or use {instead} with initial_state"
-                )
-
-
 def live_rows(state: Tensor, state_indices: Tensor | None) -> tuple[Tensor, Tensor]:
     """For the references: the rows that have a state, and where in the pool each state is."""
     if state_indices is None:
