@@ -91,7 +91,7 @@ def as_int32(indices: Tensor | None) -> Tensor | None:
     return indices.to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def _call(inputs: Inputs) -> Call:
+def backend_call(inputs: Inputs) -> Call:
     q, k, v, cu_seqlens_q, cu_seqlens_k, key_range, sinks, scale, softcap, left, right, *_ = inputs
     if cu_seqlens_q is not None:
         shared = cu_seqlens_k is cu_seqlens_q
@@ -109,7 +109,7 @@ def checked_call(inputs: Inputs) -> Call:
     if inputs.cu_seqlens_q is not None and sequences.checks_requested(inputs.q):
         sequences.check("cu_seqlens_q", inputs.cu_seqlens_q, inputs.q.shape[0])
         sequences.check("cu_seqlens_k", inputs.cu_seqlens_k, inputs.k.shape[0])
-    return _call(inputs)
+    return backend_call(inputs)
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
@@ -125,7 +125,7 @@ def _backward(
     inputs = Inputs._make(arguments)
     if not inputs.needs_grad:  # a graph that was traced for inference is being trained
         inputs = inputs._replace(needs_grad=True)
-    call = _call(inputs)
+    call = backend_call(inputs)
     if empty.is_empty(call):
         return listed(empty.backward(call, lse, dlse), inputs)
     return listed(_plan(inputs).backward(call, out, lse, dout, dlse), inputs)

@@ -50,9 +50,7 @@ class KernelPlan:
     def forward(self, call: Call) -> tuple[torch.Tensor, torch.Tensor]:
         features, dim_v = self.forward_variant.features, call.v.shape[-1]
         call = prepared(call, features)
-        *batch, rows, heads, _ = call.q.shape
-        out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
-        lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
+        out, lse = empty_results(call, features)
         self._forward(*_inputs(call), out, lse, *_schedule(call))
         return trimmed(out, dim_v), lse
 
@@ -112,6 +110,14 @@ def prepared(call: Call, features: Features) -> Call:
     if q is call.q and k is call.k and v is call.v:
         return call
     return call._replace(q=q, k=k, v=v, scale=abs(call.scale))
+
+
+def empty_results(call: Call, features: Features) -> tuple[torch.Tensor, torch.Tensor]:
+    """`out`, with its head dim padded, and `lse`."""
+    *batch, rows, heads, _ = call.q.shape
+    out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
+    lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
+    return out, lse
 
 
 def _inputs(call: Call, dbias: torch.Tensor | None = None) -> tuple[Any, ...]:

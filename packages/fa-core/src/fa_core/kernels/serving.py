@@ -16,7 +16,7 @@ from fa_core.kernels import modifiers, splitting
 from fa_core.kernels.cache import Kernel, Launcher
 from fa_core.kernels.features import Features
 from fa_core.kernels.layout import readable, trimmed
-from fa_core.kernels.plan import multiprocessors, prepared, scratch
+from fa_core.kernels.plan import empty_results, multiprocessors, prepared, scratch
 from fa_core.kernels.shared_memory import SharedMemory, panel_count, tile_bytes
 from fa_core.kernels.splitting import ROWS, Partials, RequestTable
 from fa_core.kvcache import slots
@@ -103,9 +103,7 @@ class ServingPlan:
     def attend(self, call: CacheCall) -> tuple[torch.Tensor, torch.Tensor]:
         features, caches = self.variant.features, (call.k_cache, call.v_cache)
         inputs = prepared(slots.plain_call(call, call.q, *caches), features)
-        *batch, rows, heads, _ = call.q.shape
-        out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
-        lse = call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
+        out, lse = empty_results(inputs, features)
         resident = _resident_blocks(call.q.get_device(), self.variant.memory.size)
         limits = Limits.of(call, self.variant.keys, self.deterministic, resident)
         self._launch(

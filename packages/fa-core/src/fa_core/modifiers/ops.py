@@ -88,7 +88,7 @@ def _backward(
     out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
     modifiers, inputs = _split(arguments)
-    call, bias = ops.checked_call(inputs), modifiers.bias
+    call, bias = ops.backend_call(inputs), modifiers.bias
     if empty.is_empty(call):
         gradients = empty.backward(call, lse, dlse)
     else:
