@@ -53,6 +53,26 @@ def test_row_maximum_moves_from_tile_to_tile(backend, dim, slope):
     check(backend, inputs)
 
 
+@pytest.mark.parametrize("jump", [9, 14, 200])
+@pytest.mark.parametrize(
+    ("dim", "dtype", "softcap"),
+    [
+        *((dim, torch.float16, None) for dim in MAIN_DIMS),
+        (104, torch.bfloat16, None),
+        (128, torch.bfloat16, 50.0),
+    ],
+    ids=str,
+)
+def test_a_late_key_stands_out_for_a_few_rows(backend, dim, dtype, softcap, jump):
+    # A kernel may assume that the maximum stays put. exp(14) overflows fp16, and exp(200) fp32.
+    inputs = dense_inputs(backend, 1, 200, 900, dim=dim, dtype=dtype)
+    inputs.q[..., :2] = inputs.k[..., :2] = 0
+    inputs.q[:, [3, 70, 77, 199], :, :2] = math.sqrt(dim)
+    # In one column, their large terms of dq would cancel and leave only rounding to compare.
+    inputs.k[:, 300, :, 0], inputs.k[:, 555, :, 1] = jump, jump + 1
+    check(backend, inputs, softcap=softcap)
+
+
 def test_softcap_at_model_size(backend):
     heads = backend.size(32, cpu=1)
     inputs = dense_inputs(backend, 2, 1024, heads=heads, kv_heads=heads, dim=128)

@@ -15,7 +15,7 @@ PROBLEMS = [
     *(Problem(torch.float16, dim, dim, needs_grad=True, **ALL) for dim in (64, 128, 192, 256)),
     Problem(torch.bfloat16, 1, 1, packed=True, needs_grad=True),
     Problem(torch.bfloat16, 104, 104, banded=True, needs_grad=True),
-    Problem(torch.bfloat16, 128, 128, needs_grad=True, **{**ALL, "banded": False}),
+    Problem(torch.bfloat16, 128, 128, packed=True, key_range=True, needs_grad=True),
     Problem(torch.bfloat16, 192, 128, banded=True, deterministic=True, needs_grad=True),
     Problem(torch.bfloat16, 64, 256, key_range=True, needs_grad=True),
     Problem(torch.bfloat16, 256, 40, sinks=True, needs_grad=True),
@@ -35,11 +35,13 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     assert kernel.variant.memory.size <= 227 * 1024
 
     assert main.count("HGMMA") > 0
-    assert main.count("HMMA") == 0
+    # A warp redoes its own scores in the rare step where they outgrow the softmax's shift.
+    is_forward = kernel.name.startswith("forward")
+    assert main.count("HMMA") == (kernel.variant.keys // 8 if is_forward else 0)
     assert main.count("UTMALDG") > 0
     assert main.count("USETMAXREG") == 2
     # Short of registers, ptxas quietly waits after every wgmma.
     assert main.count("WARPGROUP.DEPBAR") <= 8
     assert main.count("WARPGROUP.DEPBAR") < main.count("HGMMA")
-    if kernel.name.startswith("backward"):
+    if not is_forward:
         assert main.count("UBLKRED") > 0

@@ -80,6 +80,7 @@ class Adder:
 @cute.jit
 def _add(target: Int64, source: Int32, size: Int32, wanted: Any) -> None:
     if wanted:
+        tma.make_visible_to_async_readers()
         tma.add_floats(target, source, size)
         cute.arch.cp_async_bulk_commit_group()
         cute.arch.cp_async_bulk_wait_group(0, read=True)

@@ -1,6 +1,7 @@
 """The two computing warpgroups of the backward.
 
 dS goes to shared memory, where both read it for their blocks of dQ, which they compute transposed.
+The reader makes the proxy fence: by then the writes are long done, and it costs least.
 """
 
 from dataclasses import dataclass
@@ -41,8 +42,12 @@ class Warp:
         keys = self._take_keys(work, turn)
         for step in cutlass.range(work.steps, unroll=1):
             self._step(keys, step, first + step)
-        self.block.k.release(turn)
         self.block.v.release(turn)
+        if cutlass.const_expr(self.block.variant.splits_keys):
+            if work.steps > 0:
+                last, warpgroup = first + work.steps - 1, self.index >> 2
+                self._finish_dq(self._start_dq(keys.k, warpgroup, last), warpgroup, last)
+        self.block.k.release(turn)
         self.block.backward.store(work, keys.first_key, keys.dk, keys.dv)
 
     def _step(self, keys: KeyTile, step: Int32, item: Int32) -> None:
@@ -61,23 +66,42 @@ class Warp:
         k, v = (tile.view(row=warpgroup * wgmma.ROWS) for tile in (keys.k, keys.v))
 
         q = block.query_tile(block.q.wait(item))
+        patch = block.backward.fetch(patch, scores, "common_keys")
+        if block.variant.reads_ahead:
+            patch = block.backward.fetch(patch, scores, "lse")
         wgmma.multiply(scores, k, q, features.head_dim)
         dout = block.query_tile(block.dout.wait(item))
         wgmma.multiply(dweights, v, dout, features.head_dim_v)
         wgmma.wait(pending=1)
         weights = block.backward.weights(scores, patch)
+        if block.variant.reads_ahead:
+            patch = block.backward.fetch(patch, scores, "delta")
         shared = block.query_tile(block.dscores.acquire(item))
         wgmma.wait()
         dscores = block.backward.dscores(scores, dweights, patch)
         wgmma.multiply(keys.dv, weights, Transposed(dout), rows, accumulate=True)
         self._share_dscores(dscores, shared.view(panel=warpgroup), item)
-        wgmma.multiply(keys.dk, dscores, Transposed(q), rows, accumulate=True)
-        wgmma.wait(pending=1)
-        block.dout.release(item)
-        dq = self._start_dq(keys.k, warpgroup, item)
-        wgmma.wait(pending=1)
+        self._end_step(keys, dscores, q, step, item)
+
+    @cute.jit
+    def _end_step(
+        self, keys: KeyTile, dscores: cute.Tensor, q: Tile, step: Int32, item: Int32
+    ) -> None:
+        """dK, and the dQ of the step before, so that neither warpgroup waits for the other's dS."""
+        block, rows, warpgroup = self.block, self.block.variant.rows, self.index >> 2
+        dk = keys.dk
+        if step > 0:
+            dq = self._start_dq(keys.k, warpgroup, item - 1)
+            wgmma.wait(pending=1)
+            block.dout.release(item)
+            wgmma.multiply(dk, dscores, Transposed(q), rows, accumulate=True)
+            self._finish_dq(dq, warpgroup, item - 1, later=1)
+            wgmma.wait()
+        else:
+            wgmma.multiply(dk, dscores, Transposed(q), rows, accumulate=True)
+            wgmma.wait()
+            block.dout.release(item)
         block.q.release(item)
-        self._finish_dq(dq, warpgroup, item)
 
     def _step_for_dv(self, keys: KeyTile, step: Int32, item: Int32) -> None:
         """Larger head dims, first warpgroup: S, P and dV. It passes P on to the second."""
@@ -124,12 +148,12 @@ class Warp:
 
     def _share_dscores(self, dscores: cute.Tensor, target: Tile, item: Int32) -> None:
         target.from_column(STRIP_ROWS * (self.index & 3)).store_transposed(dscores)
-        tma.make_visible_to_async_readers()
         self.block.dscores.publish(item)
 
     def _start_dq(self, k: Tile, warpgroup: Int32 | int, item: Int32) -> list[cute.Tensor]:
         variant = self.block.variant
         dscores = self.block.query_tile(self.block.dscores.wait(item))
+        tma.make_visible_to_async_readers()
         started = []
         for panel, row in variant.dq_blocks(warpgroup):
             started.append(strip.accumulator(variant.dq_rows))
@@ -137,12 +161,14 @@ class Warp:
             wgmma.multiply(started[-1], columns, dscores.view(row=row), variant.keys)
         return started
 
-    def _finish_dq(self, started: list[cute.Tensor], warpgroup: Int32 | int, item: Int32) -> None:
+    def _finish_dq(
+        self, started: list[cute.Tensor], warpgroup: Int32 | int, item: Int32, later: int = 0
+    ) -> None:
+        """`later` counts the products that were started after these."""
         channel = self.block.dq(warpgroup)
         for index, dq in enumerate(started):
-            wgmma.wait(pending=len(started) - 1 - index)
+            wgmma.wait(pending=len(started) - 1 - index + later)
             strip.spill(dq, channel.acquire(item * len(started) + index))
-            tma.make_visible_to_async_readers()
             channel.publish(item * len(started) + index)
         self.block.dscores.release(item)
 

@@ -4,19 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, cute
+from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_core.device import roles, strip
+from fa_core.device import mma, roles, strip
 from fa_core.device.channel import Channel, open_channels
 from fa_core.device.forward_loads import ForwardLoads, Sources
-from fa_core.device.forward_pass import ForwardPass, Work
+from fa_core.device.forward_pass import ForwardPass, Rows, Work
 from fa_core.device.inputs import Inputs
-from fa_core.device.memory import registers
+from fa_core.device.memory import registers, shared_base
 from fa_core.device.roles import WorkQueue
 from fa_core.device.scalar import warp_index
 from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
-from fa_core.kernels.features import round_up
+from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
 from fa_sm90 import wgmma
 from fa_sm90.variants import ForwardVariant
 
@@ -63,20 +62,39 @@ class Block(ForwardLoads):
         memory, warps = variant.memory, roles.WARPS * variant.warpgroups
         queue = WorkQueue.of(memory, readers=warps + 1, stop=Work.stop())
         channels = (Channel.of(memory, name, readers=warps) for name in ("q", "k", "v"))
-        prefetches = variant.q_stages == 1 and not variant.q_in_registers
-        return Block(variant, sources, forward, queue, prefetches, *channels)
+        return Block(variant, sources, forward, queue, variant.q_stages == 1, *channels)
 
     @cute.jit
     def attend(self, work: Work, turn: Int32, first: Int32) -> None:
-        """One tile. The softmax of a step runs while the step before multiplies its values."""
-        features, keys = self.variant.features, self.variant.keys
+        """One tile. Along a diagonal or past the last row, a warpgroup needs only some steps."""
         warp = warp_index() - roles.WARPS
-        rows = self.forward.rows(work, warp)
+        own = self.forward.steps_of_strips(work, warp & -roles.WARPS, roles.WARPS)
+        first_key = work.first_key + own.lo * self.variant.keys
+        self._pass_over(first, first + own.lo)
+        self._attend(
+            work._replace(steps=own.hi - own.lo, first_key=first_key), turn, first + own.lo, warp
+        )
+        self._pass_over(first + own.hi, first + work.steps)
+
+    @cute.jit
+    def _pass_over(self, first: Int32, end: Int32) -> None:
+        for item in cutlass.range(first, end, unroll=1):
+            self.k.wait(item)
+            self.k.release(item)
+            self.v.wait(item)
+            self.v.release(item)
+
+    @cute.jit
+    def _attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
+        """The softmax of a step runs while the step before multiplies its values."""
+        features, keys = self.variant.features, self.variant.keys
+        parking = shared_base() + self.variant.memory.buffers["seen"]
+        rows = self.forward.rows(work, warp).parked(parking)
         scores = strip.accumulator(keys)
         weights = registers(keys // 2, self.forward.out.element_type)
         output = strip.accumulator(features.head_dim_v, 0.0)
 
-        q = self._queries(turn, warp)
+        q = self.tile(self.q.wait(turn), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
         wgmma.multiply(scores, q, self.tile(self.k.wait(first), keys), features.head_dim)
         wgmma.wait()
         self.k.release(first)
@@ -84,37 +102,55 @@ class Block(ForwardLoads):
         strip.narrow(scores, weights)
         self.v.wait(first)
 
-        for step in cutlass.range(1, work.steps, unroll=1):
-            item = first + step
-            wgmma.multiply(scores, q, self.tile(self.k.wait(item), keys), features.head_dim)
+        first_key, last = work.first_key, first + work.steps - 1
+        for item in cutlass.range(first + 1, last + 1, unroll=1):
+            first_key += keys
+            k = self.tile(self.k.wait(item), keys)
+            wgmma.multiply(scores, q, k, features.head_dim)
             wgmma.multiply(output, weights, self._values(item - 1), keys, accumulate=True)
             wgmma.wait(pending=1)
+            is_weighed = self._try_to_weigh(rows, scores, first_key, q, k)
             self.k.release(item)
-            rows.weigh(scores, work.first_key + step * keys)
+            if not is_weighed:
+                rows.weigh(scores, first_key)
             # This also ends a basic block, or ptxas would hoist the next wait above the softmax.
             self.v.wait(item)
             wgmma.wait()
             self.v.release(item - 1)
             strip.narrow(scores, weights)
-            rows.softmax.rescale(output)
+            if not is_weighed:
+                rows.softmax.rescale(output)
 
-        if cutlass.const_expr(not self.variant.q_in_registers):
-            self.q.release(turn)
-        last = first + work.steps - 1
+        self.q.release(turn)
         wgmma.multiply(output, weights, self._values(last), keys, accumulate=True)
         factors = self.forward.store_lse(work, rows)
         wgmma.wait()
         self.v.release(last)
         self.forward.store_out(work, rows, output, factors)
 
-    def _queries(self, turn: Int32, warp: Int32) -> Tile | cute.Tensor:
-        tile = self.tile(self.q.wait(turn), self.variant.rows)
-        if not self.variant.q_in_registers:
-            return tile.view(row=(warp >> 2) * wgmma.ROWS)
-        columns = round_up(self.variant.features.head_dim, 16)
-        operand = tile.view(row=warp * STRIP_ROWS).load_strip(columns)
-        self.q.release(turn)
-        return operand
+    @cute.jit
+    def _try_to_weigh(
+        self, rows: Rows, scores: cute.Tensor, first_key: Int32, q: Tile, k: Tile
+    ) -> Boolean:
+        """Unmasked scores nearly always suit the shift, and then need no maximum."""
+        suits = Boolean(False)
+        rows.softmax.decay.fill(1.0)  # or the last step's would stay in registers
+        if cutlass.const_expr(rows.modifiers is None):
+            if rows.common.covers(first_key, self.variant.keys):
+                rows.softmax.score.cap(scores)
+                suits = rows.softmax.try_exponentiate(scores)
+                if not suits:
+                    self._score_again(scores, q, k)
+        return suits
+
+    @cute.jit
+    def _score_again(self, scores: cute.Tensor, q: Tile, k: Tile) -> None:
+        """By this warp alone: the others of its warpgroup have moved on."""
+        own = q.view(row=STRIP_ROWS * (warp_index() & 3))
+        scores.fill(0.0)
+        for term in cutlass.range(0, self.variant.features.head_dim, PRODUCT_STEP, unroll=1):
+            left, right = own.from_column(term), k.from_column(term)
+            mma.multiply([scores], [left], right, PRODUCT_STEP, accumulate=True)
 
     def _values(self, item: Int32) -> Transposed:
         return Transposed(self.tile(self.v.buffer(item), self.variant.keys))

@@ -14,12 +14,10 @@ from fa_sm90.variants import SHARED_MEMORY_LIMIT, BackwardVariant, ForwardVarian
 
 _FORWARD: dict[int, dict[str, Any]] = {
     1: {"rows": 192, "keys": 128, "stages": 4, "q_stages": 2},
-    2: {"rows": 192, "keys": 80, "stages": 3, "q_stages": 2},
+    2: {"rows": 192, "keys": 64, "stages": 4, "q_stages": 2},
     3: {"rows": 128, "keys": 112},
     4: {"rows": 128, "keys": 80},
 }
-# Tall tiles waste more along a diagonal.
-_BANDED_FORWARD = {**_FORWARD, 2: {"rows": 128, "keys": 144, "q_in_registers": True}}
 _FORWARD_BY_PAIR: dict[tuple[int, int], dict[str, Any]] = {(3, 2): {"rows": 128, "keys": 128}}
 
 _BACKWARD = {1: (128, 128), 2: (64, 128), 3: (64, 64), 4: (64, 64)}
@@ -36,8 +34,7 @@ def forward_variant(problem: Problem) -> ForwardVariant:
     if features.modified:
         return ForwardVariant(features, **_MODIFIED_FORWARD)
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
-    table = _BANDED_FORWARD if problem.banded else _FORWARD
-    return ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, table[max(panels)]))
+    return ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
 
 
 def backward_variant(problem: Problem) -> BackwardVariant:

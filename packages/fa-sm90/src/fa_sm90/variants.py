@@ -19,7 +19,6 @@ class ForwardVariant:
     keys: int
     stages: int = 2
     q_stages: int = 1
-    q_in_registers: bool = False
 
     @property
     def name(self) -> str:
@@ -41,6 +40,7 @@ class ForwardVariant:
             q=(self.q_stages, tile_bytes(self.rows, dim)),
             k=(self.stages, tile_bytes(self.keys, dim)),
             v=(self.stages, tile_bytes(self.keys, dim_v)),
+            seen=(1, 16 * 32 * (1 + self.warpgroups)),  # for `Rows.parked`: 32 quads a warpgroup
             **WORK_QUEUE,
         )
 
@@ -74,6 +74,11 @@ class BackwardVariant:
     def registers(self) -> tuple[int, int]:
         """Of a copying and of a computing thread. Two buffers of dQ take more to address."""
         return (40, 232) if self.dq_stages == 2 else (24, 240)
+
+    @property
+    def reads_ahead(self) -> bool:
+        """Whether there are registers to hold the rows' lse and delta before their use."""
+        return self.rows <= 64 and not self.features.modified
 
     @property
     def dq_rows(self) -> int:

@@ -58,7 +58,7 @@ def finish(
 
 @cute.kernel
 def _prepare_kernel(workspace: GradientWorkspace, results: Results, mask: Mask) -> None:
-    tile, head = divide(cute.arch.block_idx()[0], workspace.heads)
+    tile, head = _tile_and_head(workspace)
     if tile < workspace.sequences.total_tiles(QUERIES):
         place = _locate(workspace, tile, head)
         _write_rows(workspace, results, mask, place)
@@ -69,7 +69,7 @@ def _prepare_kernel(workspace: GradientWorkspace, results: Results, mask: Mask) 
 
 @cute.kernel
 def _finish_kernel(workspace: GradientWorkspace, dq: cute.Tensor, scale: Float32) -> None:
-    tile, head = divide(cute.arch.block_idx()[0], workspace.heads)
+    tile, head = _tile_and_head(workspace)
     if tile < workspace.sequences.total_tiles(QUERIES):
         place = _locate(workspace, tile, head)
         panels = panel_count(dq.shape[3])
@@ -79,6 +79,11 @@ def _finish_kernel(workspace: GradientWorkspace, dq: cute.Tensor, scale: Float32
         for piece in cutlass.range(thread_index(), 16 * panels * octets, _THREADS, unroll=1):
             octet, panel = divide(piece >> 4, panels)
             _round_piece(workspace, dq, scale, place, octet, panel)
+
+
+def _tile_and_head(workspace: GradientWorkspace) -> tuple[Int32, Int32]:
+    """Against the order of the main kernel, so that each kernel starts on what is still in L2."""
+    return divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], workspace.heads)
 
 
 def _locate(workspace: GradientWorkspace, tile: Int32, head: Int32) -> _Place:

@@ -4,7 +4,7 @@ A block owns a tile of keys while the query tiles of a whole GQA group stream pa
 computed transposed, with keys as rows, so that P and dS feed dV and dK from registers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,6 +57,7 @@ class Patch(NamedTuple):
     record: Int32  # the step's, in shared memory
     first_key: Int32
     first_row: Any = 0  # within the step
+    fetched: Mapping[str, Any] = {}  # parts of the record that are in registers already
 
 
 @dataclass(frozen=True)
@@ -124,31 +125,36 @@ class BackwardPass:
         number = divide(work.first_key, self._keys)[0]
         return Turn(counter, number, reached.meets(work.first_key, self._keys))
 
+    def fetch(self, patch: Patch, scores: cute.Tensor, *names: str) -> Patch:
+        """Read parts of the record early. Behind a product's own reads, they would wait long."""
+        parts = {name: self._part(patch, scores, name) for name in names}
+        return patch._replace(fetched={**patch.fetched, **parts})
+
     def weights(self, scores: cute.Tensor, patch: Patch) -> cute.Tensor:
         """P for a strip of keys. The scores become slopes, for `dscores`."""
         weights, size = registers(cute.size(scores), self.dk.element_type), cute.size(scores)
-        layout, rows = self.workspace.record, patch.record + 4 * patch.first_row
         self.score.cap(scores)
         if self.modifiers is None:
-            self._mask(scores, patch, rows)
-            self.score.weights_and_slopes(scores, rows + layout.array("lse"), weights)
+            self._mask(scores, patch)
+            self.score.weights_and_slopes(scores, self._part(patch, scores, "lse"), weights)
             return weights
         cells, caps = self._cells(scores, patch), None
         if self.score.to_tanh is not None:
             caps = [cap_derivative(scores[i]) for i in range(size)]
         self.modifiers.to_exponents(scores, cells)
-        self._mask(scores, patch, rows)
-        self.modifiers.weights_and_slopes(scores, caps, cells, rows + layout.array("lse"), weights)
+        self._mask(scores, patch)
+        lse = self._part(patch, scores, "lse")
+        self.modifiers.weights_and_slopes(scores, caps, cells, lse, weights)
         return weights
 
     def dscores(self, slopes: cute.Tensor, dweights: cute.Tensor, patch: Patch) -> cute.Tensor:
-        delta = patch.record + 4 * patch.first_row + self.workspace.record.array("delta")
         dtype = self.dk.element_type
         if self.modifiers is None:
-            score_gradients(slopes, dweights, delta)
+            score_gradients(slopes, dweights, self._part(patch, slopes, "delta"))
         else:
             are_pairs = self.score.to_tanh is not None and self.modifiers.given.dbias is not None
             cells, pair = self._cells(slopes, patch), dtype if are_pairs else None
+            delta = self._part(patch, slopes, "delta")
             self.modifiers.score_gradients(slopes, dweights, cells, delta, pair)
         dscores = registers(cute.size(dweights), dtype)
         strip.narrow(dweights, dscores)
@@ -182,13 +188,26 @@ class BackwardPass:
     def _keys(self) -> int:
         return int(self.schedule.sequences.tile_rows[KEYS])
 
+    def _part(self, patch: Patch, scores: cute.Tensor, name: str) -> Any:
+        """The record's `common_keys`, or an array's value for each of this thread's scores."""
+        if name in patch.fetched:
+            return patch.fetched[name]
+        if name == "common_keys":
+            return Interval(*load(patch.record + self.workspace.record.common_keys, Int32, 2))
+        own, values = self._array(patch, name) + 4 * strip.own_column(), []
+        for first in range(0, cute.size(scores), 4):
+            values += 2 * load(own + 4 * strip.column(first), Float32, 2)
+        return values
+
+    def _array(self, patch: Patch, name: str) -> Int32:
+        return patch.record + 4 * patch.first_row + self.workspace.record.array(name)
+
     @cute.jit
-    def _mask(self, scores: cute.Tensor, patch: Patch, rows: Int32) -> None:
-        layout = self.workspace.record
-        common = Interval(*load(patch.record + layout.common_keys, Int32, 2))
-        if cute.arch.vote_any_sync(not common.covers(patch.first_key, STRIP_ROWS)):
-            lows, counts = rows + layout.array("lo"), rows + layout.array("count")
-            mask_by_column(scores, lows, counts, patch.first_key)
+    def _mask(self, scores: cute.Tensor, patch: Patch) -> None:
+        common, first_key = self._part(patch, scores, "common_keys"), patch.first_key
+        lows, counts = self._array(patch, "lo"), self._array(patch, "count")
+        if cute.arch.vote_any_sync(not common.covers(first_key, STRIP_ROWS)):
+            mask_by_column(scores, lows, counts, first_key)
 
     def _cells(self, scores: cute.Tensor, patch: Patch) -> list[Cell]:
         work, step = patch.work, self.step(patch.work, patch.index)

@@ -13,10 +13,18 @@ from cutlass import Float32, Int32, cute
 
 from fa_core.device import strip, symbolic
 from fa_core.device.inputs import Inputs, batched
-from fa_core.device.mask import Interval, Mask, mask_by_row, warp_hull, warp_intersection
-from fa_core.device.memory import address_of, store_if
+from fa_core.device.mask import Interval, Mask, mask_by_row, warp_intersection
+from fa_core.device.memory import address_of, load, store_if
 from fa_core.device.modifiers import Cell, Modifiers
-from fa_core.device.scalar import ceil_div, divide, lane_index, larger, select, smaller
+from fa_core.device.scalar import (
+    ceil_div,
+    divide,
+    lane_index,
+    larger,
+    select,
+    smaller,
+    thread_index,
+)
 from fa_core.device.schedule import Schedule
 from fa_core.device.sequence_index import index_sequences
 from fa_core.device.sequences import KEYS, QUERIES, Sequences, Span
@@ -52,6 +60,7 @@ class Rows:
     modifiers: Any = None
     queries: Any = None  # this thread's two rows, as the modifiers know them
     keys: Any = None
+    parking: Any = None  # where `seen` is, if in shared memory
 
     @cute.jit
     def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
@@ -59,7 +68,7 @@ class Rows:
         if cutlass.const_expr(self.modifiers is not None):
             self.modifiers.to_exponents(scores, self._cells(scores, first_key))
         if not self.common.covers(first_key, 2 * cute.size(scores)):
-            mask_by_row(scores, self.seen, first_key)
+            mask_by_row(scores, self._seen(), first_key)
 
     def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.cap_and_mask(scores, first_key)
@@ -79,6 +88,20 @@ class Rows:
             return self
         own = [modifiers.query(queries, keys.length, *place) for place in places]
         return replace(self, modifiers=modifiers, queries=own, keys=keys)
+
+    def parked(self, buffer: Int32) -> "Rows":
+        """Keep `seen`, which few steps need, out of registers. A quad takes 16 bytes."""
+        parking = buffer + 16 * (thread_index() >> 2)
+        cute.arch.sync_warp()
+        store_if((lane_index() & 3) == 0, parking, [*self.seen[0], *self.seen[1]])
+        cute.arch.sync_warp()
+        return replace(self, seen=[], parking=buffer)
+
+    def _seen(self) -> list[Interval]:
+        if self.parking is None:
+            return self.seen
+        bounds = load(self.parking + 16 * (thread_index() >> 2), Int32, 4)
+        return [Interval(*bounds[:2]), Interval(*bounds[2:])]
 
     def _cells(self, scores: cute.Tensor, first_key: Int32) -> list[Cell]:
         first, elements = first_key + strip.own_column(), range(cute.size(scores))
@@ -103,15 +126,23 @@ class ForwardPass:
         sequence, strips = ticket.sequence, tile_rows[QUERIES] // STRIP_ROWS
         queries, keys = sequence.queries, sequence.keys._replace(length=sequence.visible_keys)
         first_strip = (ticket.tiles - 1 - ticket.rank) * strips  # the last rows see most keys
-        rows = Interval(
-            divide(first_strip, self._group)[0] * STRIP_ROWS,
-            ceil_div(first_strip + strips, self._group) * STRIP_ROWS,
-        )
-        reached = warp_hull(self.mask.keys_of_run(rows, tile_rows[QUERIES], queries, keys.length))
+        rows = self._rows_of(first_strip, strips)
+        reached = self.mask.hull_of_run(rows, tile_rows[QUERIES], queries, keys.length)
         # A tile that sees nothing takes one step past the last key, where all reads as 0.
         first_key = smaller(reached.lo, keys.length)
         steps = ceil_div(larger(reached.hi - first_key, 1), tile_rows[KEYS])
         return Work(steps, first_key, first_strip, ticket.head, queries, keys, sequence.is_padding)
+
+    def steps_of_strips(self, work: Work, first: Int32, count: int) -> Interval:
+        """The steps that a run of the tile's strips needs: at least one."""
+        keys = self.schedule.sequences.tile_rows[KEYS]
+        rows = self._rows_of(work.first_strip + first, count)
+        reached = self.mask.hull_of_run(rows, count * STRIP_ROWS, work.queries, work.keys.length)
+        is_idle = reached.is_empty | (rows.lo >= work.queries.length)
+        lo, hi = (bound - work.first_key for bound in reached)
+        needed = Interval(divide(lo, keys)[0], ceil_div(hi, keys))
+        steps = Interval(Int32(0), Int32(1)).where(is_idle, needed)
+        return Interval(*map(cute.arch.make_warp_uniform, steps))
 
     def place_of_strip(self, work: Work, index: Int32) -> tuple[Int32, Int32]:
         """The first row and the query head of a strip of the tile."""
@@ -145,6 +176,12 @@ class ForwardPass:
         span = work.queries
         strip.scale_rows(output, factors)
         strip.store_rows(output, self.out, span.batch, span.start + rows.first, rows.head, span.end)
+
+    def _rows_of(self, first_strip: Int32, strips: int) -> Interval:
+        return Interval(
+            divide(first_strip, self._group)[0] * STRIP_ROWS,
+            ceil_div(first_strip + strips, self._group) * STRIP_ROWS,
+        )
 
     @property
     def _group(self) -> Int32:

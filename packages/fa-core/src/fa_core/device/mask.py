@@ -4,7 +4,8 @@ import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Uint32, cute
 
 from fa_core.device import strip
 from fa_core.device.inputs import Inputs
@@ -21,6 +22,8 @@ from fa_core.device.scalar import (
     warp_min,
 )
 from fa_core.device.sequences import Span
+
+_ROWS_AT_ONCE = 64  # whose key ranges a warp with few registers can load
 
 
 class Interval(NamedTuple):
@@ -89,6 +92,19 @@ class Mask:
         last = smaller(rows.hi, queries.length) - 1
         probes = [smaller(rows.lo + i + lane_index(), last) for i in range(0, most, 32)]
         return [self.keys_of(row, queries, key_count) for row in probes]
+
+    @cute.jit
+    def hull_of_run(
+        self, rows: Interval, most: Constexpr[int], queries: Span, key_count: Int32
+    ) -> Interval:
+        """The hull of what a run of rows sees. A whole warp calls this."""
+        if cutlass.const_expr(self.key_range is None or most <= _ROWS_AT_ONCE):
+            return warp_hull(self.keys_of_run(rows, most, queries, key_count))
+        lo, hi = no_keys()
+        for ahead in cutlass.range(0, most, 32, unroll=1):
+            (seen,) = self.keys_of_run(Interval(rows.lo + ahead, rows.hi), 32, queries, key_count)
+            lo, hi = smaller(lo, seen.lo), larger(hi, seen.hi)
+        return warp_hull([Interval(lo, hi)])
 
     def rows_near(self, keys: Interval, query_count: Int32, key_count: Int32) -> Interval:
         """Rows whose window meets these keys. `key_range` may rule out more."""

@@ -3,14 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint8, Uint32, cute
+from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Uint8, Uint32, cute
 
 from fa_core.device import strip
 from fa_core.device.inputs import Inputs
 from fa_core.device.memory import address_of, load, registers
-from fa_core.device.scalar import LOG2_E, exp2, select, smaller
+from fa_core.device.scalar import LOG2_E, exp2, ptx, select, smaller
 from fa_core.device.sequences import Span
-from fa_core.device.softmax import LOWEST_SHIFT, Score, by_column
+from fa_core.device.softmax import LOWEST_SHIFT, Score
 from fa_core.kernels.features import Features
 from fa_core.kernels.modifiers import KernelModifiers
 from fa_core.modifiers import dropout
@@ -85,7 +85,12 @@ class Modifiers:
                 weights[i] = select(self._keeps(cell), weights[i], 0.0)
 
     def weights_and_slopes(
-        self, exponents: cute.Tensor, caps: Any, cells: list[Cell], lse: Int32, weights: cute.Tensor
+        self,
+        exponents: cute.Tensor,
+        caps: Any,
+        cells: list[Cell],
+        lse: list[Float32],
+        weights: cute.Tensor,
     ) -> None:
         """As `Score.weights_and_slopes`, from masked exponents and the derivatives of the cap.
 
@@ -93,7 +98,7 @@ class Modifiers:
         cap's derivative, a slope is the two side by side, in 16 bits each.
         """
         exact = registers(cute.size(exponents), Float32)
-        for i, (cell, shift) in enumerate(zip(cells, by_column(exponents, lse), strict=True)):
+        for i, (cell, shift) in enumerate(zip(cells, lse, strict=True)):
             # A bias can hide a whole row, or be so large that the lse has lost its last digits.
             exponent = exponents[i] - cute.arch.fmax(shift, LOWEST_SHIFT)
             exact[i] = signed = exp2(select(exponent > 0.0, Float32(0), exponent))
@@ -110,10 +115,15 @@ class Modifiers:
         strip.narrow(exact, weights)
 
     def score_gradients(
-        self, slopes: cute.Tensor, dweights: cute.Tensor, cells: list[Cell], delta: Int32, pair: Any
+        self,
+        slopes: cute.Tensor,
+        dweights: cute.Tensor,
+        cells: list[Cell],
+        delta: list[Float32],
+        pair: Any,
     ) -> None:
         """As `softmax.score_gradients`, and add to dbias. `pair` is a dtype if slopes are pairs."""
-        for i, (cell, mean) in enumerate(zip(cells, by_column(dweights, delta), strict=True)):
+        for i, (cell, mean) in enumerate(zip(cells, delta, strict=True)):
             slope, cap = (slopes[i], None) if pair is None else _apart(slopes[i], pair)
             dweight = dweights[i]
             if self.given.seed is not None:
@@ -154,5 +164,10 @@ def _side_by_side(first: Float32, second: Float32, dtype: Any) -> Float32:
 
 
 def _apart(word: Float32, dtype: Any) -> tuple[Float32, Float32]:
-    pair = cute.recast_tensor(registers(1, Float32, word), dtype)
-    return Float32(pair[0]), Float32(pair[1])
+    # In a recast of a single register, the DSL reads the low half for both elements.
+    code = "{ .reg .b16 low, high; mov.b32 {low, high}, {$r0}; "
+    if dtype is BFloat16:
+        code += "mov.b32 {$w0}, {0, low}; mov.b32 {$w1}, {0, high}; }"
+    else:
+        code += "cvt.f32.f16 {$w0}, low; cvt.f32.f16 {$w1}, high; }"
+    return ptx(code, word, results=(Float32, Float32))

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, cute
 
 from fa_core.device import strip
 from fa_core.device.inputs import Inputs
-from fa_core.device.memory import load, registers
+from fa_core.device.memory import registers
 from fa_core.device.scalar import LOG2_E, exp2, lane_index, pinned, select
 
 # A masked score is -inf, and must stay so when it is scaled, even by a scale of 0.
@@ -17,6 +17,8 @@ _SMALLEST_SCALE = 1e-30
 LOWEST_SHIFT = -3e38
 # Weights may grow to 2 ** 8, well within fp16, before the accumulator is rescaled.
 _SHIFT_SLACK = 8.0
+# Without a look at the maximum they may grow to this, the last power of 2 in fp16.
+_MOST_WEIGHT = 2.0**15
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,15 @@ class Score:
     def exponent(self, score: Float32, shift: Float32) -> Float32:
         return Float32(cute.math.fma(score, self.to_exponent, -shift))
 
-    def weights_and_slopes(self, scores: cute.Tensor, lse: Int32, weights: cute.Tensor) -> None:
-        """Recompute the weights of transposed scores, given their lse in shared memory.
+    def weights_and_slopes(
+        self, scores: cute.Tensor, lse: list[Float32], weights: cute.Tensor
+    ) -> None:
+        """Recompute the weights of transposed scores, given the lse of each.
 
         `scores` is left holding each weight times the derivative of the cap.
         """
         exact = registers(cute.size(scores), Float32)
-        for i, shift in enumerate(by_column(scores, lse)):
+        for i, shift in enumerate(lse):
             score = scores[i]
             exact[i] = scores[i] = exp2(self.exponent(score, shift))
             if self.to_tanh is not None:
@@ -60,17 +64,10 @@ def cap_derivative(capped: Float32) -> Float32:
     return cute.arch.fmax(1.0 - capped * capped, 0.0)
 
 
-def score_gradients(slopes: cute.Tensor, dweights: cute.Tensor, delta: Int32) -> None:
-    """Turn transposed dP into dS in place, given the rows' delta in shared memory."""
-    for i, mean in enumerate(by_column(dweights, delta)):
+def score_gradients(slopes: cute.Tensor, dweights: cute.Tensor, delta: list[Float32]) -> None:
+    """Turn transposed dP into dS in place, given the delta of each."""
+    for i, mean in enumerate(delta):
         dweights[i] = slopes[i] * (dweights[i] - mean)
-
-
-def by_column(like: cute.Tensor, array: Int32) -> list[Float32]:
-    values: list[Float32] = []
-    for first in range(0, cute.size(like), 4):
-        values += 2 * load(array + 4 * (strip.own_column() + strip.column(first)), Float32, 2)
-    return values
 
 
 @dataclass(frozen=True)
@@ -104,11 +101,19 @@ class OnlineSoftmax:
 
     def exponentiate(self, scores: cute.Tensor) -> None:
         """After `advance`, turn the scores into weights in place."""
-        for i in range(cute.size(scores)):
-            scores[i] = exp2(self.score.exponent(scores[i], self.shift[strip.half(i)]))
-        for half in range(2):
-            weights = [scores[i] for i in strip.row_elements(scores, half)]
-            self.total[half] = pinned(self.total[half] * self.decay[half] + _fold(weights, _add))
+        for half, added in enumerate(self._to_weights(scores)):
+            self.total[half] = pinned(self.total[half] * self.decay[half] + added)
+
+    def try_exponentiate(self, scores: cute.Tensor) -> Boolean:
+        """The same without `advance` or `rescale`, in the hope that the shift still suits.
+
+        Says whether it did for the whole warp. If not, the scores are lost and the state is kept.
+        """
+        sums = self._to_weights(scores)
+        suits = Boolean(cute.arch.vote_all_sync(sums[0] + sums[1] <= _MOST_WEIGHT))
+        for half, added in enumerate(sums):
+            self.total[half] = pinned(self.total[half] + select(suits, added, 0.0))
+        return suits
 
     def has_moved(self) -> Boolean:
         """Whether the last `advance` moved the shift of any row of this warp."""
@@ -129,6 +134,12 @@ class OnlineSoftmax:
             log_total = cute.math.log2(total, approx=True, ftz=True)
             lses.append((self.shift[half] + log_total) * (1 / LOG2_E))
         return factors, lses
+
+    def _to_weights(self, scores: cute.Tensor) -> list[Float32]:
+        """In place. Returns this thread's sum for each of its rows."""
+        for i in range(cute.size(scores)):
+            scores[i] = exp2(self.score.exponent(scores[i], self.shift[strip.half(i)]))
+        return [_fold([scores[i] for i in strip.row_elements(scores, h)], _add) for h in range(2)]
 
 
 Combine = Callable[[Float32, Float32], Float32]

@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import Int32, cute
 
-from fa_core.device.memory import registers, store
+from fa_core.device.memory import store
 from fa_core.device.scalar import lane_index, ptx
 from fa_core.device.strip import own_column, own_row
 from fa_core.kernels.shared_memory import PANEL_COLUMNS, PANEL_ROW_BYTES, panel_count
@@ -54,15 +54,6 @@ class Tile:
         code = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 "
         code += "{{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
         return list(ptx(code, self._matrix_rows(down_first), results=(Int32,) * 4))
-
-    def load_strip(self, columns: int) -> cute.Tensor:
-        """Read the first 16 rows into this warp's registers, as the left operand of a product."""
-        operand = registers(columns // 2, self.dtype)
-        words = cute.recast_tensor(operand, Int32)
-        for block in range(columns // 16):
-            for i, word in enumerate(self.from_column(16 * block).load_block(down_first=True)):
-                words[4 * block + i] = word
-        return operand
 
     def store_strip(self, operand: cute.Tensor) -> None:
         """Write this warp's left operand to the first 16 rows."""

@@ -104,5 +104,8 @@ def add_floats(target: Int64, source: Int32, size: Int32) -> None:
 
 
 def make_visible_to_async_readers() -> None:
-    """Order this thread's stores to shared memory before reads by TMA or by tensor cores."""
+    """Order stores to shared memory before reads by TMA or by tensor cores.
+
+    The writers may call this before they publish, or the reader after its wait.
+    """
     cute.arch.fence_proxy("async.shared", space="cta")
