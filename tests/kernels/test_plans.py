@@ -53,6 +53,7 @@ def launches(monkeypatch):
 
     monkeypatch.setattr(serving.Kernel, "launcher", lambda kernel: partial(launch, kernel))
     monkeypatch.setattr(serving, "_resident_blocks", lambda *_: 264)
+    monkeypatch.setattr(serving, "multiprocessors", lambda _: 132)
     return recorded
 
 
@@ -65,6 +66,20 @@ def test_an_append_reaches_the_cache_even_through_a_copy(launches, dim, in_place
     assert (launches[0][1][1] is call.k_cache) == in_place
     assert (call.k_cache[0, 0] == 1).all() and (call.v_cache[0, 0] == 2).all()
     assert (out.shape, lse.shape) == (call.q.shape, (2, 2, 1))
+
+
+@pytest.mark.parametrize(
+    ("capability", "seq", "dim", "resident"),
+    [((9, 0), 4, 128, 132), ((9, 0), 5, 128, 264), ((9, 0), 1, 64, 264), ((10, 0), 1, 128, 264)],
+)
+def test_only_hopper_decoding_takes_one_block_a_multiprocessor(
+    launches, capability, seq, dim, resident
+):
+    problem = Problem(torch.bfloat16, dim, dim, kv_cache=True)
+    plan = ServingPlan.of(problem, Device("cuda", capability))
+    plan.attend(cache_call(2, seq, 16, dim=dim, device="cpu"))
+    *_, shared_among, _most_splits, _deterministic = launches[0][1]
+    assert shared_among == resident
 
 
 @pytest.mark.parametrize("packed", [False, True])

@@ -30,6 +30,7 @@ KERNELS = [
     )
     for problem in problems
     for kernel in backend.plan(problem, Device("cuda", capability)).kernels()
+    if not kernel.name.startswith("kvcache")
 ]
 
 

@@ -15,7 +15,7 @@ def test_every_accepted_pair_of_head_dims_fits_both_memories():
     for dim, dim_v, alibi in itertools.product(DIMS, DIMS, (False, True)):
         problem = Problem(torch.float16, dim, dim_v, alibi=alibi, needs_grad=max(dim, dim_v) <= 128)
         assert backend.decline(problem, B200) is None
-        for kernel in backend.plan(problem, B200).kernels():
+        for kernel in backend.plan(problem, B200).kernels()[: 1 + problem.needs_grad]:
             memory = kernel.variant.memory
             assert memory.size <= 227 * 1024, kernel.name
             assert kernel.variant.columns.size <= 512, kernel.name

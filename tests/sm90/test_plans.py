@@ -60,7 +60,8 @@ def test_a_second_precompile_compiles_nothing(tmp_path, monkeypatch):
     arguments = "-m fa_core precompile --arch sm_90a --head-dim 8 --layout dense --mask full"
     command = [sys.executable, *arguments.split()]
     first = subprocess.check_output([*command, "--ptx-dir", tmp_path / "ptx"], text=True)
-    assert first.count("compiled in") == 2
-    assert ["wgmma" in path.read_text() for path in tmp_path.glob("ptx/*.ptx")] == [True, True]
+    assert first.count("compiled in") == 3  # the third is for few queries
+    ptx = {path.name.split("-")[0]: path.read_text() for path in tmp_path.glob("ptx/*.ptx")}
+    assert {name for name in ptx if "wgmma" in ptx[name]} == {"forward", "backward"}
     second = subprocess.check_output(command, text=True)
-    assert (second.count("cached"), second.count("compiled in")) == (2, 0)
+    assert (second.count("cached"), second.count("compiled in")) == (3, 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fa_core.backend import CachePlan, Device, Plan, Problem
 from fa_core.kernels.features import unsupported
-from fa_core.kernels.plan import KernelPlan
+from fa_core.kernels.few_queries import kernel_plan
 from fa_sm100.tiles import MAX_BACKWARD_DIM, backward_variant, forward_variant
 
 __all__ = ["backend"]
@@ -32,7 +32,7 @@ class _Blackwell:
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = forward_variant(problem), backward_variant(problem)
-        return KernelPlan(*variants, device.arch, problem.needs_grad)
+        return kernel_plan(problem, device, *variants)
 
     def cache_plan(self, problem: Problem, device: Device) -> CachePlan:
         raise ValueError(_NO_KV_CACHE)

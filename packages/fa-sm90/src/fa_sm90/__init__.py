@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fa_core.backend import CachePlan, Device, Plan, Problem
 from fa_core.kernels.features import unsupported
-from fa_core.kernels.plan import KernelPlan
+from fa_core.kernels.few_queries import kernel_plan
 from fa_core.kernels.serving import ServingPlan
 from fa_sm90.tiles import backward_variant, forward_variant
 
@@ -23,11 +23,11 @@ class _Hopper:
         return unsupported(problem)
 
     def is_proven(self, problem: Problem, device: Device) -> bool:
-        return not (problem.kv_cache or problem.modified)
+        return True
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         variants = forward_variant(problem), backward_variant(problem)
-        return KernelPlan(*variants, device.arch, problem.needs_grad)
+        return kernel_plan(problem, device, *variants)
 
     def cache_plan(self, problem: Problem, device: Device) -> CachePlan:
         return ServingPlan.of(problem, device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,6 +17,10 @@ from fa_core.kernels.layout import readable, trimmed
 from fa_core.kernels.workspace import QueryGradientSums, RowRecord, SequenceTable
 
 _BUSY_WAVES = 2  # of key tiles, below which the backward shares a GQA group out among blocks
+
+BoundForward = Callable[
+    [torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]
+]
 
 
 class TiledVariant(Variant, Protocol):
@@ -53,6 +58,26 @@ class KernelPlan:
         out, lse = empty_results(call, features)
         self._forward(*_inputs(call), out, lse, *_schedule(call))
         return trimmed(out, dim_v), lse
+
+    def bound(self, call: Call) -> BoundForward | None:
+        """`forward` for q, k and v laid out as in this plain call, unless it must copy any."""
+        features = self.forward_variant.features
+        if prepared(call, features) is not call:
+            return None
+        launch, options, blocks = self._forward, call[3:-1], multiprocessors(call.q.get_device())
+        (batch, rows, heads, _), table_size = call.q.shape, SequenceTable.size(0)
+        dim_v, device, dtype = features.head_dim_v, call.q.device, call.q.dtype
+
+        def forward(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+        ) -> tuple[torch.Tensor, torch.Tensor]:
+            out = torch.empty(batch, rows, heads, dim_v, dtype=dtype, device=device)
+            lse = torch.empty(batch, heads, rows, dtype=torch.float32, device=device)
+            table = torch.empty(table_size, dtype=torch.uint8, device=device)
+            launch(q, k, v, *options, out, lse, table, blocks)
+            return out, lse
+
+        return forward
 
     def backward(
         self,

@@ -25,6 +25,8 @@ from fa_core.kvcache import slots
 _TILES = {1: (64, 4), 2: (64, 3), 3: (32, 4), 4: (32, 3)}
 _MOST_RESIDENT_BLOCKS = 2  # for which a multiprocessor has registers
 _RESERVED_BY_DRIVER = 1024
+_DECODING_ROWS = 16  # that one warp holds
+_SATURATING_STEP_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -104,9 +106,12 @@ class ServingPlan:
         features, caches = self.variant.features, (call.k_cache, call.v_cache)
         inputs = prepared(slots.plain_call(call, call.q, *caches), features)
         out, lse = empty_results(inputs, features)
-        resident = _resident_blocks(call.q.get_device(), self.variant.memory.size)
+        gpu = call.q.get_device()
+        resident = _resident_blocks(gpu, self.variant.memory.size)
+        if self._one_block_saturates(call):
+            resident = multiprocessors(gpu)
         limits = Limits.of(call, self.variant.keys, self.deterministic, resident)
-        self._launch(
+        self.launcher(
             *inputs[:-1],
             *modifiers.arguments(call.modifiers, call.q, slots.capacity(call)),
             *(call.cache_seqlens, call.page_table, *_appended(call, inputs), out, lse),
@@ -121,8 +126,20 @@ class ServingPlan:
                     cache.copy_(used[..., : cache.shape[-1]])
         return trimmed(out, call.v_cache.shape[-1]), lse
 
+    def _one_block_saturates(self, call: CacheCall) -> bool:
+        """Whether one block on each multiprocessor keeps memory busy. A second then slows it.
+
+        Looking up pages, small steps and more rows all need the second to hide their latency.
+        """
+        variant, features = self.variant, self.variant.features
+        if self.arch != "sm_90a" or variant.paged or features.packed or features.modified:
+            return False
+        rows = call.q.shape[1] * call.q.shape[2] // call.k_cache.shape[2]
+        step_bytes = 2 * variant.keys * (features.head_dim + features.head_dim_v)
+        return rows <= _DECODING_ROWS and step_bytes >= _SATURATING_STEP_BYTES
+
     @functools.cached_property
-    def _launch(self) -> Launcher:
+    def launcher(self) -> Launcher:
         return Kernel(self.variant, self.arch).launcher()
 
 

@@ -1,6 +1,6 @@
 """A block takes one query tile of one KV head over one split of the keys.
 
-All four warps copy. Only those that have rows compute: in decoding, often just the first.
+All four warps copy. Each computes its own strip of rows, or its share of the only strip's keys.
 """
 
 from dataclasses import dataclass
@@ -11,17 +11,21 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from fa_core.device import mma, strip
 from fa_core.device.forward_pass import Rows
-from fa_core.device.mask import Interval, Mask, warp_hull, warp_intersection
+from fa_core.device.mask import Interval, Mask, warp_intersection
 from fa_core.device.memory import address_of, registers, store_if
 from fa_core.device.scalar import ceil_div, divide, lane_index, larger, select, smaller, warp_index
 from fa_core.device.sequences import Span
+from fa_core.device.serving import shares
 from fa_core.device.serving.call import Cache, Request, Requests, Results, follow_previous_kernel
 from fa_core.device.serving.feed import THREADS, Feed
+from fa_core.device.serving.warm import LINE_BYTES, Warmer, prefetch
 from fa_core.device.softmax import OnlineSoftmax, Score
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile, Transposed
 from fa_core.kernels.serving import ServingVariant
 from fa_core.kernels.splitting import ROWS
+
+_SHORT_CALL_BYTES = 64 << 20  # of keys and values
 
 
 class Item(NamedTuple):
@@ -32,6 +36,7 @@ class Item(NamedTuple):
     split: Int32
     first_row: Int32  # of this warp's strip
     keys: Interval
+    is_one_strip: Boolean
 
 
 class Place(NamedTuple):
@@ -63,16 +68,18 @@ class Attention:
         # The last rows see most keys, so they go first.
         first = (ceil_div(request.tokens * self.group, ROWS) - 1 - rank) * ROWS
         tokens = Interval(divide(first, self.group)[0], ceil_div(first + ROWS, self.group))
-        reached = warp_hull(self.mask.keys_of_run(tokens, ROWS, queries, request.keys))
+        reached = self.mask.hull_of_run(tokens, ROWS, queries, request.keys)
         steps = ceil_div(larger(reached.hi - reached.lo, 0), tile_keys)
         each = ceil_div(steps, request.splits) * tile_keys
         lo = smaller(reached.lo, reached.hi) + split * each
         keys = Interval(lo, smaller(lo + each, reached.hi))
-        first_row = first + STRIP_ROWS * warp_index()
-        return Item(number, request, queries, kv_head, split, first_row, keys)
+        is_one_strip = request.tokens * self.group - first <= STRIP_ROWS
+        first_row = select(is_one_strip, first, first + STRIP_ROWS * warp_index())
+        return Item(number, request, queries, kv_head, split, first_row, keys, is_one_strip)
 
-    def has_rows(self, item: Item) -> Boolean:
-        return item.first_row < item.request.tokens * self.group
+    def owns_rows(self, item: Item) -> Boolean:
+        has_rows = item.first_row < item.request.tokens * self.group
+        return select(item.is_one_strip, warp_index() == 0, has_rows)
 
     def place(self, item: Item, half: int) -> Place:
         row, rows = item.first_row + strip.own_row(half), item.request.tokens * self.group
@@ -87,8 +94,9 @@ class Attention:
         seen = [self.mask.keys_of(p.token, item.queries, item.request.keys) for p in places]
         softmax = OnlineSoftmax.start(self.score)
         if self.sinks is not None:
+            counts_sink = (item.split == 0) & self.owns_rows(item)
             for half, place in enumerate(places):
-                sink = select(item.split == 0, self.sinks[place.head], -Float32.inf)
+                sink = select(counts_sink, self.sinks[place.head], -Float32.inf)
                 own = OnlineSoftmax.start(self.score, sink)
                 softmax.shift[half], softmax.total[half] = own.shift[half], own.total[half]
         rows = Rows(item.first_row, item.kv_head, seen, warp_intersection(seen), softmax)
@@ -124,8 +132,10 @@ class Attention:
             store_if(exists & ((lane_index() & 3) == 0), row + self.results.layout.lse, [lse])
 
 
-def launch(variant: ServingVariant, attention: Attention, blocks: Int32, stream: Any) -> None:
-    attention_on_cache(variant, attention).launch(
+def launch(
+    variant: ServingVariant, attention: Attention, warmer: Warmer, blocks: Int32, stream: Any
+) -> None:
+    attention_on_cache(variant, attention, warmer).launch(
         grid=blocks,
         block=THREADS,
         smem=variant.memory.size,
@@ -137,27 +147,61 @@ def launch(variant: ServingVariant, attention: Attention, blocks: Int32, stream:
 
 
 @cute.kernel
-def attention_on_cache(variant: Constexpr[ServingVariant], attention: Attention) -> None:
+def attention_on_cache(
+    variant: Constexpr[ServingVariant], attention: Attention, warmer: Warmer
+) -> None:
+    if cutlass.const_expr(variant.overlaps_launches):
+        warmer.warm(cute.arch.block_idx()[0])
     follow_previous_kernel(variant.overlaps_launches)
     items = attention.requests.read(attention.requests.count).first_item
     # Only a deterministic call can have more items than blocks.
     for number in cutlass.range(cute.arch.block_idx()[0], items, cute.arch.grid_dim()[0], unroll=1):
-        _attend(variant, attention, attention.describe(number, variant.keys))
+        _attend(variant, attention, attention.describe(number, variant.keys), items)
         cute.arch.sync_threads()  # before the next item refills the buffers
 
 
 @cute.jit
-def _attend(variant: Constexpr[ServingVariant], attention: Attention, item: Item) -> None:
-    feed = Feed.open(variant, attention.cache, item.number, item.kv_head, item.keys)
+def _attend(
+    variant: Constexpr[ServingVariant], attention: Attention, item: Item, items: Int32
+) -> None:
+    _prefetch_queries(attention, item)
+    evicts_first = _is_short_and_read_once(attention, item, items)
+    feed = Feed.open(variant, attention.cache, item.number, item.kv_head, item.keys, evicts_first)
     rows, queries = attention.rows(item), _queries(attention, item)
     output = strip.accumulator(variant.features.head_dim_v, 0.0)
     steps = ceil_div(larger(item.keys.hi - item.keys.lo, 0), variant.keys)
-    for step in cutlass.range(steps, unroll=1):
-        k, v = feed.take(step)
-        if attention.has_rows(item):
-            _step(variant, rows, queries, k, v, item.keys.lo + step * variant.keys, output)
-    if attention.has_rows(item):
+    if item.is_one_strip:
+        own = shares.KEYS * warp_index()
+        for step in cutlass.range(steps, unroll=1):
+            k, v = feed.take(step)
+            if own < variant.keys:
+                first_key = item.keys.lo + step * variant.keys + own
+                _step(
+                    rows, queries, k.view(row=own), v.view(row=own), first_key, shares.KEYS, output
+                )
+        shares.gather(rows.softmax, output, variant.keys // shares.KEYS)
+    else:
+        for step in cutlass.range(steps, unroll=1):
+            k, v = feed.take(step)
+            if attention.owns_rows(item):
+                _step(rows, queries, k, v, item.keys.lo + step * variant.keys, variant.keys, output)
+    if attention.owns_rows(item):
         attention.store(item, rows, output)
+
+
+def _is_short_and_read_once(attention: Attention, item: Item, items: Int32) -> Boolean:
+    """Then its keys should leave L2 first. A long call gains nothing by that."""
+    key_bytes = 2 * (attention.cache.k.shape[3] + attention.cache.v.shape[3])
+    keys = Int64(item.keys.hi - item.keys.lo) * Int64(items)
+    is_only_tile = item.request.tokens * attention.group <= ROWS
+    return is_only_tile & (keys <= _SHORT_CALL_BYTES // key_bytes)
+
+
+def _prefetch_queries(attention: Attention, item: Item) -> None:
+    """So that they do not queue behind the first keys."""
+    offset = smaller(LINE_BYTES * (lane_index() & 3), 2 * attention.q.shape[3] - 16)
+    for half in range(2):
+        prefetch(attention.row_of(attention.q, item, attention.place(item, half)) + Int64(offset))
 
 
 def _queries(attention: Attention, item: Item) -> cute.Tensor:
@@ -166,17 +210,17 @@ def _queries(attention: Attention, item: Item) -> cute.Tensor:
 
 
 def _step(
-    variant: ServingVariant,
     rows: Rows,
     queries: cute.Tensor,
     k: Tile,
     v: Tile,
     first_key: Int32,
+    keys: int,
     output: cute.Tensor,
 ) -> None:
-    scores, weights = strip.accumulator(variant.keys), registers(variant.keys // 2, k.dtype)
-    mma.multiply([scores], [queries], k, variant.features.head_dim)
+    scores, weights = strip.accumulator(keys), registers(keys // 2, k.dtype)
+    mma.multiply([scores], [queries], k, 2 * cute.size(queries))
     rows.weigh(scores, first_key)
     rows.softmax.rescale(output)
     strip.narrow(scores, weights)
-    mma.multiply([output], [weights], Transposed(v), variant.keys, accumulate=True)
+    mma.multiply([output], [weights], Transposed(v), keys, accumulate=True)

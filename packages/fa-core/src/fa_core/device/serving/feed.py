@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from cutlass import Int32, Int64, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from fa_core.device import async_copy
 from fa_core.device.channel import Channel
 from fa_core.device.mask import Interval
 from fa_core.device.memory import address_of, registers
-from fa_core.device.scalar import select, thread_index
+from fa_core.device.scalar import ptx, select, thread_index
 from fa_core.device.serving.call import Cache, Slot
 from fa_core.device.tile import Tile
 from fa_core.kernels.serving import ServingVariant
@@ -16,6 +16,8 @@ from fa_core.kernels.shared_memory import PANEL_COLUMNS, panel_count
 
 THREADS = 128
 _ROWS_AT_ONCE = THREADS // 8  # a thread copies one chunk of each panel of its rows
+
+_COPY = "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, {$r2}, {$r3};"
 
 
 @dataclass(frozen=True)
@@ -27,15 +29,22 @@ class Feed:
     request: Int32
     head: Int32
     run: Interval
+    policy: Int64  # of the L2 cache
     pages: cute.Tensor  # of this thread's rows of the next tile: fetched a step ahead of their use
     rows: cute.Tensor
 
     @staticmethod
     def open(
-        variant: ServingVariant, cache: Cache, request: Int32, head: Int32, run: Interval
+        variant: ServingVariant,
+        cache: Cache,
+        request: Int32,
+        head: Int32,
+        run: Interval,
+        evicts_first: Boolean,
     ) -> "Feed":
         slots = (registers(variant.keys // _ROWS_AT_ONCE, Int32) for _ in range(2))
-        feed = Feed(variant, cache, request, head, run, *slots)
+        policy = select(evicts_first, _l2_policy("evict_first"), _l2_policy("evict_normal"))
+        feed = Feed(variant, cache, request, head, run, policy, *slots)
         feed._look_up(Int32(0))
         for step in range(variant.stages - 1):
             feed._load(Int32(step))
@@ -70,7 +79,7 @@ class Feed:
                     exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
                 place = target.view(row=i * _ROWS_AT_ONCE, panel=panel).chunk(row, chunk)
                 size = select(exists, Int32(16), 0)
-                async_copy.copy_chunk(place, source + 2 * panel * PANEL_COLUMNS, size)
+                ptx(_COPY, place, source + 2 * panel * PANEL_COLUMNS, size, self.policy)
 
     def _own_keys(self, step: Int32) -> list[Int32]:
         first = self.run.lo + step * self.variant.keys + (thread_index() >> 3)
@@ -79,3 +88,7 @@ class Feed:
     def _tile(self, name: str, step: Int32) -> Tile:
         address = Channel.of(self.variant.memory, name, readers=0).buffer(step)
         return Tile(address, self.variant.keys, self.cache.k.element_type)
+
+
+def _l2_policy(priority: str) -> Int64:
+    return ptx(f"createpolicy.fractional.L2::{priority}.b64 {{$w0}};", results=(Int64,))

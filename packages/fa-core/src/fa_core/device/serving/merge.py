@@ -1,33 +1,40 @@
-"""A warp merges the splits of one token of one head. A token of no request has none, and gets 0."""
+"""A block merges the splits of one token, a head at a time. A token of no request becomes 0.
 
+Nothing hides this kernel's latency, so it has all of a head's splits in flight at once. A warp
+takes 32 columns, and each quarter of it every fourth split.
+"""
+
+import functools
 from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
-from fa_core.device.memory import address_of, load, registers, store, store_if
+from fa_core.device.memory import address_of, load, registers, store
 from fa_core.device.scalar import (
     LOG2_E,
     ceil_div,
+    clamp,
     divide,
     exp2,
     lane_index,
     select,
     smaller,
-    warp_index,
+    thread_index,
 )
-from fa_core.device.serving.call import Requests, Results, follow_previous_kernel
+from fa_core.device.serving.call import Requests, Results
 from fa_core.device.softmax import LOWEST_SHIFT
 
-_WARPS = 4
-_COLUMNS_AT_ONCE = 32 * 4
+_QUARTERS = 4
+_LOADS_AT_ONCE = 10
+_ENOUGH_BLOCKS = 4096  # heads get blocks of their own up to this many
 
 
 def launch(requests: Requests, results: Results, overlaps_launches: bool, stream: Any) -> None:
-    batch, tokens, heads, _ = results.out.shape
+    batch, tokens, heads, dim = results.out.shape
     _merge_kernel(requests, results, overlaps_launches).launch(
-        grid=(batch * tokens, ceil_div(heads, _WARPS), 1),
-        block=32 * _WARPS,
+        grid=(batch * tokens, clamp(ceil_div(Int32(_ENOUGH_BLOCKS), batch * tokens), 1, heads), 1),
+        block=32 * -(-dim // 32),
         use_pdl=overlaps_launches,
         stream=stream,
     )
@@ -35,57 +42,67 @@ def launch(requests: Requests, results: Results, overlaps_launches: bool, stream
 
 @cute.kernel
 def _merge_kernel(requests: Requests, results: Results, overlaps_launches: Constexpr[bool]) -> None:
-    follow_previous_kernel(overlaps_launches)
-    token, heads_before, _ = cute.arch.block_idx()
-    head = _WARPS * heads_before + warp_index()
+    # The table is complete: `attend` waited for it before it let this kernel start.
+    token, first_head, _ = cute.arch.block_idx()
     request = requests.read(requests.holding_token(token))
     index = token - request.first_token
     splits = select(Uint32(index) < Uint32(request.tokens), request.splits, 0)
-    if (splits != 1) & (head < results.out.shape[2]):
-        _merge(results, results.partial(request, index, head, 0), splits, token, head)
+    if cutlass.const_expr(overlaps_launches):
+        if (splits != 1) | (token == 0):  # this kernel must not end before `attend` does
+            cute.arch.griddepcontrol_wait()
+    if splits != 1:
+        heads, stride = results.out.shape[2], cute.arch.grid_dim()[1]
+        for head in cutlass.range(first_head, heads, stride, unroll=1):
+            _merge(results, results.partial(request, index, head, 0), splits, token, head)
 
 
 @cute.jit
-def _merge(results: Results, first: Int64, splits: Int32, token: Int32, head: Int32) -> None:
-    sums = registers(4 * len(_own_columns(results)), Float32, 0.0)
+def _merge(results: Results, rows: Int64, splits: Int32, token: Int32, head: Int32) -> None:
+    sums = registers(5, Float32, 0.0)  # four columns, and the weights
     top = Float32(LOWEST_SHIFT)
-    total = Float32(0)
-    for split in cutlass.range(splits, unroll=8):
-        top, total = _add(results, first + results.layout.offset(Int64(split)), sums, top, total)
-    _store(results, token, head, sums, top, total)
+    for first in cutlass.range(0, splits, _QUARTERS * _LOADS_AT_ONCE, unroll=1):
+        top = _add(results, rows, first + (lane_index() >> 3), splits, sums, top)
+    for i in cutlass.range_constexpr(5):
+        sums[i] = _across_quarters(sums[i], lambda a, b: a + b)
+    if (lane_index() < 8) & (_own_column() < results.out.shape[3]):
+        _store(results, token, head, sums, top)
 
 
 def _add(
-    results: Results, row: Int64, sums: cute.Tensor, top: Float32, total: Float32
-) -> tuple[Float32, Float32]:
-    (lse,) = load(row + results.layout.lse, Float32)
-    raised = cute.arch.fmax(top, lse)
-    decay, weight = exp2((top - raised) * LOG2_E), exp2((lse - raised) * LOG2_E)
-    for part, column in enumerate(_own_columns(results)):
-        offset = Int64(4 * smaller(column, results.out.shape[3] - 4))
-        for i, value in enumerate(load(row + offset, Float32, 4), 4 * part):
-            sums[i] = sums[i] * decay + value * weight
-    return raised, total * decay + weight
-
-
-def _store(
-    results: Results, token: Int32, head: Int32, sums: cute.Tensor, top: Float32, total: Float32
-) -> None:
-    out = results.out
-    batch, row = divide(token, out.shape[1])
-    factor = select(total == 0.0, Float32(0), cute.arch.rcp_approx(total))
-    for part, column in enumerate(_own_columns(results)):
-        values = [(sums[4 * part + i] * factor).to(out.element_type) for i in range(4)]
-        _store_columns(address_of(out, batch, row, head), column, out.shape[3], values)
-    lse = top + cute.math.log2(total, approx=True, ftz=True) * (1 / LOG2_E)
-    store_if(lane_index() == 0, address_of(results.lse, batch, head, row), [lse])
+    results: Results, rows: Int64, first: Int32, splits: Int32, sums: cute.Tensor, top: Float32
+) -> Float32:
+    column = Int64(4 * smaller(_own_column(), results.out.shape[3] - 4))
+    lses, values = [], []
+    for ahead in range(0, _QUARTERS * _LOADS_AT_ONCE, _QUARTERS):
+        row = rows + Int64(results.layout.offset(smaller(first + ahead, splits - 1)))
+        (lse,) = load(row + results.layout.lse, Float32)
+        lses.append(select(first + ahead < splits, lse, -Float32.inf))
+        values.append([*load(row + column, Float32, 4), 1.0])
+    raised = _across_quarters(functools.reduce(cute.arch.fmax, lses, top), cute.arch.fmax)
+    decay, *weights = (exp2((lse - raised) * LOG2_E) for lse in (top, *lses))
+    for i in range(5):
+        terms = (weight * own[i] for weight, own in zip(weights, values, strict=True))
+        sums[i] = sum(terms, sums[i] * decay)
+    return raised
 
 
 @cute.jit
-def _store_columns(row: Int64, column: Int32, dim: Constexpr[int], values: Any) -> None:
-    if column < dim:  # `store_if` cannot take a condition that the compiler proves true
-        store(row + Int64(2 * column), values)
+def _store(results: Results, token: Int32, head: Int32, sums: cute.Tensor, top: Float32) -> None:
+    out, total = results.out, sums[4]
+    batch, row = divide(token, out.shape[1])
+    factor = select(total == 0.0, Float32(0), cute.arch.rcp_approx(total))
+    values = [(sums[i] * factor).to(out.element_type) for i in range(4)]
+    store(address_of(out, batch, row, head) + Int64(2 * _own_column()), values)
+    if thread_index() == 0:
+        lse = top + cute.math.log2(total, approx=True, ftz=True) * (1 / LOG2_E)
+        store(address_of(results.lse, batch, head, row), [lse])
 
 
-def _own_columns(results: Results) -> list[Int32]:
-    return [at + 4 * lane_index() for at in range(0, results.out.shape[3], _COLUMNS_AT_ONCE)]
+def _own_column() -> Int32:
+    return (thread_index() & ~31) + 4 * (lane_index() & 7)
+
+
+def _across_quarters(value: Float32, combine: Any) -> Float32:
+    for distance in (8, 16):
+        value = combine(value, Float32(cute.arch.shuffle_sync_bfly(value, distance)))
+    return value

@@ -13,6 +13,7 @@ from fa_core.device.modifiers import Modifiers
 from fa_core.device.scalar import select
 from fa_core.device.serving import append, attend, merge, plan
 from fa_core.device.serving.call import Cache, Requests, Results
+from fa_core.device.serving.warm import Warmer
 from fa_core.kernels.serving import ServingVariant
 
 
@@ -47,7 +48,7 @@ def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
         plan.launch(planner, overlaps, stream)
         if new_tokens > 0:
             append.launch(requests, cache, new, new_tokens, overlaps, stream)
-        attend.launch(variant, attention, blocks, stream)
+        attend.launch(variant, attention, Warmer.of(cache, planner), blocks, stream)
         merge.launch(requests, results, overlaps, stream)
 
     q, k, v, cu_seqlens_q, _, *options = symbolic.call(features)

@@ -1,0 +1,96 @@
+"""Plain attention without gradients splits the keys when there are few queries."""
+
+import pytest
+import torch
+
+from fa_core.kernels.cache import loaded_kernel_count
+from fa_core.kernels.serving import ServingPlan
+
+from .harness import (
+    LAYOUTS,
+    assert_identical,
+    assert_matches,
+    attend,
+    dense_inputs,
+    with_key_range,
+    with_sinks,
+)
+
+pytestmark = [pytest.mark.needs("cuda"), pytest.mark.needs("kv_cache")]
+
+
+@pytest.fixture
+def split_calls(monkeypatch):
+    calls, attend_to_cache = [], ServingPlan.attend
+
+    def recording(plan, call):
+        calls.append(call)
+        return attend_to_cache(plan, call)
+
+    monkeypatch.setattr(ServingPlan, "attend", recording)
+    return calls
+
+
+def infer(backend, inputs, **options):
+    return dict(zip(("out", "lse"), attend(backend.name, inputs, **options), strict=True))
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys", "heads", "kv_heads", "splits"),
+    [
+        (1, 1, 9001, 32, 8, True),
+        (70, 16, 512, 8, 2, True),
+        (1, 200, 5000, 4, 4, True),
+        (2, 1, 511, 4, 2, False),
+        (1, 200, 1000, 4, 4, False),
+        (40, 100, 1000, 4, 2, False),
+    ],
+)
+def test_which_sizes_split(backend, split_calls, batch, queries, keys, heads, kv_heads, splits):
+    inputs = dense_inputs(backend, batch, queries, keys, heads=heads, kv_heads=kv_heads)
+    assert_matches(infer(backend, inputs, causal=True), inputs, causal=True)
+    assert len(split_calls) == splits
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"window": (700, 1)}, {"causal": True, "scale": -0.2}, {"softcap": 5.0}],
+    ids=str,
+)
+def test_options(backend, split_calls, options):
+    inputs = dense_inputs(backend, 2, 5, 3000)
+    assert_matches(infer(backend, inputs, **options), inputs, **options)
+    assert split_calls
+
+
+def test_every_operand_at_an_odd_head_dim(backend, split_calls):
+    inputs = with_sinks(dense_inputs(backend, 2, 5, 1500, dim=100, dim_v=36))
+    inputs = with_key_range(inputs, "scattered")._replace(
+        bias=inputs.k[:, None, None, :, 0, 0].contiguous(),
+        alibi_slopes=torch.linspace(0.001, 0.01, 4, device=backend.device),
+    )
+    assert_matches(infer(backend, inputs, causal=True), inputs, causal=True)
+    assert split_calls
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(backend, split_calls, layout):
+    inputs = dense_inputs(backend, 2, 3, 700).map(LAYOUTS[layout])
+    assert_matches(infer(backend, inputs), inputs)
+    assert split_calls
+
+
+@pytest.mark.parametrize("queries", [1, 100])
+def test_a_deterministic_result_does_not_depend_on_the_batch(backend, queries):
+    inputs = dense_inputs(backend, 20, queries, 4000)
+    together = infer(backend, inputs, deterministic=True)
+    alone = infer(backend, inputs.map(lambda tensor: tensor[:1]), deterministic=True)
+    assert_identical(alone, {name: result[:1] for name, result in together.items()})
+
+
+def test_decoding_after_a_prompt_compiles_nothing(backend, split_calls):
+    infer(backend, dense_inputs(backend, 1, 600, dim=24))
+    loaded = loaded_kernel_count()
+    infer(backend, dense_inputs(backend, 1, 1, 601, dim=24))
+    assert (len(split_calls), loaded_kernel_count()) == (1, loaded)
