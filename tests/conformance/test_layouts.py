@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from .harness import LAYOUTS, check, dense_inputs, packed_inputs, with_dlse
+from .harness import LAYOUTS, assert_matches, attend, check, dense_inputs, packed_inputs, with_dlse
 
 TENSORS = ("q", "k", "v", "dout")
 
@@ -30,6 +30,15 @@ def test_one_tensor_changes_layout_between_calls(backend, name):
     inputs = make_inputs(backend, packed=False)
     for layout in ("expanded_over_batch", "contiguous", "offset_1", "heads_before_tokens"):
         check(backend, lay_out(inputs, layout, [name]), causal=True)
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v"])
+@pytest.mark.parametrize("dim", [64, 100])
+def test_layouts_change_between_calls_without_gradients(backend, dim, name):
+    for seed, layout in enumerate([*LAYOUTS, "contiguous", "offset_1"]):
+        inputs = lay_out(make_inputs(backend, packed=False, dim=dim, seed=seed), layout, [name])
+        out, lse = attend(backend.name, inputs, causal=True)
+        assert_matches({"out": out, "lse": lse}, inputs, causal=True)
 
 
 @pytest.mark.parametrize("layout", ["rows_wider_by_8", "rows_wider_by_3", "heads_before_tokens"])

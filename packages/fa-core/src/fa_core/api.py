@@ -6,7 +6,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from fa_core import arguments, autograd, dispatch, ops
+from fa_core import arguments, autograd, dispatch, ops, shortcut
 from fa_core.arguments import Window
 from fa_core.backend import Problem
 from fa_core.explanation import Explanation
@@ -14,6 +14,7 @@ from fa_core.kvcache import arguments as cache_arguments
 from fa_core.kvcache import ops as cache_ops
 from fa_core.modifiers import arguments as modifier_arguments
 from fa_core.modifiers import ops as modifier_ops
+from fa_core.modifiers.arguments import dropout_probability
 
 
 @overload
@@ -122,10 +123,13 @@ def attention(
     Returns:
         `out`, `(batch, seq_q, heads, dim_v)`, or `(out, lse)`. A row that sees no key is 0.
     """
-    inputs = arguments.prepare(
-        q, k, v, None, key_range, sinks, scale, softcap, causal, window, deterministic, backend
-    )
-    out, lse = _attend(inputs, bias, alibi_slopes, dropout_p)
+    options = (scale, softcap, causal, window, deterministic, backend)
+    is_plain = key_range is None and sinks is None and bias is None and alibi_slopes is None
+    if is_plain and shortcut.is_open(q, k, v, backend) and not dropout_probability(dropout_p):
+        out, lse = shortcut.attend(q, k, v, *options)
+    else:
+        inputs = arguments.prepare(q, k, v, None, key_range, sinks, *options)
+        out, lse = _attend(inputs, bias, alibi_slopes, dropout_p)
     return (out, lse) if return_lse else out
 
 

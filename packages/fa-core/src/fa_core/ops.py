@@ -112,7 +112,7 @@ def checked_call(inputs: Inputs) -> Call:
     return backend_call(inputs)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     inputs = Inputs._make(arguments)
     plan = _plan(inputs)  # for an empty call too, so that what is accepted never depends on sizes
     call = checked_call(inputs)
@@ -152,7 +152,7 @@ def fake_backward(
     return [x.new_empty(x.shape) for x in differentiable if x is not None]
 
 
-library.impl("attention_forward", _forward, "CompositeExplicitAutograd")
+library.impl("attention_forward", forward, "CompositeExplicitAutograd")
 library.impl("attention_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(attention_forward, fake_forward, lib=library)
 torch.library.register_fake(attention_backward, fake_backward, lib=library)

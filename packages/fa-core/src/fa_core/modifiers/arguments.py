@@ -17,7 +17,7 @@ def prepare(
     inputs: Inputs, bias: Tensor | None, alibi_slopes: Tensor | None, dropout_p: float
 ) -> ModifierInputs | None:
     """Check the modifiers of a checked call. There is no seed yet."""
-    dropout_p = _probability(dropout_p)
+    dropout_p = dropout_probability(dropout_p)
     if bias is None and alibi_slopes is None and dropout_p == 0:
         return None
     q, bounds = inputs.q, inputs.cu_seqlens_q
@@ -57,7 +57,7 @@ def _check_broadcast(name: str, shape: Sequence[int], full: Sequence[int], meani
         raise ValueError(f"{name} must broadcast to {meaning}, {tuple(full)}, got {tuple(shape)}")
 
 
-def _probability(dropout_p: Any) -> float:
+def dropout_probability(dropout_p: Any) -> float:
     # The default is an int: under `dynamic=True`, reading a float makes Dynamo trace twice.
     if type(dropout_p) is int and dropout_p == 0:
         return 0.0
