@@ -26,6 +26,9 @@ HYBRID = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
+    # A sequence's first output is v times q.k, which may nearly vanish. With the usual 1e-6 the
+    # norm then magnifies that one token's rounding until it decides the error of every gradient.
+    "rms_norm_eps": 1e-3,
 }
 # Every token uses every expert, so that rounding cannot change a route.
 EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 def of_labels(labels: Tensor) -> Tensor:
@@ -18,6 +17,8 @@ def of_labels(labels: Tensor) -> Tensor:
 
 def as_cu_seqlens(starts: Tensor) -> Tensor:
     """Of the rows laid end to end. Empty sequences fill it up to one for each token."""
-    numbers = pad(starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
+    # Not a pad with True: on a GPU, Inductor takes that for the pad with False that made `starts`.
+    is_first = torch.arange(starts.shape[1], device=starts.device) == 0
+    numbers = (starts | is_first).flatten().cumsum(0)
     wanted = torch.arange(1, numbers.shape[0] + 2, device=starts.device)
     return torch.searchsorted(numbers, wanted, out_int32=True)

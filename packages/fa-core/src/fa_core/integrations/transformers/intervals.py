@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fa_core.backend import OPEN_SIDE
+
 
 class Intervals(NamedTuple):
     """Each row sees the keys `[lo, hi)`. The two broadcast to `(batch, seq_q)`."""
@@ -20,9 +22,9 @@ class Intervals(NamedTuple):
 
 def hull(visible: Tensor) -> Intervals:
     """From each row's first visible key to its last. The last axis of `visible` is the keys."""
-    count = visible.shape[-1]
-    keys = torch.arange(count, dtype=torch.int32, device=visible.device)
-    lo = torch.where(visible, keys, count).amin(-1)
+    keys = torch.arange(visible.shape[-1], dtype=torch.int32, device=visible.device)
+    # Not the number of keys: Inductor makes a symbolic size int64, and Triton refuses the loop.
+    lo = torch.where(visible, keys, OPEN_SIDE).amin(-1)
     return Intervals(lo, torch.where(visible, keys + 1, 0).amax(-1))
 
 
