@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from typing import NamedTuple
 
 TOKENS_PER_BATCH = 32_768
@@ -15,16 +16,29 @@ class Cell(NamedTuple):
     causal: bool
     seq: int
     batch: int
+    window: int = 0  # how many keys a causal row sees, if not all
+    packed: bool = False  # then one causal row of the batch holds several documents
 
     @property
     def name(self) -> str:
         mask = "causal" if self.causal else "full"
+        mask = "packed" if self.packed else f"window{self.window}" if self.window else mask
         return f"d{self.dim}-h{self.heads}/{self.kv_heads}-{mask}-{self.seq}"
+
+    def lengths(self) -> list[int]:
+        """Of a row's documents: log-uniform from 64 to 8,192, and the last one cut to fit."""
+        if not self.packed:
+            return [self.seq]
+        draw, lengths = random.Random(0), []
+        while left := self.seq - sum(lengths):
+            lengths.append(min(round(64 * 128 ** draw.random()), left))
+        return lengths
 
     def flops(self, pass_name: str) -> float:
         """Two matmuls in the forward and five in the backward, over the unmasked scores."""
         matmuls = {"forward": 2, "backward": 5}[pass_name]
-        scores = self.batch * self.heads * self.seq**2 / (2 if self.causal else 1)
+        area = sum(n**2 - max(n - (self.window or n), 0) ** 2 for n in self.lengths())
+        scores = self.batch * self.heads * area / (2 if self.causal else 1)
         return matmuls * 2 * scores * self.dim
 
     def tflops(self, pass_name: str, milliseconds: float) -> float:
@@ -46,3 +60,11 @@ GRID = (
     _cell(256, 16, 4, True, 4096),
     _cell(104, 16, 16, False, 4096),
 )
+
+MASKS = (
+    Cell(128, 16, 16, True, TOKENS_PER_BATCH, 1, packed=True),
+    _cell(128, 16, 16, True, 16384)._replace(window=1024),
+)
+LONG = (Cell(128, 16, 16, True, 131_072, 1),)
+
+GRIDS = {"training": GRID, "masks": MASKS, "long": LONG}

@@ -10,8 +10,10 @@ import torch
 from contenders import CONTENDERS
 from grid import Cell
 from timing import cpu_milliseconds, gpu_milliseconds
+from torch.nn.functional import scaled_dot_product_attention
 
 SAMPLE_SIZE = 4096
+RESULTS = ("out", "dq", "dk", "dv")
 
 
 def random_inputs(cell: Cell, device: str = "cuda") -> list[torch.Tensor]:
@@ -76,12 +78,23 @@ class Measurements:
         results = (self.out, *self._backward(self.out))
         return {
             "peak_bytes": torch.cuda.max_memory_allocated() - before if self.on_gpu else None,
-            "samples": dict(zip(("out", "dq", "dk", "dv"), map(_sample, results), strict=True)),
+            "samples": dict(zip(RESULTS, map(_sample, results), strict=True)),
         }
 
     def time(self, pass_name: str, budget_ms: float) -> float:
         call = {"forward": self._forward, "backward": lambda: self._backward(self.out)}[pass_name]
         return (gpu_milliseconds if self.on_gpu else cpu_milliseconds)(call, budget_ms)
+
+    def errors(self, cell: Cell) -> dict[str, float]:
+        """Each result's distance from float64's, as a share of its norm. For cells without GQA."""
+        self._load(cell)
+        out = self._forward()
+        q, k, v = wide = [x.detach().double().requires_grad_() for x in self.leaves]
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        exact = scaled_dot_product_attention(*heads_first, is_causal=cell.causal).transpose(1, 2)
+        expected = (exact, *torch.autograd.grad(exact, wide, self.dout.double()))
+        pairs = zip(RESULTS, (out, *self._backward(out)), expected, strict=True)
+        return {name: ((got - right).norm() / right.norm()).item() for name, got, right in pairs}
 
     def synchronize(self) -> None:
         if self.on_gpu:
@@ -95,10 +108,10 @@ class Measurements:
         *inputs, self.dout = random_inputs(cell, self.device)
         # As in training, the forward has to keep what the backward needs.
         self.leaves = [x.requires_grad_() for x in inputs]
-        self.causal = cell.causal
+        self.cell = cell
 
     def _forward(self) -> torch.Tensor:
-        return self.attention(*self.leaves, self.causal)
+        return self.attention(*self.leaves, self.cell)
 
     def _backward(self, out: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return torch.autograd.grad(out, self.leaves, self.dout, retain_graph=True)

@@ -77,7 +77,7 @@ def plot(run: Run) -> Figure:
                 [row - 0.4 + (index + 0.5) * height for row in range(len(titles))],
                 [value or 0 for value in (*column.values, column.geometric_mean())],
                 height,
-                color=COLOURS[column.title],
+                color=COLOURS.get(column.title),
                 label=heading(column),
             )
         panel.axhline(len(titles) - 1.5, color="0.6", linewidth=0.8)

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from contenders import BACKEND_VARIABLE, CONTENDERS, OURS
-from grid import GRID, PASSES, Cell
+from grid import GRID, GRIDS, PASSES, Cell
 from summary import Record, Run, problems, text_table
 from worker import ContenderError, Worker
 
@@ -43,7 +43,8 @@ def warm_up(worker: Worker, cells: Sequence[Cell]) -> dict[Cell, str]:
 
 def fill_disk_cache(worker: Worker, cells: Sequence[Cell]) -> None:
     """Compile in several processes, of which the worker is one and will load the others' work."""
-    one_per_kernel = list({(c.dim, c.causal, c.heads // c.kv_heads): c for c in cells}.values())
+    kinds = {(c.dim, c.causal, c.heads // c.kv_heads, c.window, c.packed): c for c in cells}
+    one_per_kernel = list(kinds.values())
     count = min(len(one_per_kernel), max(1, (os.cpu_count() or 1) * 2 // 3))
 
     def compile_share(index: int) -> None:
@@ -163,6 +164,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--contenders", nargs="+", choices=list(CONTENDERS), default=[OURS, "fa4", "cudnn"])
     add("--backend", help="force this backend of fa")
+    add("--grid", choices=list(GRIDS), default="training")
     add("--cells", default="", metavar="REGEX", help=f"searched in names like {GRID[-3].name}")
     add("--rounds", type=int, default=6, help="turns for each contender in each cell (default 6)")
     add("--ms", type=float, default=30, help="milliseconds for each turn (default 30)")
@@ -177,16 +179,17 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> int:
     options = parse_options()
-    cells = [cell for cell in GRID if re.search(options.cells, cell.name)]
+    grid = GRIDS[options.grid]
+    cells = [cell for cell in grid if re.search(options.cells, cell.name)]
     if not cells:
-        sys.exit(f"--cells matches none of: {' '.join(cell.name for cell in GRID)}")
+        sys.exit(f"--cells matches none of: {' '.join(cell.name for cell in grid)}")
     if options.smoke:
         cells = [cell._replace(seq=cell.seq // 256, batch=1) for cell in cells]
     options.output.mkdir(parents=True, exist_ok=True)
-    json_file = options.output / "training.json"
+    json_file = options.output / f"{options.grid}.json"
     if options.backend:
         os.environ[BACKEND_VARIABLE] = options.backend
-        json_file = json_file.with_stem(f"training-{options.backend}")
+        json_file = json_file.with_stem(f"{options.grid}-{options.backend}")
 
     started = time.monotonic()
     run = benchmark(cells, options, json_file)
