@@ -5,6 +5,9 @@ A candidate names a backend, a pass, the head dims, and the fields of the varian
     python benchmarks/sweep_tiles.py sm90:forward:128:keys=96 sm120:backward:192/128:stages=1
 
 A candidate whose result differs from the table's by more than rounding is marked WRONG.
+
+With `--screen 9.0` it needs no GPU: it compiles for that compute capability, and prints each
+candidate's shared memory, its spills and its waits for wgmma, which soar if registers run short.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +30,7 @@ from grid import GRID, Cell
 from timing import gpu_milliseconds
 
 from fa_core import dispatch
-from fa_core.backend import OPEN_SIDE, Call, Problem
+from fa_core.backend import OPEN_SIDE, Call, Device, Problem
 from fa_core.kernels.cache import Kernel
 from fa_core.kernels.plan import KernelPlan
 
@@ -43,25 +47,55 @@ def parse(candidates: Sequence[str]) -> dict[Group, list[str]]:
     return groups
 
 
-def plan_of(group: Group, changes: str, causal: bool) -> KernelPlan:
+def plan_of(group: Group, changes: str, causal: bool, device: Device) -> KernelPlan:
     backend, pass_name, dim, dim_v = group
     problem = Problem(torch.bfloat16, dim, dim_v, banded=causal, needs_grad=pass_name == "backward")
-    plan: Any = dispatch.plan(problem, dispatch.describe_device(torch.device("cuda")), backend)
+    plan: Any = dispatch.plan(problem, device, backend)
     call: Any = ast.parse(f"f({changes})", mode="eval").body
     fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     variant = replace(getattr(plan, f"{pass_name}_variant"), **fields)
-    if variant.memory.size > sys.modules[variant.__module__].SHARED_MEMORY_LIMIT:
-        raise SystemExit(f"{group} {changes} needs {variant.memory.size} bytes of shared memory")
     return replace(plan, **{f"{pass_name}_variant": variant})
 
 
+def variant_of(group: Group, changes: str, device: Device) -> Any:
+    return getattr(plan_of(group, changes, False, device), f"{group[1]}_variant")
+
+
+def fits(variant: Any) -> bool:
+    return variant.memory.size <= sys.modules[variant.__module__].SHARED_MEMORY_LIMIT
+
+
+def own_gpu() -> Device:
+    return dispatch.describe_device(torch.device("cuda"))
+
+
+def screen(groups: dict[Group, list[str]], device: Device) -> None:
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    from tests.machine_code import machine_code
+
+    for group, labels in groups.items():
+        print(*group, "| shared bytes, spilled bytes, wgmma waits")
+        for changes in labels:
+            variant = variant_of(group, changes, device)
+            figures = [variant.memory.size, "too", "large"]
+            if fits(variant):
+                main = machine_code(Kernel(variant, device.arch)).function("attention_")
+                figures[1:] = main.stack_bytes, main.count("WARPGROUP.DEPBAR")
+            print(*(f"{figure:>7}" for figure in figures), "", changes or "(table)", flush=True)
+
+
 def compile_all(groups: dict[Group, list[str]]) -> None:
+    for group, labels in groups.items():
+        for changes in labels:
+            if not fits(variant := variant_of(group, changes, own_gpu())):
+                size = variant.memory.size
+                raise SystemExit(f"{group} {changes} needs {size} bytes of shared memory")
     kernels = {
         kernel
         for group, labels in groups.items()
         for changes in labels
         for causal in (False, True)
-        for kernel in plan_of(group, changes, causal).kernels()
+        for kernel in plan_of(group, changes, causal, own_gpu()).kernels()
     }
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         list(pool.map(Kernel.ensure_cached, kernels))
@@ -83,7 +117,7 @@ def time_cell(group: Group, labels: list[str], cell: Cell, rounds: int, budget: 
     )
     right = 0 if cell.causal else OPEN_SIDE
     call = Call(q, k, v, None, None, None, None, dim**-0.5, 0.0, OPEN_SIDE, right)
-    plans = [plan_of(group, changes, cell.causal) for changes in labels]
+    plans = [plan_of(group, changes, cell.causal, own_gpu()) for changes in labels]
     runs: list[Callable[[], Any]] = [functools.partial(plan.forward, call) for plan in plans]
     if pass_name == "backward":
         saved = (call, *plans[0].forward(call), dout, None)
@@ -102,6 +136,13 @@ def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool((actual - expected).norm() < 0.01 * expected.norm())
 
 
+def _device(capability: str) -> Device:
+    match = re.fullmatch(r"([0-9]+)\.([0-9])", capability)
+    if match is None:
+        raise argparse.ArgumentTypeError(f"must be a capability such as 9.0, got {capability!r}")
+    return Device("cuda", (int(match[1]), int(match[2])))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -112,8 +153,14 @@ def main() -> None:
     parser.add_argument("--cells", default="", metavar="REGEX", help="searched in cells' names")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--milliseconds", type=float, default=10, help="for each timing")
+    parser.add_argument("--screen", type=_device, metavar="CAPABILITY", help="only compile")
     arguments = parser.parse_args()
     groups = parse(arguments.candidates)
+    if arguments.screen:
+        screen(groups, arguments.screen)
+        return
+    if not torch.cuda.is_available():
+        parser.error("timing needs a GPU; --screen compiles without one")
     compile_all(groups)
     for group, labels in groups.items():
         cells = cells_of(group[2], arguments.cells)
