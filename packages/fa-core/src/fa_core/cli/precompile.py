@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=_MASKS,
         nargs="+",
         default=list(_MASKS),
-        help="default: both; causal also serves every window",
+        help="either will do: one kernel serves every mask",
     )
     for option in ("key_range", "softcap", "sinks", "deterministic"):
         add(f"--{option.replace('_', '-')}", action="store_true", help=f"for calls with {option}")
