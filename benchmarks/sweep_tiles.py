@@ -6,7 +6,7 @@ A candidate names a backend, a pass, the head dims, and the fields of the varian
 
 A candidate whose result differs from the table's by more than rounding is marked WRONG.
 
-With `--screen 9.0` it needs no GPU: it compiles for that compute capability, and prints each
+With `--screen sm_90a` it needs no GPU: it compiles for that target, and prints each
 candidate's shared memory, its spills and its waits for wgmma, which soar if registers run short.
 """
 
@@ -31,6 +31,7 @@ from timing import gpu_milliseconds
 
 from fa_core import dispatch
 from fa_core.backend import OPEN_SIDE, Call, Device, Problem
+from fa_core.cli.precompile import parse_target
 from fa_core.kernels.cache import Kernel
 from fa_core.kernels.plan import KernelPlan
 
@@ -136,13 +137,6 @@ def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return bool((actual - expected).norm() < 0.01 * expected.norm())
 
 
-def _device(capability: str) -> Device:
-    match = re.fullmatch(r"([0-9]+)\.([0-9])", capability)
-    if match is None:
-        raise argparse.ArgumentTypeError(f"must be a capability such as 9.0, got {capability!r}")
-    return Device("cuda", (int(match[1]), int(match[2])))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__,
@@ -153,7 +147,7 @@ def main() -> None:
     parser.add_argument("--cells", default="", metavar="REGEX", help="searched in cells' names")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--milliseconds", type=float, default=10, help="for each timing")
-    parser.add_argument("--screen", type=_device, metavar="CAPABILITY", help="only compile")
+    parser.add_argument("--screen", type=parse_target, metavar="ARCH", help="only compile")
     arguments = parser.parse_args()
     groups = parse(arguments.candidates)
     if arguments.screen:

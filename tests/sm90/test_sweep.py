@@ -11,7 +11,7 @@ def test_screening_needs_no_gpu_and_goes_on_after_a_candidate_that_is_too_large(
     monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
     candidates = ["sm90:forward:8:stages=40", "sm90:forward:8:keys=16"]
     printed = subprocess.check_output(
-        [sys.executable, SWEEP, "--screen", "9.0", *candidates], text=True
+        [sys.executable, SWEEP, "--screen", "sm_90a", *candidates], text=True
     )
     table, too_large, narrow = (line.split() for line in printed.splitlines()[1:])
     assert too_large[1:] == ["too", "large", "stages=40"]

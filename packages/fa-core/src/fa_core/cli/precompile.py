@@ -24,7 +24,7 @@ _MASKS = {"full": False, "causal": True}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--arch", type=_device, required=True, help="the target, such as sm_90a")
+    add("--arch", type=parse_target, required=True, help="the target, such as sm_90a")
     add("--head-dim", type=_head_dim, nargs="+", required=True, metavar="DIM")
     add("--head-dim-v", type=_head_dim, metavar="DIM", help="default: the head dim")
     add("--dtype", choices=_DTYPES, nargs="+", default=["bf16"], help="default: bf16")
@@ -109,7 +109,7 @@ def _fail(error: Exception) -> int:
     return 1
 
 
-def _device(arch: str) -> Device:
+def parse_target(arch: str) -> Device:
     match = re.fullmatch(r"sm_?([0-9]{1,2})([0-9])a?", arch)
     if match is None:
         raise argparse.ArgumentTypeError(f"must be a target such as sm_90a, got {arch!r}")
