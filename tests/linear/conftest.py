@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
 def portable_tuning(request, monkeypatch):
     """Make Hopper run the delta rule as other GPUs do."""
     if getattr(request, "param", False):
-        monkeypatch.setattr(variants, "HOPPER_BACKWARD_TUNINGS", {})
+        monkeypatch.setattr(variants, "HOPPER_TUNINGS", {})
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,10 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
-from fa_core.device import strip, tma
+from fa_core.device import strip, tma, wgmma
 from fa_core.device.backward_pass import Patch, Work
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile, Transposed
-from fa_sm90 import wgmma
 from fa_sm90.backward_block import Block
 
 

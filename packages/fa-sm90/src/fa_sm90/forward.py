@@ -6,7 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_core.device import mma, roles, strip
+from fa_core.device import mma, roles, strip, wgmma
 from fa_core.device.channel import Channel, open_channels
 from fa_core.device.forward_loads import ForwardLoads, Sources
 from fa_core.device.forward_pass import ForwardPass, Rows, Work
@@ -16,7 +16,6 @@ from fa_core.device.roles import WorkQueue
 from fa_core.device.scalar import warp_index
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
-from fa_sm90 import wgmma
 from fa_sm90.variants import ForwardVariant
 
 

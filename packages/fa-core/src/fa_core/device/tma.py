@@ -54,21 +54,26 @@ class RowSource:
     def load(self, target: Tile, span: Span, head: Int32, row: Int32, barrier: Any) -> None:
         """Start copying a box. A whole warp calls this."""
         for panel in range(self.panels):
-            shared, source = self._ends(target, span, head, row, panel)
-            cute.copy(self.atom, source, shared, tma_bar_ptr=barrier)
+            self.load_panel(target.view(panel=panel), span, head, row, panel, barrier)
+
+    def load_panel(
+        self, target: Tile, span: Span, head: Int32, row: Int32, panel: Int32 | int, barrier: Any
+    ) -> None:
+        shared, source = self._ends(target, span, head, row, panel)
+        cute.copy(self.atom, source, shared, tma_bar_ptr=barrier)
 
     def prefetch(self, target: Tile, span: Span, head: Int32, row: Int32) -> None:
         """Bring a box into L2 while its buffer is still in use."""
         for panel in range(self.panels):
             cute.prefetch(self.atom, self._ends(target, span, head, row, panel)[1])
 
-    def _ends(self, target: Tile, span: Span, head: Int32, row: Int32, panel: int) -> Any:
-        shared = cute.make_tensor(target.view(panel=panel).pointer(), _box(self.box_rows))
+    def _ends(self, target: Tile, span: Span, head: Int32, row: Int32, panel: Int32 | int) -> Any:
+        shared = cute.make_tensor(target.pointer(), _box(self.box_rows))
         source = self._box_at(span, head, row, panel)
         ends = (cute.group_modes(end, 0, 2) for end in (shared, source))
         return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *ends)
 
-    def _box_at(self, span: Span, head: Int32, row: Int32, panel: int) -> cute.Tensor:
+    def _box_at(self, span: Span, head: Int32, row: Int32, panel: Int32 | int) -> cute.Tensor:
         origin: tuple[Any, ...] = (row, panel * PANEL_COLUMNS, head, span.batch)
         if self.packed:
             origin = (_FAR - span.length + row, panel * PANEL_COLUMNS, head, span.end, _FAR)

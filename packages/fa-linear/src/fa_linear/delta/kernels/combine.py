@@ -13,7 +13,7 @@ from fa_core.device.scalar import divide, select, thread_index
 from fa_linear.delta.kernels.lanes import load_or_zero
 from fa_linear.delta.kernels.layouts import Cut
 from fa_linear.delta.kernels.problem import Problem
-from fa_linear.delta.kernels.scan import Ends
+from fa_linear.delta.kernels.walk import Ends
 
 _COLUMNS = 8
 _TERMS_IN_FLIGHT = 64

@@ -26,7 +26,7 @@ from fa_linear.delta.kernels.lanes import (
 from fa_linear.delta.kernels.layouts import CHUNK, SIDE, SLICE_BYTES, Checkpoint, Record
 from fa_linear.delta.kernels.parking import park, recall
 from fa_linear.delta.kernels.problem import Chunk, Problem, row_address
-from fa_linear.delta.kernels.scan import Streams
+from fa_linear.delta.kernels.walk import Streams
 from fa_linear.delta.kernels.squares import times
 from fa_linear.delta.kernels.variants import GRADIENT_WARPS
 

@@ -123,7 +123,7 @@ def _variant(
     backward: bool, dtype: torch.dtype, dk: int, dv: int, packed: bool, arch: str
 ) -> DeltaVariant:
     dk, dv = (max(64, 1 << (dim - 1).bit_length()) for dim in (dk, dv))
-    tuning = tuning_for(arch, dk, backward)
+    tuning = tuning_for(arch, dk)
     return DeltaVariant(backward, str(dtype).removeprefix("torch."), dk, dv, packed, tuning)
 
 

@@ -28,8 +28,8 @@ class Record:
     The rows of both triangles are the earlier tokens. The vectors have a float for each token.
     """
 
-    INVERSE = 0
-    SCORES = TRIANGLE_BYTES
+    SCORES = 0
+    INVERSE = TRIANGLE_BYTES
     VECTORS = 2 * TRIANGLE_BYTES
     VECTOR_NAMES = ("read", "write", "query", "gate", "beta", "key_norm", "query_norm")
     SCAN_BYTES = VECTORS + 4 * VECTOR_BYTES  # the rest is for the gradient pass

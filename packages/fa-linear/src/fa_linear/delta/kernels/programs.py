@@ -15,7 +15,8 @@ from fa_linear.delta.kernels.gradients import Results, gradients
 from fa_linear.delta.kernels.layouts import CHUNK
 from fa_linear.delta.kernels.prepare import Gates, prepare
 from fa_linear.delta.kernels.problem import Problem
-from fa_linear.delta.kernels.scan import Ends, Streams, scan, summarize
+from fa_linear.delta.kernels.scan import scan, summarize
+from fa_linear.delta.kernels.walk import Ends, Streams
 from fa_linear.delta.kernels.variants import DeltaVariant
 
 Program = tuple[Any, tuple[Any, ...]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fa_core.kernels.shared_memory import tile_bytes
+from fa_core.kernels.shared_memory import SharedMemory, tile_bytes
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     CHUNK_SQUARES,
@@ -27,6 +27,7 @@ class Tuning(NamedTuple):
     scan_stages: int  # 1 or 2
     panel: int  # key columns that the gradient pass holds at once
     gradient_stages: int  # 2 to 4
+    warpgroups: bool = False  # whether the scans use wgmma and TMA, and then four warps
 
 
 # By padded dk.
@@ -36,13 +37,14 @@ TUNINGS = {
     256: Tuning(scan_warps=4, scan_stages=1, panel=64, gradient_stages=4),
 }
 # On Hopper, reading every slice once gains far more than the few spills of a whole panel cost.
-HOPPER_BACKWARD_TUNINGS = {128: Tuning(scan_warps=4, scan_stages=2, panel=128, gradient_stages=3)}
+HOPPER_TUNINGS = {
+    64: TUNINGS[64]._replace(warpgroups=True),
+    128: Tuning(scan_warps=4, scan_stages=2, panel=128, gradient_stages=3, warpgroups=True),
+}
 
 
-def tuning_for(arch: str, dk: int, backward: bool) -> Tuning:
-    if backward and arch == "sm_90a":
-        return HOPPER_BACKWARD_TUNINGS.get(dk, TUNINGS[dk])
-    return TUNINGS[dk]
+def tuning_for(arch: str, dk: int) -> Tuning:
+    return HOPPER_TUNINGS.get(dk, TUNINGS[dk]) if arch == "sm_90a" else TUNINGS[dk]
 
 
 class MemoryMap:
@@ -102,7 +104,16 @@ class DeltaVariant:
     @property
     def scan_stage(self) -> MemoryMap:
         tile = tile_bytes(CHUNK, self.dk)
-        return MemoryMap(k=tile, q=tile, record=Record.SCAN_BYTES)
+        values = {"values": tile_bytes(CHUNK, self.scan_columns)} if self.tuning.warpgroups else {}
+        return MemoryMap(k=tile, q=tile, **values, record=Record.SCAN_BYTES)
+
+    @property
+    def warpgroup_memory(self) -> SharedMemory:
+        return SharedMemory(stages=(self.tuning.scan_stages, self.scan_stage.size))
+
+    @property
+    def scan_bytes(self) -> int:
+        return (self.warpgroup_memory if self.tuning.warpgroups else self.scan_memory).size
 
     @property
     def scan_memory(self) -> MemoryMap:
@@ -141,7 +152,7 @@ class DeltaVariant:
     def shared_bytes(self) -> int:
         """The most that any of the launches takes."""
         own = self.gradient_memory if self.backward else self.prepare_memory
-        return max(own.size, self.scan_memory.size)
+        return max(own.size, self.scan_bytes)
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_linear.delta.kernels.programs import backward_program, forward_program

@@ -1,0 +1,66 @@
+"""The products of one chunk by wgmma. Four warps' strips of the state are its 64 rows."""
+
+from dataclasses import dataclass
+
+from cutlass import Float32, Int32, cute
+
+from fa_core.device import strip, wgmma
+from fa_core.device.memory import load, registers
+from fa_core.device.scalar import lane_index, thread_index
+from fa_core.device.tile import Tile, Transposed
+from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels.layouts import CHUNK, CHUNK_SQUARES, triangle_offset
+from fa_linear.delta.kernels.recurrence import Step, operands
+from fa_linear.delta.kernels.squares import Words
+
+_TOKENS = range(CHUNK_SQUARES)
+
+Factors = list[list[Float32]]  # for each element of each square of tokens
+
+
+@dataclass(frozen=True)
+class WarpgroupStep(Step):
+    """What a `start` method returns or adds is there after `wgmma.wait`."""
+
+    values: Tile  # the block's 64 columns of v or dout
+
+    def own_values(self) -> list[Words]:
+        chunk = 2 * (thread_index() >> 5) + ((lane_index() >> 1) & 1)
+        own = self.values.chunk(strip.own_row(0), chunk) + 8 * (lane_index() & 1)
+        octets = (load(own + 1024 * octet, Int32, 2) for octet in range(CHUNK // 8))
+        return operands([word for words in octets for word in words])
+
+    def factors(self, name: str) -> Factors:
+        return [squares.by_column(self._vector(name), t) for t in _TOKENS]
+
+    def rounded_state(self) -> list[Words]:
+        terms = range(cute.size(self.state) // 8)
+        return [self.arithmetic.narrow(squares.elements(self.state, term)) for term in terms]
+
+    def start_projection(self, state: list[Words], tile: Tile) -> cute.Tensor:
+        result = strip.accumulator(CHUNK)
+        wgmma.multiply(result, self._operand(state), tile, 2 * cute.size(self.state))
+        return result
+
+    def start_adding(self, weights: list[Words], tile: Tile) -> None:
+        """Add the tile's tokens to the state."""
+        wgmma.multiply(self.state, self._operand(weights), Transposed(tile), CHUNK, accumulate=True)
+
+    def start_triangle(self, lefts: list[Words], triangle: int, *, to_later: bool) -> cute.Tensor:
+        result = strip.accumulator(CHUNK)
+        pairs = [(earlier, later) for earlier in _TOKENS for later in _TOKENS[earlier:]]
+        terms = [
+            wgmma.SquareTerm(
+                *((later, earlier) if to_later else (earlier, later)),
+                self.record + triangle + triangle_offset(earlier, later),
+            )
+            for earlier, later in pairs
+        ]
+        wgmma.multiply_squares(result, self._operand(lefts), terms, transposed=to_later)
+        return result
+
+    def _operand(self, left: list[Words]) -> cute.Tensor:
+        words = registers(4 * len(left), Int32)
+        for i, word in enumerate(word for square in left for word in square):
+            words[i] = word
+        return cute.recast_tensor(words, self.arithmetic.dtype)
