@@ -1,5 +1,5 @@
 import itertools
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fa_core import dispatch
 from fa_core.backend import Device, Problem
-from fa_sm120 import backend
+from fa_sm120 import backend, ladder
 
 BUDGET = 101_376
 CAPABILITIES = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
@@ -56,6 +56,17 @@ def test_every_accepted_problem_has_a_plan_within_the_budget(problem, capability
 def test_every_pair_of_padded_head_dims_fits():
     for dim, dim_v in itertools.product(range(8, 257, 8), repeat=2):
         assert_fits(Problem(torch.float16, dim, dim_v, needs_grad=True), Device("cuda", (12, 0)))
+
+
+def test_every_rung_is_taken_by_some_head_dims():
+    taken = set()
+    for dim, dim_v in itertools.product((64, 128, 192, 256), repeat=2):
+        problem, device = Problem(torch.float16, dim, dim_v), Device("cuda", (12, 0))
+        plan = backend.plan(problem, device)
+        for variant in (plan.forward_variant, plan.backward_variant):
+            taken.add((max(dim, dim_v) // 64, astuple(variant)[-4:]))
+    tables = (ladder._TMA_FORWARD, ladder._BACKWARD)
+    assert taken == {(n, rung) for table in tables for n in table for rung in table[n]}
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ Variant = TypeVar("Variant", ForwardVariant, BackwardVariant)
 # keys, stages, blocks on a multiprocessor, interleaves
 _TMA_FORWARD = {
     1: [(64, 3, 2, False)],
-    2: [(96, 3, 1, True), (96, 2, 1, True)],
+    2: [(96, 2, 1, True)],
     3: [(64, 3, 1, True), (64, 2, 1, True)],
     4: [(32, 3, 1, False)],
 }
@@ -29,7 +29,7 @@ _ASYNC_COPY_FORWARD = {**_TMA_FORWARD, 1: [(128, 3, 1, True)]}
 _BACKWARD = {
     1: [(64, 128, 2, 64)],
     2: [(64, 128, 1, 32)],
-    3: [(32, 64, 2, 32), (32, 64, 1, 32)],
+    3: [(32, 64, 2, 32)],
     4: [(32, 64, 2, 32), (32, 64, 1, 32)],
 }
 
