@@ -4,6 +4,8 @@ A candidate names a backend, a pass, the head dims, and the fields of the varian
 
     python benchmarks/sweep_tiles.py sm90:forward:128:keys=96 sm120:backward:192/128:stages=1
 
+The pass `two_kernels` is the backward that `deterministic=True` selects.
+
 A candidate whose result differs from the table's by more than rounding is marked WRONG.
 
 With `--screen sm_90a` it needs no GPU: it compiles for that target, and prints each
@@ -50,20 +52,33 @@ def parse(candidates: Sequence[str]) -> dict[Group, list[str]]:
 
 def plan_of(group: Group, changes: str, causal: bool, device: Device) -> KernelPlan:
     backend, pass_name, dim, dim_v = group
-    problem = Problem(torch.bfloat16, dim, dim_v, banded=causal, needs_grad=pass_name == "backward")
-    plan: Any = dispatch.plan(problem, device, backend)
+    problem = Problem(torch.bfloat16, dim, dim_v, banded=causal, needs_grad=pass_name != "forward")
+    problem = replace(problem, deterministic=pass_name == "two_kernels")
+    chosen: Any = dispatch.plan(problem, device, backend)
+    # A plain plan, which has no other kernels to turn to for some sizes.
+    plan = KernelPlan(
+        chosen.forward_variant, chosen.backward_variant, chosen.arch, chosen.needs_grad
+    )
     call: Any = ast.parse(f"f({changes})", mode="eval").body
     fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
-    variant = replace(getattr(plan, f"{pass_name}_variant"), **fields)
-    return replace(plan, **{f"{pass_name}_variant": variant})
+    field = f"{direction(group)}_variant"
+    return replace(plan, **{field: replace(getattr(plan, field), **fields)})
+
+
+def direction(group: Group) -> str:
+    return "forward" if group[1] == "forward" else "backward"
 
 
 def variant_of(group: Group, changes: str, device: Device) -> Any:
-    return getattr(plan_of(group, changes, False, device), f"{group[1]}_variant")
+    return getattr(plan_of(group, changes, False, device), f"{direction(group)}_variant")
+
+
+def shared_bytes(variant: Any) -> int:
+    return max(own.memory.size for own in (variant, getattr(variant, "dq_variant", None)) if own)
 
 
 def fits(variant: Any) -> bool:
-    return variant.memory.size <= sys.modules[variant.__module__].SHARED_MEMORY_LIMIT
+    return shared_bytes(variant) <= sys.modules[variant.__module__].SHARED_MEMORY_LIMIT
 
 
 def own_gpu() -> Device:
@@ -78,10 +93,11 @@ def screen(groups: dict[Group, list[str]], device: Device) -> None:
         print(*group, "| shared bytes, spilled bytes, wgmma waits")
         for changes in labels:
             variant = variant_of(group, changes, device)
-            figures = [variant.memory.size, "too", "large"]
+            figures = [shared_bytes(variant), "too", "large"]
             if fits(variant):
-                main = machine_code(Kernel(variant, device.arch)).function("attention_")
-                figures[1:] = main.stack_bytes, main.count("WARPGROUP.DEPBAR")
+                functions = machine_code(Kernel(variant, device.arch)).functions.values()
+                figures[1] = max(function.stack_bytes for function in functions)
+                figures[2] = max(function.count("WARPGROUP.DEPBAR") for function in functions)
             print(*(f"{figure:>7}" for figure in figures), "", changes or "(table)", flush=True)
 
 
@@ -89,7 +105,7 @@ def compile_all(groups: dict[Group, list[str]]) -> None:
     for group, labels in groups.items():
         for changes in labels:
             if not fits(variant := variant_of(group, changes, own_gpu())):
-                size = variant.memory.size
+                size = shared_bytes(variant)
                 raise SystemExit(f"{group} {changes} needs {size} bytes of shared memory")
     kernels = {
         kernel
@@ -110,7 +126,7 @@ def cells_of(dim: int, pattern: str) -> list[Cell]:
 
 def time_cell(group: Group, labels: list[str], cell: Cell, rounds: int, budget: float) -> list[str]:
     """TFLOP/s of each candidate."""
-    _, pass_name, dim, dim_v = group
+    pass_name, (dim, dim_v) = direction(group), group[2:]
     shapes = ((cell.heads, dim), (cell.kv_heads, dim), (cell.kv_heads, dim_v), (cell.heads, dim_v))
     q, k, v, dout = (
         torch.randn(cell.batch, cell.seq, *shape, device="cuda", dtype=torch.bfloat16)

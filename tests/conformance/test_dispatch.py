@@ -35,7 +35,8 @@ def test_default_dispatch_picks_the_backend(backend, packed):
 
 
 def test_explain_names_the_forced_backend_and_its_rung(backend):
-    explanation = fa.explain(*small_inputs(backend, packed=False)[:3], backend=backend.name)
+    q, k, v = (tensor.requires_grad_() for tensor in small_inputs(backend, packed=False)[:3])
+    explanation = fa.explain(q, k, v, backend=backend.name)
     assert explanation.backend == backend.name
     assert backend.rung in explanation.plan
 

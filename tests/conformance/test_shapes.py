@@ -43,6 +43,22 @@ def test_more_tiles_than_multiprocessors(backend, dim, causal, group):
     check(backend, dense_inputs(backend, batch, 400, 530, **shape), causal=causal)
 
 
+@main_dims
+def test_more_key_tiles_in_one_head_than_multiprocessors(backend, dim):
+    # A tile that waits for another before it adds to dQ must not wait for one yet to start.
+    seq_k = backend.size(40_000, cpu=3000)
+    check(backend, dense_inputs(backend, 1, 150, seq_k, heads=2, kv_heads=1, dim=dim), causal=True)
+
+
+@pytest.mark.parametrize("keys", [700, 1300, 2300])
+@main_dims
+def test_a_long_sequence_with_windows_of_each_width(backend, dim, keys):
+    # How many keys a query sees can decide how a backend finds dQ.
+    length, heads = backend.size((3000, 6), cpu=(keys + 100, 1))
+    inputs = dense_inputs(backend, 1, length, heads=heads, kv_heads=heads, dim=dim)
+    check(backend, inputs, window=(keys - keys // 3, keys // 3))
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (8, 2), (14, 2), (16, 1)])
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 @main_dims

@@ -11,6 +11,7 @@ from ..machine_code import machine_code
 EVERY = {"bias": torch.float32, "bias_needs_grad": True, "alibi": True, "dropout": True}
 CASES = [
     ((9, 0), Problem(torch.float16, 128, 128, packed=True, softcap=True, needs_grad=True, **EVERY)),
+    ((9, 0), Problem(torch.bfloat16, 256, 256, softcap=True, needs_grad=True, **EVERY)),
     ((12, 0), Problem(torch.bfloat16, 192, 192, needs_grad=True, bias=torch.bool, dropout=True)),
     ((10, 0), Problem(torch.bfloat16, 64, 64, needs_grad=True, alibi=True)),
     ((8, 0), Problem(torch.bfloat16, 64, 64, kv_cache=True, bias=torch.bfloat16, alibi=True)),
@@ -26,7 +27,8 @@ KERNELS = [
 def test_machine_code(kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
     code, features = machine_code(kernel), kernel.variant.features
-    assert code.function("attention_").stack_bytes == 0
+    for name, function in code.functions.items():
+        assert function.stack_bytes == 0, f"{name} spills"
     assert (str(0x21F0AAAD) in code.ptx) == features.dropout
     adds_to_dbias = features.dbias and kernel.name.startswith("backward")
     assert ("red.relaxed.gpu.global.add.f32" in code.ptx) == adds_to_dbias

@@ -13,6 +13,7 @@ ALL = dict.fromkeys(("packed", "banded", "key_range", "softcap", "sinks", "deter
 PROBLEMS = [
     *(Problem(torch.bfloat16, dim, dim, needs_grad=True) for dim in (64, 128, 192, 256)),
     *(Problem(torch.float16, dim, dim, needs_grad=True, **ALL) for dim in (64, 128, 192, 256)),
+    *(Problem(torch.bfloat16, dim, dim, softcap=True, needs_grad=True) for dim in (64, 128)),
     Problem(torch.bfloat16, 1, 1, packed=True, needs_grad=True),
     Problem(torch.bfloat16, 104, 104, banded=True, needs_grad=True),
     Problem(torch.bfloat16, 128, 128, packed=True, key_range=True, needs_grad=True),
@@ -40,8 +41,10 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     assert main.count("HMMA") == (kernel.variant.keys // 8 if is_forward else 0)
     assert main.count("UTMALDG") > 0
     assert main.count("USETMAXREG") == 2
-    # Short of registers, ptxas quietly waits after every wgmma.
-    assert main.count("WARPGROUP.DEPBAR") <= 8
-    assert main.count("WARPGROUP.DEPBAR") < main.count("HGMMA")
-    if not is_forward:
-        assert main.count("UBLKRED") > 0
+    assert (main.count("UBLKRED") > 0) == (not is_forward and kernel.variant.sums_dq)
+    multiplying = [function for function in code.functions.values() if function.count("HGMMA")]
+    assert len(multiplying) == (1 if is_forward or kernel.variant.sums_dq else 2)
+    for function in multiplying:
+        # The source has up to 9 waits. Short of registers, ptxas adds one after every wgmma.
+        assert function.count("WARPGROUP.DEPBAR") <= 10
+        assert function.count("WARPGROUP.DEPBAR") < function.count("HGMMA")

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from fa_core import dispatch
-from fa_core.backend import Device, Problem
+from fa_core.backend import OPEN_SIDE, Call, Device, Problem
 from fa_sm90 import backend
+from fa_sm90.plan import typical_keys
 from fa_sm90.variants import SHARED_MEMORY_LIMIT
 
 HOPPER = Device("cuda", (9, 0))
@@ -16,14 +17,51 @@ TILE_RINGS = ("q", "k", "v", "dout", "dscores")
 
 def test_every_pair_of_head_dims_has_a_plan_that_fits():
     dims = (1, *range(8, 257, 8))
-    for dim, dim_v, switch in itertools.product(dims, dims, ("packed", "banded", "alibi")):
-        problem = Problem(torch.float16, dim, dim_v, needs_grad=True, **{switch: True})
+    switches = ({"packed": True}, {"softcap": True}, {"alibi": True})
+    for dim, dim_v, switch, repeats in itertools.product(dims, dims, switches, (False, True)):
+        problem = Problem(
+            torch.float16, dim, dim_v, needs_grad=True, deterministic=repeats, **switch
+        )
         assert backend.decline(problem, HOPPER) is None
         for kernel in backend.plan(problem, HOPPER).kernels():
-            memory = kernel.variant.memory
-            assert memory.size <= SHARED_MEMORY_LIMIT, kernel.name
-            for name in memory.rings.keys() & TILE_RINGS:
-                assert memory.buffers[name] % 1024 == memory.rings[name][1] % 1024 == 0
+            for variant in filter(None, (kernel.variant, getattr(kernel.variant, "dq_variant", 0))):
+                memory = variant.memory
+                assert memory.size <= SHARED_MEMORY_LIMIT, kernel.name
+                for name in memory.rings.keys() & TILE_RINGS:
+                    assert memory.buffers[name] % 1024 == memory.rings[name][1] % 1024 == 0
+
+
+def backward_names(dim, **fields):
+    plan = backend.plan(Problem(torch.bfloat16, dim, dim, needs_grad=True, **fields), HOPPER)
+    return [kernel.variant.name for kernel in plan.kernels()[1:]]
+
+
+def test_only_plain_calls_to_head_dim_128_have_both_backwards():
+    summed, short = backward_names(128)
+    assert summed.endswith("-summed") and "-dq" in short
+    assert backward_names(128, deterministic=True) == [short]
+    assert ["-dq" in name for name in backward_names(136)] == [True]
+    for switch in ("softcap", "dropout"):
+        assert [name[-6:] for name in backward_names(128, **{switch: True})] == ["summed"]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "window", "sequences", "expected"),
+    [
+        (1000, 1000, (OPEN_SIDE, OPEN_SIDE), None, 1000),
+        (2000, 2000, (OPEN_SIDE, 0), None, 1000),
+        (10, 2000, (OPEN_SIDE, 0), None, 1995),
+        (2000, 10, (OPEN_SIDE, 0), None, 0),
+        (50_000, 50_000, (600, 400), None, 1000),
+        (50_000, 50_000, (OPEN_SIDE, 0), 100, 500),
+        (900, 900, (OPEN_SIDE, OPEN_SIDE), 1, 900),
+        (900, 900, (OPEN_SIDE, OPEN_SIDE), 0, 900),
+    ],
+)
+def test_typical_keys(queries, keys, window, sequences, expected):
+    batch, bounds = ((3,), None) if sequences is None else ((), torch.zeros(sequences + 1))
+    q, k = (torch.empty(*batch, rows, 2, 8, device="meta") for rows in (queries, keys))
+    assert typical_keys(Call(q, k, k, bounds, bounds, None, None, 1.0, 0.0, *window)) == expected
 
 
 @pytest.mark.parametrize(
@@ -39,6 +77,23 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
 )
 def test_refusals_name_their_cause(problem, device, cause):
     assert cause in backend.decline(problem, device)
+
+
+@pytest.mark.parametrize(
+    ("length", "kv_heads", "left", "has_range", "expected"),
+    [
+        (4000, 2, OPEN_SIDE, False, (True, True)),
+        (4000, 1, OPEN_SIDE, False, (True, False)),
+        (9000, 2, OPEN_SIDE, False, (False, False)),
+        (9000, 2, 1000, False, (True, False)),
+        (9000, 2, OPEN_SIDE, True, (True, True)),
+    ],
+)
+def test_gating_of_causal_calls(length, kv_heads, left, has_range, expected):
+    q, k = (torch.empty(1, length, heads, 64, device="meta") for heads in (2, kv_heads))
+    call = Call(q, k, k, None, None, q if has_range else None, None, 1.0, 0.0, left, 0)
+    plan = backend.plan(Problem(torch.bfloat16, 64, 64, needs_grad=True), HOPPER)
+    assert plan.gating(call) == expected
 
 
 def test_it_is_the_choice_on_hopper():
@@ -60,8 +115,8 @@ def test_a_second_precompile_compiles_nothing(tmp_path, monkeypatch):
     arguments = "-m fa_core precompile --arch sm_90a --head-dim 8 --layout dense --mask full"
     command = [sys.executable, *arguments.split()]
     first = subprocess.check_output([*command, "--ptx-dir", tmp_path / "ptx"], text=True)
-    assert first.count("compiled in") == 3  # the third is for few queries
+    assert first.count("compiled in") == 4  # one is for few queries, and one for few keys
     ptx = {path.name.split("-")[0]: path.read_text() for path in tmp_path.glob("ptx/*.ptx")}
     assert {name for name in ptx if "wgmma" in ptx[name]} == {"forward", "backward"}
     second = subprocess.check_output(command, text=True)
-    assert (second.count("cached"), second.count("compiled in")) == (3, 0)
+    assert (second.count("cached"), second.count("compiled in")) == (4, 0)

@@ -68,6 +68,15 @@ _SM100_PATCHES = (_sm100("decline"), _sm100("plan"))
 BACKENDS = (
     Backend("sm100", "fa_sm100", "cuda", {(10, 0), (10, 3)}.__contains__, "", _SM100_PATCHES),
     Backend("sm90", "fa_sm90", "cuda", runs_on=lambda capability: capability == (9, 0)),
+    # Gated sums of dQ at every size. Unpatched, small cases take two kernels and long ones clear.
+    Backend(
+        "sm90",
+        "fa_sm90",
+        "cuda",
+        runs_on=lambda capability: capability == (9, 0),
+        rung="summed",
+        patches=(("fa_sm90.plan.MOST_SHORT_KEYS", -1), ("fa_sm90.plan.MOST_GATED_KEYS", 2**31)),
+    ),
     Backend("sm100", "fa_sm100", "cuda", {(9, 0)}.__contains__, "twin", _SM100_PATCHES),
     Backend("sm120", "fa_sm120", "cuda", lambda capability: capability >= (9, 0), "tma"),
     Backend(

@@ -95,6 +95,14 @@ class BackwardVariant:
     stages: int = 4
 
     @property
+    def record(self) -> RowRecord:
+        return RowRecord(self.rows)
+
+    @property
+    def sums_dq(self) -> bool:
+        return True
+
+    @property
     def name(self) -> str:
         order = "-deterministic" if self.deterministic else ""
         return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}"
@@ -109,7 +117,7 @@ class BackwardVariant:
             q=(self.stages, tile_bytes(self.rows, dim)),
             dout=(self.stages, tile_bytes(self.rows, dim_v)),
             dscores=(1, tile_bytes(self.rows, self.keys)),
-            record=(self.stages, RowRecord(self.rows).size),
+            record=(self.stages, self.record.size),
             **dict.fromkeys(("scores", "dweights", "weights", "dq"), _SIGNAL),
             **WORK_QUEUE,
             **_LEASE,
@@ -125,10 +133,10 @@ class BackwardVariant:
         )
 
     def program(self, core: Any = None) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.backward_pass import backward_program
+        from fa_core.device.backward_program import backward_program
         from fa_sm100.backward import launch
 
-        return backward_program(self, _driving(core, launch), deterministic=self.deterministic)
+        return backward_program(self, _driving(core, launch))
 
 
 def _driving(core: Any, launch: Any) -> Any:

@@ -57,6 +57,14 @@ class BackwardVariant:
     rows_at_once: int  # whose scores a warp holds in registers
 
     @property
+    def record(self) -> RowRecord:
+        return RowRecord(self.rows)
+
+    @property
+    def sums_dq(self) -> bool:
+        return True
+
+    @property
     def name(self) -> str:
         order = "-deterministic" if self.deterministic else ""
         rung = f"cp.async-{self.stages}stage"
@@ -75,14 +83,12 @@ class BackwardVariant:
             dout=(self.stages, tile_bytes(self.rows, dim_v)),
             dscores=(1, tile_bytes(self.keys, self.rows)),
             slopes=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
-            record=(self.stages, RowRecord(self.rows).size),
+            record=(self.stages, self.record.size),
             number=(1, 16),
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.backward_pass import backward_program
+        from fa_core.device.backward_program import backward_program
         from fa_sm120.backward import launch
 
-        return backward_program(
-            self, launch, deterministic=self.deterministic, floats_at_once=self.floats_at_once
-        )
+        return backward_program(self, launch, floats_at_once=self.floats_at_once)

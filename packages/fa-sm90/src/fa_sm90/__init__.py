@@ -5,8 +5,10 @@ from __future__ import annotations
 from fa_core.backend import CachePlan, Device, Plan, Problem
 from fa_core.kernels.features import unsupported
 from fa_core.kernels.few_queries import kernel_plan
+from fa_core.kernels.plan import KernelPlan
 from fa_core.kernels.serving import ServingPlan
-from fa_sm90.tiles import backward_variant, forward_variant
+from fa_sm90.plan import TwoWayPlan
+from fa_sm90.tiles import backward_variant, forward_variant, two_kernel_variant
 
 __all__ = ["backend"]
 
@@ -26,8 +28,12 @@ class _Hopper:
         return True
 
     def plan(self, problem: Problem, device: Device) -> Plan:
-        variants = forward_variant(problem), backward_variant(problem)
-        return kernel_plan(problem, device, *variants)
+        forward, backward = forward_variant(problem), backward_variant(problem)
+        # Two kernels would cap or modify every score twice, which costs more than the sums.
+        if not (problem.needs_grad and backward.sums_dq and backward.folded):
+            return kernel_plan(problem, device, forward, backward)
+        short = KernelPlan(forward, two_kernel_variant(problem), device.arch, True)
+        return TwoWayPlan(forward, backward, device.arch, True, short)
 
     def cache_plan(self, problem: Problem, device: Device) -> CachePlan:
         return ServingPlan.of(problem, device)

@@ -1,4 +1,4 @@
-"""The backward kernel: persistent blocks in which four warps copy and two warpgroups compute."""
+"""The backward kernel: persistent blocks in which some warps copy and two warpgroups compute."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ from fa_core.device.backward_pass import BackwardPass
 from fa_core.device.channel import open_channels
 from fa_core.device.inputs import Inputs
 from fa_core.device.scalar import warp_index
-from fa_sm90.backward_block import Adder, Block
-from fa_sm90.backward_compute import Warp
+from fa_sm90.backward_block import Block, Targets
+from fa_sm90.backward_by_keys import ByKeys
+from fa_sm90.backward_by_role import KeyGradients, ValueGradients
+from fa_sm90.backward_summing import Summing
+from fa_sm90.backward_writers import Writer
 from fa_sm90.variants import BackwardVariant
 
-_FIRST_ADDING_WARP = 2
+_FIRST_WRITING_WARP = 2
 
 
 def launch(
@@ -26,7 +29,8 @@ def launch(
     blocks: Int32,
     stream: Any,
 ) -> None:
-    attention_backward(variant, Sources.of(variant, inputs, dout), backward).launch(
+    targets = Targets.of(variant, backward) if variant.staged else None
+    attention_backward(variant, Sources.of(variant, inputs, dout), targets, backward).launch(
         grid=blocks,
         block=3 * roles.THREADS,
         smem=variant.memory.size,
@@ -37,9 +41,9 @@ def launch(
 
 @cute.kernel
 def attention_backward(
-    variant: Constexpr[BackwardVariant], sources: Sources, backward: BackwardPass
+    variant: Constexpr[BackwardVariant], sources: Sources, targets: Any, backward: BackwardPass
 ) -> None:
-    block = Block.of(variant, sources, backward)
+    block = Block.of(variant, sources, targets, backward)
     open_channels(block.channels)
     copying, computing = variant.registers
     warp = warp_index()
@@ -49,22 +53,26 @@ def attention_backward(
             block.queue.fill(backward, block.load_keys)
         if warp == roles.STREAMING_WARP:
             block.queue.drain(block.stream_queries)
-        for warpgroup in cutlass.range_constexpr(2):
-            if warp == _FIRST_ADDING_WARP + warpgroup:
-                block.queue.drain(Adder(block, warpgroup).add_tile)
+        for number in cutlass.range_constexpr(variant.writers):
+            if warp == _FIRST_WRITING_WARP + number:
+                block.queue.drain(Writer(block, number).write_tile)
                 cute.arch.cp_async_bulk_wait_group(0)
     else:
         cute.arch.setmaxregister_increase(computing)
         index = warp - roles.WARPS
         if cutlass.const_expr(variant.splits_keys):
-            block.queue.drain(Warp(block, index, keeps_dk=True, keeps_dv=True).compute)
+            block.queue.drain(_by_keys(block, index).compute)
         else:
             _compute_by_role(block, index)
+
+
+def _by_keys(block: Block, index: Int32) -> ByKeys:
+    return (Summing if block.variant.sums_dq else ByKeys)(block, index)
 
 
 @cute.jit
 def _compute_by_role(block: Block, index: Int32) -> None:
     if index < roles.WARPS:
-        block.queue.drain(Warp(block, index, keeps_dk=False, keeps_dv=True).compute)
+        block.queue.drain(ValueGradients(block, index).compute)
     else:
-        block.queue.drain(Warp(block, index, keeps_dk=True, keeps_dv=False).compute)
+        block.queue.drain(KeyGradients(block, index - roles.WARPS).compute)

@@ -7,15 +7,14 @@ import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
 from fa_core.device import mma, roles, strip, wgmma
-from fa_core.device.channel import Channel, open_channels
-from fa_core.device.forward_loads import ForwardLoads, Sources
+from fa_core.device.forward_loads import Sources
 from fa_core.device.forward_pass import ForwardPass, Rows, Work
 from fa_core.device.inputs import Inputs
-from fa_core.device.memory import registers, shared_base
-from fa_core.device.roles import WorkQueue
+from fa_core.device.memory import registers
 from fa_core.device.scalar import warp_index
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
+from fa_sm90.query_block import QueryBlock
 from fa_sm90.variants import ForwardVariant
 
 
@@ -36,59 +35,16 @@ def launch(
 def attention_forward(
     variant: Constexpr[ForwardVariant], sources: Sources, forward: ForwardPass
 ) -> None:
-    block = Block.of(variant, sources, forward)
-    open_channels((block.q, block.k, block.v, *block.queue.channels))
-    copying, computing = variant.registers
-    warp = warp_index()
-    if warp < roles.WARPS:
-        cute.arch.setmaxregister_decrease(copying)
-        if warp == roles.CLAIMING_WARP:
-            cute.arch.griddepcontrol_wait()  # for the counter and the sequence table
-            block.queue.fill(forward, block.load_queries)
-        if warp == roles.STREAMING_WARP:
-            block.queue.drain(block.stream_keys)
-    else:
-        cute.arch.setmaxregister_increase(computing)
-        block.queue.drain(block.attend)
+    Block.of(variant, sources, forward).run()
 
 
 @dataclass(frozen=True)
-class Block(ForwardLoads):
-    variant: ForwardVariant
-
-    @staticmethod
-    def of(variant: ForwardVariant, sources: Sources, forward: ForwardPass) -> "Block":
-        memory, warps = variant.memory, roles.WARPS * variant.warpgroups
-        queue = WorkQueue.of(memory, readers=warps + 1, stop=Work.stop())
-        channels = (Channel.of(memory, name, readers=warps) for name in ("q", "k", "v"))
-        return Block(variant, sources, forward, queue, variant.q_stages == 1, *channels)
-
+class Block(QueryBlock):
     @cute.jit
-    def attend(self, work: Work, turn: Int32, first: Int32) -> None:
-        """One tile. Along a diagonal or past the last row, a warpgroup needs only some steps."""
-        warp = warp_index() - roles.WARPS
-        own = self.forward.steps_of_strips(work, warp & -roles.WARPS, roles.WARPS)
-        first_key = work.first_key + own.lo * self.variant.keys
-        self._pass_over(first, first + own.lo)
-        self._attend(
-            work._replace(steps=own.hi - own.lo, first_key=first_key), turn, first + own.lo, warp
-        )
-        self._pass_over(first + own.hi, first + work.steps)
-
-    @cute.jit
-    def _pass_over(self, first: Int32, end: Int32) -> None:
-        for item in cutlass.range(first, end, unroll=1):
-            self.k.wait(item)
-            self.k.release(item)
-            self.v.wait(item)
-            self.v.release(item)
-
-    @cute.jit
-    def _attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
+    def attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
         """The softmax of a step runs while the step before multiplies its values."""
         features, keys = self.variant.features, self.variant.keys
-        parking = shared_base() + self.variant.memory.buffers["seen"]
-        rows = self.forward.rows(work, warp).parked(parking)
+        rows = self.rows(work, warp)
         scores = strip.accumulator(keys)
         weights = registers(keys // 2, self.forward.out.element_type)
         output = strip.accumulator(features.head_dim_v, 0.0)

@@ -5,12 +5,13 @@ Tables are indexed by head dim in panels of 64 columns.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from fa_core.backend import Problem
 from fa_core.kernels.features import Features
 from fa_core.kernels.shared_memory import panel_count
-from fa_sm90.variants import SHARED_MEMORY_LIMIT, BackwardVariant, ForwardVariant
+from fa_sm90.variants import BackwardVariant, ForwardVariant
 
 _FORWARD: dict[int, dict[str, Any]] = {
     1: {"rows": 192, "keys": 128, "stages": 4, "q_stages": 2},
@@ -20,13 +21,33 @@ _FORWARD: dict[int, dict[str, Any]] = {
 }
 _FORWARD_BY_PAIR: dict[tuple[int, int], dict[str, Any]] = {(3, 2): {"rows": 128, "keys": 128}}
 
-_BACKWARD = {1: (128, 128), 2: (64, 128), 3: (64, 64), 4: (64, 64)}
+# The backward that sums dQ, which only head dims to 128 have.
+_SUMMING: dict[int, dict[str, Any]] = {
+    1: {"rows": 112, "keys": 128, "staged": True},
+    2: {"rows": 64, "keys": 128, "q_stages": 3},
+}
+# The backward as two kernels.
+_TWO_KERNELS: dict[int, dict[str, Any]] = {
+    1: {"rows": 128, "keys": 128, "staged": True, "q_stages": 3, "dout_stages": 3},
+    2: {"rows": 64, "keys": 128, "staged": True},
+    3: {"rows": 64, "keys": 64},
+    4: {"rows": 64, "keys": 64},
+}
+# Rows, keys, and the stages of k, q and v.
+_DQ = {1: (192, 96, 3, 2, 3), 2: (192, 64, 4, 1, 4), 3: (128, 64, 2, 1, 2), 4: (128, 64, 2, 1, 1)}
+
+# Up to how many keys a query two kernels are the fastest, and then gated sums.
+MOST_SHORT_KEYS = 896
+MOST_GATED_KEYS = 2048
+
 # The derivative of the cap takes registers of its own.
-_SOFTCAP_BACKWARD = {**_BACKWARD, 1: (96, 128), 2: (48, 128)}
+_SOFTCAP_ROWS = {1: 96, 2: 48, 3: 64, 4: 64}
+_SOFTCAP_DQ = {**_DQ, 1: (128, 96, 3, 2, 3), 2: (128, 96, 2, 2, 2)}
 
 # Not tuned: small enough to leave registers for a bias, ALiBi and dropout.
 _MODIFIED_FORWARD: dict[str, Any] = {"rows": 128, "keys": 64}
-_MODIFIED_BACKWARD = {1: (64, 128), 2: (32, 128), 3: (32, 64), 4: (32, 64)}
+_MODIFIED_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
+_MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 
 
 def forward_variant(problem: Problem) -> ForwardVariant:
@@ -39,14 +60,30 @@ def forward_variant(problem: Problem) -> ForwardVariant:
 
 def backward_variant(problem: Problem) -> BackwardVariant:
     features = Features.of(problem)
-    table = _SOFTCAP_BACKWARD if features.softcap else _BACKWARD
-    table = _MODIFIED_BACKWARD if features.modified else table
-    rows, keys = table[panel_count(max(features.head_dim, features.head_dim_v))]
-    # With three panels, a second buffer of dQ is worth more than one of dout. Four leave no room.
-    dq_stages = 2 if panel_count(features.head_dim) == 3 else 1
-    candidates = (
-        BackwardVariant(features, rows, keys, problem.deterministic, dout_stages=dout, dq_stages=dq)
-        for dq in range(dq_stages, 0, -1)
-        for dout in (2, 1)
+    if problem.deterministic or _panels(features) not in _SUMMING:
+        return two_kernel_variant(problem)
+    return _suited(BackwardVariant(features, **_SUMMING[_panels(features)]))
+
+
+def two_kernel_variant(problem: Problem) -> BackwardVariant:
+    features = Features.of(problem)
+    dq = _MODIFIED_DQ if features.modified else _SOFTCAP_DQ if features.softcap else _DQ
+    panels, repeats = _panels(features), problem.deterministic or not features.dbias
+    return _suited(
+        BackwardVariant(
+            features, deterministic=repeats, dq_tiles=dq[panels], **_TWO_KERNELS[panels]
+        )
     )
-    return next(variant for variant in candidates if variant.memory.size <= SHARED_MEMORY_LIMIT)
+
+
+def _suited(variant: BackwardVariant) -> BackwardVariant:
+    """Fit a table's entry to what is done to the scores."""
+    features = variant.features
+    if features.modified or features.softcap:
+        rows = _MODIFIED_ROWS if features.modified else _SOFTCAP_ROWS
+        return replace(variant, rows=rows[_panels(features)])
+    return replace(variant, folded=variant.splits_keys)
+
+
+def _panels(features: Features) -> int:
+    return panel_count(max(features.head_dim, features.head_dim_v))

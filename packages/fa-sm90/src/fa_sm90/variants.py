@@ -13,16 +13,14 @@ SHARED_MEMORY_LIMIT = 227 * 1024
 
 
 @dataclass(frozen=True)
-class ForwardVariant:
+class QueryTiles:
+    """Of a kernel that keeps queries and streams keys."""
+
     features: Features
     rows: int  # 64 for each warpgroup that computes
     keys: int
     stages: int = 2
     q_stages: int = 1
-
-    @property
-    def name(self) -> str:
-        return f"forward-{self.features.name}-{self.rows}x{self.keys}"
 
     @property
     def warpgroups(self) -> int:
@@ -35,14 +33,23 @@ class ForwardVariant:
 
     @property
     def memory(self) -> SharedMemory:
-        dim, dim_v = self.features.head_dim, self.features.head_dim_v
+        return self._memory(tile_bytes(self.rows, self.features.head_dim), self.stages)
+
+    def _memory(self, resident_bytes: int, v_stages: int) -> SharedMemory:
         return SharedMemory(
-            q=(self.q_stages, tile_bytes(self.rows, dim)),
-            k=(self.stages, tile_bytes(self.keys, dim)),
-            v=(self.stages, tile_bytes(self.keys, dim_v)),
+            q=(self.q_stages, resident_bytes),
+            k=(self.stages, tile_bytes(self.keys, self.features.head_dim)),
+            v=(v_stages, tile_bytes(self.keys, self.features.head_dim_v)),
             seen=(1, 16 * 32 * (1 + self.warpgroups)),  # for `Rows.parked`: 32 quads a warpgroup
             **WORK_QUEUE,
         )
+
+
+@dataclass(frozen=True)
+class ForwardVariant(QueryTiles):
+    @property
+    def name(self) -> str:
+        return f"forward-{self.features.name}-{self.rows}x{self.keys}"
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_core.device.forward_pass import forward_program
@@ -52,65 +59,101 @@ class ForwardVariant:
 
 
 @dataclass(frozen=True)
+class QueryGradientVariant(QueryTiles):
+    v_stages: int = 2
+
+    @property
+    def memory(self) -> SharedMemory:
+        dims = self.features.head_dim, self.features.head_dim_v
+        return self._memory(sum(tile_bytes(self.rows, dim) for dim in dims), self.v_stages)
+
+
+@dataclass(frozen=True)
 class BackwardVariant:
     features: Features
     rows: int
     keys: int  # 128: each warpgroup takes 64. 64: one accumulates dV and the other dK.
     deterministic: bool = False
+    # The fields of `QueryGradientVariant` from `rows` on, if dQ has a kernel of its own.
+    dq_tiles: tuple[int, ...] = ()
     q_stages: int = 2
     dout_stages: int = 2
-    dq_stages: int = 1
+    # These two need 128 keys.
+    staged: bool = False  # K and V have two buffers, and dK and dV leave through the used ones
+    folded: bool = False  # see `RowRecord`; only for scores that are just scaled
 
     @property
     def name(self) -> str:
+        way = "dq{}x{}".format(*self.dq_tiles) if self.dq_tiles else "summed"
         order = "-deterministic" if self.deterministic else ""
-        return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}"
+        return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}-{way}"
+
+    @property
+    def record(self) -> RowRecord:
+        return RowRecord(self.rows, self.folded)
+
+    @property
+    def sums_dq(self) -> bool:
+        return not self.dq_tiles
+
+    @property
+    def dq_variant(self) -> QueryGradientVariant | None:
+        return QueryGradientVariant(self.features, *self.dq_tiles) if self.dq_tiles else None
 
     @property
     def splits_keys(self) -> bool:
         return self.keys == 128
 
     @property
+    def writers(self) -> int:
+        """Warps that send results from shared memory."""
+        return 2 if self.sums_dq else int(self.staged)
+
+    @property
     def registers(self) -> tuple[int, int]:
-        """Of a copying and of a computing thread. Two buffers of dQ take more to address."""
-        return (40, 232) if self.dq_stages == 2 else (24, 240)
+        """Of a copying and of a computing thread."""
+        return 24, 240
 
     @property
     def reads_ahead(self) -> bool:
         """Whether there are registers to hold the rows' lse and delta before their use."""
-        return self.rows <= 64 and not self.features.modified
+        return self.rows <= 64 and not self.features.modified and not self.folded
 
     @property
     def dq_rows(self) -> int:
         """A block of dQ is one panel; where there is only one, the warpgroups halve its rows."""
         return self.rows // 2 if panel_count(self.features.head_dim) == 1 else self.rows
 
-    def dq_blocks(self, warpgroup: Any) -> list[tuple[Any, Any]]:
-        """The panel and first row of each block of dQ that a warpgroup computes."""
-        panels = panel_count(self.features.head_dim)
-        if panels == 1:
-            return [(0, warpgroup * self.dq_rows)]
-        if panels == 2:
-            return [(warpgroup, 0)]
-        return [(panel, 0) for panel in range(warpgroup, panels, 2)]
+    def dq_block(self, warpgroup: Any) -> tuple[Any, Any]:
+        """The panel and first row of the block of dQ that a warpgroup computes."""
+        if panel_count(self.features.head_dim) == 1:
+            return 0, warpgroup * self.dq_rows
+        return warpgroup, 0
 
     @property
     def memory(self) -> SharedMemory:
         dim, dim_v = self.features.head_dim, self.features.head_dim_v
+        for_dq = 2 if self.sums_dq else 0
         return SharedMemory(
-            k=(1, tile_bytes(self.keys, dim)),
-            v=(1, tile_bytes(self.keys, dim_v)),
+            k=(1 + self.staged, tile_bytes(self.keys, dim)),
+            v=(1 + self.staged, tile_bytes(self.keys, dim_v)),
             q=(self.q_stages, tile_bytes(self.rows, dim)),
             dout=(self.dout_stages, tile_bytes(self.rows, dim_v)),
-            dscores=(2, tile_bytes(self.rows, self.keys)),
-            dq=(2 * self.dq_stages, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
-            slopes=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
-            record=(self.q_stages, RowRecord(self.rows).size),
+            dscores=(for_dq, tile_bytes(self.rows, self.keys)),
+            dq=(for_dq, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
+            slopes=(
+                0 if self.splits_keys else 2,
+                4 * self.rows * self.keys,
+            ),
+            record=(self.q_stages, self.record.size),
+            results=(2, 0),
             **WORK_QUEUE,
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.backward_pass import backward_program
-        from fa_sm90.backward import launch
+        from fa_core.device.backward_program import QueryKernel, backward_program
+        from fa_sm90 import backward, query_gradients
 
-        return backward_program(self, launch, deterministic=self.deterministic)
+        apart = self.dq_variant
+        dq_kernel = None if apart is None else QueryKernel(apart, query_gradients.launch)
+        return backward_program(self, backward.launch, dq_kernel=dq_kernel, has_gates=self.sums_dq)

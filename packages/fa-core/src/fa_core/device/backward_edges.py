@@ -1,13 +1,13 @@
 """The memory-bound kernels around the backward. A block takes one query tile of one head.
 
-`prepare` writes the tile's record and clears its dQ sums. `finish` scales and rounds those sums.
+`prepare` writes the tile's record and starts its dQ sums. `finish` scales and rounds those sums.
 """
 
 import itertools
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from fa_core.device.gradient_workspace import GradientWorkspace, octets_within
 from fa_core.device.mask import Interval, Mask, warp_hull, warp_intersection
@@ -19,6 +19,7 @@ from fa_core.kernels.workspace import OCTET_BYTES, OCTET_ROWS
 
 _THREADS = 128
 _LANES_PER_ROW = 8
+_LARGEST_TERM = 3e38
 
 
 class Results(NamedTuple):
@@ -31,6 +32,14 @@ class Results(NamedTuple):
     has_dlse: Int32  # if not, `dlse` is a stand-in
     sinks: Any
     dsinks_by_row: Any  # shaped like lse
+    to_exponent: Float32  # from q . k to the units of the lse, in base 2
+
+
+class Start(NamedTuple):
+    """How key tiles will come to the sums of dQ."""
+
+    in_turns: Int32
+    gated: Int32  # the first one stores, so the sums need no clearing
 
 
 class _Place(NamedTuple):
@@ -41,9 +50,15 @@ class _Place(NamedTuple):
 
 
 def prepare(
-    workspace: GradientWorkspace, results: Results, mask: Mask, most_tiles: Int32, stream: Any
+    workspace: GradientWorkspace,
+    results: Results,
+    mask: Mask,
+    start: Start | None,
+    most_tiles: Int32,
+    stream: Any,
 ) -> None:
-    _prepare_kernel(workspace, results, mask).launch(
+    """Without `start` there are no sums, and the pass for dQ has run."""
+    _prepare_kernel(workspace, results, mask, start).launch(
         grid=most_tiles * workspace.heads, block=_THREADS, stream=stream
     )
 
@@ -57,14 +72,19 @@ def finish(
 
 
 @cute.kernel
-def _prepare_kernel(workspace: GradientWorkspace, results: Results, mask: Mask) -> None:
+def _prepare_kernel(workspace: GradientWorkspace, results: Results, mask: Mask, start: Any) -> None:
     tile, head = _tile_and_head(workspace)
     if tile < workspace.sequences.total_tiles(QUERIES):
         place = _locate(workspace, tile, head)
-        _write_rows(workspace, results, mask, place)
-        _clear_sums(workspace, place)
-        if thread_index() < 32:
-            _write_summary(workspace, mask, place)
+        if cutlass.const_expr(start is None):
+            _write_rows(workspace, results, mask, place, *_known_products(workspace, place))
+            _write_summary(workspace, mask, place, Int32(0))
+        else:
+            products = _row_products(results, place, workspace.record.rows)
+            _write_rows(workspace, results, mask, place, *products)
+            reached = _write_summary(workspace, mask, place, start.in_turns | start.gated)
+            if (start.gated == 0) | reached.is_empty:
+                _clear_sums(workspace, place)
 
 
 @cute.kernel
@@ -92,9 +112,15 @@ def _locate(workspace: GradientWorkspace, tile: Int32, head: Int32) -> _Place:
     return _Place(sequence, head, tile, first_row)
 
 
-def _write_rows(workspace: GradientWorkspace, results: Results, mask: Mask, place: _Place) -> None:
+def _write_rows(
+    workspace: GradientWorkspace,
+    results: Results,
+    mask: Mask,
+    place: _Place,
+    index: Int32,
+    delta: Float32,
+) -> None:
     record, queries = workspace.record, place.sequence.queries
-    index, delta = _row_products(results, place, record.rows)
     row = place.first_row + index
     at = (queries.batch, place.head, _token(queries, row))
     (lse,), (dlse,) = (load(address_of(t, *at), Float32) for t in (results.lse, results.dlse))
@@ -107,14 +133,28 @@ def _write_rows(workspace: GradientWorkspace, results: Results, mask: Mask, plac
         "lo": keys.lo,
         "count": larger(keys.hi - keys.lo, 0),
     }
-    address = workspace.record_of(place.head, place.tile) + Int64(4 * index)
+    address, wanted = workspace.record_of(place.head, place.tile), index < record.rows
+    if record.folded:
+        terms = _terms(values.pop("lse") / results.to_exponent) + _terms(values.pop("delta"))
+        own = Int64(record.FOLDED_BYTES * index)
+        store_if(wanted, address + own + record.array("folded"), terms)
     for name, value in values.items():
-        store_if(index < record.rows, address + record.array(name), [value])
+        store_if(wanted, address + Int64(4 * index) + record.array(name), [value])
     if results.sinks is not None:
         share = exp2((results.sinks[place.head] - lse) * LOG2_E)
         dsink = select(lse == -Float32.inf, Float32(0), -share * delta)
-        wanted = (index < record.rows) & (row < queries.length)
-        store_if(wanted, address_of(results.dsinks_by_row, *at), [dsink])
+        store_if(wanted & (row < queries.length), address_of(results.dsinks_by_row, *at), [dsink])
+
+
+def _terms(value: Float32) -> list[BFloat16]:
+    """An infinite value becomes a finite one, because a product also multiplies it by 0."""
+    rest = select(value > _LARGEST_TERM, Float32(_LARGEST_TERM), value)
+    rest = select(rest < -_LARGEST_TERM, Float32(-_LARGEST_TERM), rest)
+    terms = []
+    for _ in range(3):
+        terms.append(rest.to(BFloat16))
+        rest -= Float32(terms[-1])
+    return [*terms, BFloat16(0)]
 
 
 def _row_products(results: Results, place: _Place, rows: int) -> tuple[Int32, Float32]:
@@ -140,15 +180,27 @@ def _row_products(results: Results, place: _Place, rows: int) -> tuple[Int32, Fl
     return lane * rows_at_once + first, own
 
 
-def _write_summary(workspace: GradientWorkspace, mask: Mask, place: _Place) -> None:
+def _known_products(workspace: GradientWorkspace, place: _Place) -> tuple[Int32, Float32]:
+    """The same, from what the pass for dQ has left."""
+    queries = place.sequence.queries
+    token = _token(queries, place.first_row + thread_index())
+    return thread_index(), load(workspace.product_of(queries.batch, place.head, token), Float32)[0]
+
+
+def _write_summary(
+    workspace: GradientWorkspace, mask: Mask, place: _Place, is_ordered: Int32
+) -> Interval:
+    """Every warp finds the keys that the tile reaches, and returns them."""
     record, sequence = workspace.record, place.sequence
     rows = Interval(place.first_row, place.first_row + record.rows)
     seen = mask.keys_of_run(rows, record.rows, sequence.queries, sequence.visible_keys)
     common, reached = warp_intersection(seen), warp_hull(seen)
     first_turn = divide(reached.lo, workspace.sequences.tile_rows[KEYS])[0]
+    first_turn = select(is_ordered != 0, first_turn, record.OPEN)
     address = workspace.record_of(place.head, place.tile)
     store_if(thread_index() == 0, address + record.common_keys, [*common, *reached])
     store_if(thread_index() == 0, address + record.turns, [first_turn] * record.TURNS)
+    return reached
 
 
 @cute.jit

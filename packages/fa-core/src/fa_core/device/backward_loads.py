@@ -48,11 +48,13 @@ class BackwardLoads:
         return Tile(address, self.variant.rows, self.backward.dk.element_type)
 
     def load_keys(self, work: Work, turn: Int32) -> None:
-        head = self.backward.kv_head(work)
-        for channel, source in ((self.k, self.sources.k), (self.v, self.sources.v)):
-            tile = self.key_tile(channel.acquire(turn))
-            channel.expect(turn)
-            source.load(tile, work.keys, head, work.first_key, channel.full(turn))
+        self.load_key_tile(self.k, self.sources.k, work, turn)
+        self.load_key_tile(self.v, self.sources.v, work, turn)
+
+    def load_key_tile(self, channel: Channel, source: RowSource, work: Work, turn: Int32) -> None:
+        head, tile = self.backward.kv_head(work), self.key_tile(channel.acquire(turn))
+        channel.expect(turn)
+        source.load(tile, work.keys, head, work.first_key, channel.full(turn))
 
     @cute.jit
     def stream_queries(self, work: Work, turn: Int32, first: Int32) -> None:

@@ -4,26 +4,25 @@ A block owns a tile of keys while the query tiles of a whole GQA group stream pa
 computed transposed, with keys as rows, so that P and dS feed dV and dK from registers.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from fa_core.device import backward_edges, strip, symbolic
+from fa_core.device import strip
 from fa_core.device.gradient_workspace import GradientWorkspace, octets_within
-from fa_core.device.inputs import Inputs, batched
 from fa_core.device.mask import Interval, Mask, mask_by_column, no_keys, warp_hull
-from fa_core.device.memory import load, registers
-from fa_core.device.modifiers import Cell, Modifiers
-from fa_core.device.scalar import ceil_div, divide, lane_index, larger, ptx, select, smaller
+from fa_core.device.memory import load
+from fa_core.device.modifiers import Cell
+from fa_core.device.scalar import ceil_div, clamp, divide, lane_index, larger, ptx, select, smaller
 from fa_core.device.schedule import Schedule
-from fa_core.device.sequence_index import index_sequences
-from fa_core.device.sequences import KEYS, QUERIES, Sequence, Sequences, Span
-from fa_core.device.softmax import Score, cap_derivative, score_gradients
+from fa_core.device.score_gradients import ScoreGradients
+from fa_core.device.sequences import KEYS, QUERIES, Sequence, Span
+from fa_core.device.softmax import Score
 from fa_core.device.strip import STRIP_ROWS
-from fa_core.kernels.plan import TiledVariant
 from fa_core.kernels.workspace import OCTET_BYTES
 
 
@@ -118,6 +117,18 @@ class BackwardPass:
         record = self.workspace.record_of(head, work.first_tile + tile)
         return Step(head, tile * self.workspace.record.rows, record)
 
+    def steps_of_keys(self, work: Work, first_key: Int32, count: int) -> Interval:
+        """The steps whose window meets a run of the tile's keys."""
+        rows, length = self.workspace.record.rows, work.keys.length
+        keys = Interval(first_key, smaller(first_key + count, length))
+        near = self.mask.rows_near(keys, work.queries.length, length)
+        tiles_back = (ceil_div(near.hi, rows), divide(near.lo, rows)[0])
+        lo, hi = (
+            clamp((work.last_tile + 1 - tile) * self.heads_in_share, 0, work.steps)
+            for tile in tiles_back
+        )
+        return Interval(lo, select(keys.is_empty, lo, larger(lo, hi)))
+
     def turn(self, work: Work, step: Step, queue: Int32 | int) -> Turn:
         layout = self.workspace.record
         reached = Interval(*load(step.record + layout.reached_keys, Int32, 2))
@@ -132,33 +143,10 @@ class BackwardPass:
 
     def weights(self, scores: cute.Tensor, patch: Patch) -> cute.Tensor:
         """P for a strip of keys. The scores become slopes, for `dscores`."""
-        weights, size = registers(cute.size(scores), self.dk.element_type), cute.size(scores)
-        self.score.cap(scores)
-        if self.modifiers is None:
-            self._mask(scores, patch)
-            self.score.weights_and_slopes(scores, self._part(patch, scores, "lse"), weights)
-            return weights
-        cells, caps = self._cells(scores, patch), None
-        if self.score.to_tanh is not None:
-            caps = [cap_derivative(scores[i]) for i in range(size)]
-        self.modifiers.to_exponents(scores, cells)
-        self._mask(scores, patch)
-        lse = self._part(patch, scores, "lse")
-        self.modifiers.weights_and_slopes(scores, caps, cells, lse, weights)
-        return weights
+        return self._gradients(scores, patch).weights(scores)
 
     def dscores(self, slopes: cute.Tensor, dweights: cute.Tensor, patch: Patch) -> cute.Tensor:
-        dtype = self.dk.element_type
-        if self.modifiers is None:
-            score_gradients(slopes, dweights, self._part(patch, slopes, "delta"))
-        else:
-            are_pairs = self.score.to_tanh is not None and self.modifiers.given.dbias is not None
-            cells, pair = self._cells(slopes, patch), dtype if are_pairs else None
-            delta = self._part(patch, slopes, "delta")
-            self.modifiers.score_gradients(slopes, dweights, cells, delta, pair)
-        dscores = registers(cute.size(dweights), dtype)
-        strip.narrow(dweights, dscores)
-        return dscores
+        return self._gradients(slopes, patch).dscores(slopes, dweights)
 
     def add_dq(self, work: Work, dq: cute.Tensor, head: Int32, row: Int32, column: Int32) -> None:
         """Add a strip of the transposed dQ to its sums, from this row and column on."""
@@ -188,12 +176,21 @@ class BackwardPass:
     def _keys(self) -> int:
         return int(self.schedule.sequences.tile_rows[KEYS])
 
+    def _gradients(self, scores: cute.Tensor, patch: Patch) -> ScoreGradients:
+        mask, cells = partial(self._mask, scores, patch), partial(self._cells, scores, patch)
+        of_rows = partial(self._part, patch, scores)
+        return ScoreGradients(
+            self.score, self.modifiers, self.dk.element_type, mask, cells, of_rows
+        )
+
     def _part(self, patch: Patch, scores: cute.Tensor, name: str) -> Any:
         """The record's `common_keys`, or an array's value for each of this thread's scores."""
         if name in patch.fetched:
             return patch.fetched[name]
         if name == "common_keys":
             return Interval(*load(patch.record + self.workspace.record.common_keys, Int32, 2))
+        if self.workspace.record.folded:  # the products have subtracted it
+            return [Float32(0)] * cute.size(scores)
         own, values = self._array(patch, name) + 4 * strip.own_column(), []
         for first in range(0, cute.size(scores), 4):
             values += 2 * load(own + 4 * strip.column(first), Float32, 2)
@@ -234,57 +231,3 @@ class BackwardPass:
             meets = reached.meets(first_key, self._keys)
             lo, hi = select(meets, smaller(lo, tile), lo), select(meets, tile + 1, hi)
         return warp_hull([Interval(lo, hi)])
-
-
-Launch = Callable[[Any, Inputs, cute.Tensor, BackwardPass, Int32, Any], None]
-
-
-def backward_program(
-    variant: TiledVariant, launch: Launch, *, deterministic: bool, floats_at_once: int = 4
-) -> tuple[Any, tuple[Any, ...]]:
-    """The function that `KernelPlan.backward` calls, and symbolic arguments for it.
-
-    `launch` gets the variant, the inputs, dout, the pass, the number of multiprocessors and the
-    stream. `floats_at_once` chooses the layout of `QueryGradientSums`.
-    """
-    features = variant.features
-
-    @cute.jit
-    def backward(*arguments: Any) -> None:
-        inputs, rest = Inputs.split(arguments)
-        score, modifiers, rest = Modifiers.split(inputs, features, rest)
-        out, dout, dq, dk, dv = (batched(tensor, 4) for tensor in rest[:5])
-        lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
-        has_dlse, records, sums, most_tiles, table, multiprocessors, stream = rest[8:]
-        sequences = Sequences.of(inputs, table, (variant.rows, variant.keys))
-        workspace = GradientWorkspace.of(inputs, sequences, records, sums, floats_at_once)
-        mask = Mask.of(inputs)
-        results = backward_edges.Results(out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks)
-        shares = dk.shape[2]
-        shared = BackwardPass(
-            dk,
-            dv,
-            workspace,
-            Schedule.of(inputs, sequences, KEYS, shares, multiprocessors, staggered=deterministic),
-            mask,
-            score,
-            modifiers,
-            inputs.scale,
-            inputs.group,
-            inputs.q.shape[2] // shares,
-        )
-        index_sequences(inputs.cu_seqlens, sequences, stream)
-        backward_edges.prepare(workspace, results, mask, most_tiles, stream)
-        launch(variant, inputs, dout, shared, multiprocessors, stream)
-        backward_edges.finish(workspace, dq, inputs.scale, most_tiles, stream)
-
-    dim, dim_v = features.head_dim, features.head_dim_v
-    return backward, (
-        *symbolic.call(features),
-        *symbolic.modifiers(features, backward=True),
-        *(symbolic.rows(features, size) for size in (dim_v, dim_v, dim, dim, dim_v)),
-        *(symbolic.lse(features), symbolic.lse(features)),
-        symbolic.lse(features) if features.sinks else None,
-        *(Int32(0), symbolic.workspace(), symbolic.workspace(), Int32(0)),
-        *(symbolic.workspace(), Int32(0), symbolic.stream()),
-    )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from cutlass import Int32, Int64, cute, extract_mlir_values, new_from_mlir_values
+from cutlass import Boolean, Int32, Int64, cute, extract_mlir_values, new_from_mlir_values
 
 from fa_core.device.memory import load, pointer, shared_base, store
 from fa_core.device.scalar import divide
@@ -77,6 +77,11 @@ class Channel:
     def release(self, item: Int32) -> None:
         cute.arch.sync_warp()
         _arrive(self.empty(item))
+
+    @cute.jit
+    def release_if(self, condition: Boolean, item: Int32) -> None:
+        if condition:
+            self.release(item)
 
     def send(self, item: Int32, message: Any) -> None:
         """Pass a nest of named tuples of Int32."""

@@ -13,7 +13,7 @@ from fa_core.device.roles import WorkQueue
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile
 from fa_core.device.tma import RowSource
-from fa_core.kernels.plan import TiledVariant
+from fa_core.kernels.plan import Tiles
 
 
 class Sources(NamedTuple):
@@ -22,14 +22,14 @@ class Sources(NamedTuple):
     v: RowSource
 
     @staticmethod
-    def of(variant: TiledVariant, inputs: Inputs) -> "Sources":
+    def of(variant: Tiles, inputs: Inputs) -> "Sources":
         boxes = ((inputs.q, STRIP_ROWS), (inputs.k, variant.keys), (inputs.v, variant.keys))
         return Sources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
 
 
 @dataclass(frozen=True)
 class ForwardLoads:
-    variant: TiledVariant
+    variant: Tiles
     sources: Sources
     forward: ForwardPass
     queue: WorkQueue
@@ -41,17 +41,21 @@ class ForwardLoads:
     @cute.jit
     def load_queries(self, work: Work, turn: Int32) -> None:
         strips = self.variant.rows // STRIP_ROWS
-        tile = self.tile(self.q.buffer(turn), self.variant.rows)
-        if cutlass.const_expr(self.prefetches_queries):
+        if cutlass.const_expr(len(self.prefetched()) > 0):
             for index in cutlass.range(strips, unroll=1):
-                row, head = self.forward.place_of_strip(work, index)
-                self.sources.q.prefetch(tile, work.queries, head, row)
+                self._prefetch_strip(work, turn, index)
         self.q.acquire(turn)
         self.q.expect(turn)
         for index in cutlass.range(strips, unroll=1):
-            row, head = self.forward.place_of_strip(work, index)
-            target = tile.view(row=index * STRIP_ROWS)
-            self.sources.q.load(target, work.queries, head, row, self.q.full(turn))
+            self._load_strip(work, turn, index)
+
+    def resident(self, buffer: Int32) -> list[tuple[RowSource, Tile]]:
+        """What a buffer of `q` holds."""
+        return [(self.sources.q, self.tile(buffer, self.variant.rows))]
+
+    def prefetched(self) -> list[RowSource]:
+        """What to bring into L2 as soon as a tile is claimed."""
+        return [self.sources.q] if self.prefetches_queries else []
 
     @cute.jit
     def stream_keys(self, work: Work, turn: Int32, first: Int32) -> None:
@@ -61,6 +65,19 @@ class ForwardLoads:
 
     def tile(self, address: Int32, rows: int) -> Tile:
         return Tile(address, rows, self.forward.out.element_type)
+
+    def _prefetch_strip(self, work: Work, turn: Int32, index: Int32) -> None:
+        row, head = self.forward.place_of_strip(work, index)
+        for source in self.prefetched():
+            source.prefetch(
+                self.tile(self.q.buffer(turn), self.variant.rows), work.queries, head, row
+            )
+
+    def _load_strip(self, work: Work, turn: Int32, index: Int32) -> None:
+        row, head = self.forward.place_of_strip(work, index)
+        for source, tile in self.resident(self.q.buffer(turn)):
+            target = tile.view(row=index * STRIP_ROWS)
+            source.load(target, work.queries, head, row, self.q.full(turn))
 
     def _load_keys(self, work: Work, step: Int32, item: Int32) -> None:
         row = work.first_key + step * self.variant.keys

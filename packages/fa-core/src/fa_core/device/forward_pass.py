@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import cutlass
 from cutlass import Float32, Int32, cute
 
 from fa_core.device import strip, symbolic
@@ -30,7 +29,7 @@ from fa_core.device.sequence_index import index_sequences
 from fa_core.device.sequences import KEYS, QUERIES, Sequences, Span
 from fa_core.device.softmax import OnlineSoftmax, Score
 from fa_core.device.strip import STRIP_ROWS
-from fa_core.kernels.plan import TiledVariant
+from fa_core.kernels.plan import TiledVariant, Tiles
 
 
 class Work(NamedTuple):
@@ -62,13 +61,16 @@ class Rows:
     keys: Any = None
     parking: Any = None  # where `seen` is, if in shared memory
 
-    @cute.jit
     def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.softmax.score.cap(scores)
-        if cutlass.const_expr(self.modifiers is not None):
-            self.modifiers.to_exponents(scores, self._cells(scores, first_key))
+        if self.modifiers is not None:
+            self.modifiers.to_exponents(scores, self.cells(scores, first_key))
+        self.mask(scores, first_key)
+
+    @cute.jit
+    def mask(self, scores: cute.Tensor, first_key: Int32) -> None:
         if not self.common.covers(first_key, 2 * cute.size(scores)):
-            mask_by_row(scores, self._seen(), first_key)
+            mask_by_row(scores, self.seen_keys(), first_key)
 
     def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.cap_and_mask(scores, first_key)
@@ -78,7 +80,7 @@ class Rows:
     def exponentiate(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.softmax.exponentiate(scores)
         if self.modifiers is not None:
-            self.modifiers.drop(scores, self._cells(scores, first_key))
+            self.modifiers.drop(scores, self.cells(scores, first_key))
 
     def modified(
         self, modifiers: Any, queries: Span, keys: Span, places: list[tuple[Int32, Int32]]
@@ -97,13 +99,13 @@ class Rows:
         cute.arch.sync_warp()
         return replace(self, seen=[], parking=buffer)
 
-    def _seen(self) -> list[Interval]:
+    def seen_keys(self) -> list[Interval]:
         if self.parking is None:
             return self.seen
         bounds = load(self.parking + 16 * (thread_index() >> 2), Int32, 4)
         return [Interval(*bounds[:2]), Interval(*bounds[2:])]
 
-    def _cells(self, scores: cute.Tensor, first_key: Int32) -> list[Cell]:
+    def cells(self, scores: cute.Tensor, first_key: Int32) -> list[Cell]:
         first, elements = first_key + strip.own_column(), range(cute.size(scores))
         return [
             Cell(self.queries[strip.half(i)], first + strip.column(i), self.keys) for i in elements
@@ -119,6 +121,24 @@ class ForwardPass:
     mask: Mask
     score: Score
     modifiers: Any
+
+    @staticmethod
+    def start(
+        variant: Tiles,
+        inputs: Inputs,
+        results: tuple[cute.Tensor, cute.Tensor],
+        scores: tuple[Score, Any],
+        schedule: tuple[cute.Tensor, Int32, Any],
+        starts_early: bool,
+    ) -> "ForwardPass":
+        """Index the sequences, given `out` and `lse`, the score and its modifiers, and the
+        sequence table, the number of multiprocessors and the stream.
+        """
+        table, multiprocessors, stream = schedule
+        sequences = Sequences.of(inputs, table, (variant.rows, variant.keys), inputs.group)
+        index_sequences(inputs.cu_seqlens, sequences, stream, release_early=starts_early)
+        order = Schedule.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
+        return ForwardPass(*results, inputs.sinks, order, Mask.of(inputs), *scores)
 
     def describe(self, number: Int32) -> Work:
         """The tile with this number in the schedule. A whole warp calls this."""
@@ -206,16 +226,9 @@ def forward_program(
         inputs, rest = Inputs.split(arguments)
         score, modifiers, rest = Modifiers.split(inputs, features, rest)
         out, lse, table, multiprocessors, stream = rest
-        sequences = Sequences.of(inputs, table, (variant.rows, variant.keys), inputs.group)
-        index_sequences(inputs.cu_seqlens, sequences, stream, release_early=starts_early)
-        shared = ForwardPass(
-            batched(out, 4),
-            batched(lse, 3),
-            inputs.sinks,
-            Schedule.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors),
-            Mask.of(inputs),
-            score,
-            modifiers,
+        results, schedule = (batched(out, 4), batched(lse, 3)), (table, multiprocessors, stream)
+        shared = ForwardPass.start(
+            variant, inputs, results, (score, modifiers), schedule, starts_early
         )
         launch(variant, inputs, shared, multiprocessors, stream)
 

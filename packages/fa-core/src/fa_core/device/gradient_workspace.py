@@ -28,6 +28,7 @@ class GradientWorkspace:
         sequences: Sequences,
         records: cute.Tensor,
         sums: cute.Tensor,
+        record: RowRecord,
         floats_at_once: int,
     ) -> "GradientWorkspace":
         batch, rows, heads, dim = inputs.q.shape
@@ -37,7 +38,7 @@ class GradientWorkspace:
             address_of(records),
             address_of(sums),
             QueryGradientSums.octet(batch * rows, sequences.count),
-            RowRecord(sequences.tile_rows[QUERIES]),
+            record,
             QueryGradientSums(dim, floats_at_once),
         )
 
@@ -54,6 +55,13 @@ class GradientWorkspace:
 
     def sums_of(self, head: Int32, panel: Int32 | int, octet: Int32) -> Int64:
         return self.sums + self.sums_layout.offset(Int64(head), panel, octet, self.octets)
+
+    def product_of(self, batch: Int32, head: Int32, token: Int32) -> Int64:
+        """Where dQ has a pass of its own there are no sums, but a row's out . dout."""
+        first = (Int64(batch) * Int64(self.heads) + Int64(head)) * Int64(
+            self.sequences.rows[QUERIES]
+        )
+        return self.sums + 4 * (first + Int64(token))
 
 
 def octets_within(length: Int32, first_row: Int32, rows: int) -> Int32:

@@ -1,7 +1,7 @@
 """The order in which blocks take tiles."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Constexpr, Int32, cute
 
@@ -40,7 +40,7 @@ class Schedule:
     heads: Int32
     section_tiles: Int32
     side: Constexpr[int]
-    staggered: Constexpr[bool]
+    staggered: Any  # None, or 0 or 1 at run time
 
     @staticmethod
     def of(
@@ -49,12 +49,12 @@ class Schedule:
         side: int,
         heads: Int32,
         multiprocessors: Int32,
-        staggered: bool = False,
+        staggered: Int32 | None = None,
     ) -> "Schedule":
-        section_tiles = multiprocessors
-        if not staggered:
-            is_causal = inputs.window_right < OPEN_SIDE
-            section_tiles = select(is_causal, _LAST_SECTION_WAVES * multiprocessors, 0)
+        is_causal = inputs.window_right < OPEN_SIDE
+        section_tiles = select(is_causal, _LAST_SECTION_WAVES * multiprocessors, 0)
+        if staggered is not None:
+            section_tiles = select(staggered != 0, multiprocessors, section_tiles)
         return Schedule(sequences, heads, section_tiles, side, staggered)
 
     def size(self) -> Int32:
@@ -89,13 +89,13 @@ class Schedule:
         """The head and the rank of a tile. Sections are counted from the end."""
         size = clamp(ceil_div(self.section_tiles, tiles), 1, heads)
         plain_head = divide(number, tiles)[0]
-        if self.staggered:
-            end = heads - size * divide(heads - 1 - plain_head, size)[0]
-            first = larger(end - size, 0)
-            rank, head = divide(number - first * tiles, end - first)
-            return first + head, rank
         first = smaller(plain_head, heads - size)
         members, run = select(first == heads - size, size, 1), ceil_div(tiles, _RUNS_IN_HEAD)
+        if self.staggered is not None:
+            end = heads - size * divide(heads - 1 - plain_head, size)[0]
+            first = select(self.staggered != 0, larger(end - size, 0), first)
+            members = select(self.staggered != 0, end - first, members)
+            run = select(self.staggered != 0, Int32(1), run)
         runs_before, within = divide(number - first * tiles, members * run)
         head, rank = divide(within, smaller(run, tiles - runs_before * run))
         return first + head, runs_before * run + rank

@@ -23,6 +23,7 @@ def index_sequences(
         grid=1,
         block=scan.THREADS if sequences.packed else 32,
         smem=scan.SHARED_BYTES,
+        min_blocks_per_mp=1,
         stream=stream,
     )
 

@@ -129,7 +129,7 @@ class OnlineSoftmax:
         """Each row's normalising factor and its lse."""
         factors, lses = [], []
         for half in range(2):
-            total = _across_quad(self.total[half], _add)
+            total = sum_across_quad(self.total[half])
             factors.append(select(total == 0.0, Float32(0), cute.arch.rcp_approx(total)))
             log_total = cute.math.log2(total, approx=True, ftz=True)
             lses.append((self.shift[half] + log_total) * (1 / LOG2_E))
@@ -140,6 +140,10 @@ class OnlineSoftmax:
         for i in range(cute.size(scores)):
             scores[i] = exp2(self.score.exponent(scores[i], self.shift[strip.half(i)]))
         return [_fold([scores[i] for i in strip.row_elements(scores, h)], _add) for h in range(2)]
+
+
+def sum_across_quad(value: Float32) -> Float32:
+    return _across_quad(value, _add)
 
 
 Combine = Callable[[Float32, Float32], Float32]

@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, cute
+from cutlass import BFloat16, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
+from fa_core.device.memory import registers
+from fa_core.device.scalar import lane_index, ptx, select
 from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed, by_step
 from fa_core.kernels.shared_memory import PANEL_COLUMNS, panel_count
 
 ROWS = 64
+_MINUS_HALVES = 0xBF00BF00 - 2**32  # two bf16
+
+
+class Subtrahend(NamedTuple):
+    """For each column of a result, the sum of one half of its eight bf16 in shared memory."""
+
+    address: Int32
+    half: int
 
 
 def multiply(
@@ -19,8 +29,9 @@ def multiply(
     depth: int,
     *,
     accumulate: bool = False,
+    less: Subtrahend | None = None,
 ) -> None:
-    """Start `result (+)= left @ right.T` over `depth` terms, as one group for `wait`."""
+    """Start `result (+)= left @ right.T - less` over `depth` terms, as one group for `wait`."""
     columns, steps = 2 * cute.size(result), -(-depth // PRODUCT_STEP)
     atom = _atom(left, right, columns)
     if isinstance(left, Tile | Transposed):
@@ -31,10 +42,15 @@ def multiply(
     described = panel_count(columns) * PANEL_COLUMNS if isinstance(right, Transposed) else columns
     b = _atom(left, right, described).make_fragment_B(by_step(right, described, steps))
     c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2, columns // 8), 1, 1)))
+    chooser = None if less is None else _chooser(less)
     warpgroup.fence()
     for step in range(steps):
         atom.set(warpgroup.Field.ACCUMULATE, accumulate or step > 0)
         cute.gemm(atom, c, a[None, None, step], b[None, None, step], c)
+    if less is not None:
+        # The second eight terms read the same bytes again.
+        layout = ((8, columns // 8), (8, 2)), ((8, 64), (1, 0))
+        _unswizzled_step(result, chooser, less.address, layout, OperandMajorMode.K, True)
     warpgroup.commit_group()
 
 
@@ -57,33 +73,61 @@ def multiply_squares(
 
     It cannot add to a wider product's result: ptxas would then wait after every wgmma.
     """
-    dtype, side = left.element_type, PRODUCT_STEP
-    major = OperandMajorMode.MN if transposed else OperandMajorMode.K
-    source = warpgroup.OperandSource.RMEM
-    op = warpgroup.MmaF16BF16Op(dtype, Float32, (ROWS, side, side), source, OperandMajorMode.K, major)
-    atom = cute.make_mma_atom(op)
     down, across = (8, 64), (1, 128)
-    layout = cute.make_layout(
-        (((8, 2), (8, 2)), 1, 1), stride=((across, down) if transposed else (down, across), 0, 0)
-    )
-    touched = set()
+    layout = ((8, 2), (8, 2)), (across, down) if transposed else (down, across)
+    major, touched = OperandMajorMode.MN if transposed else OperandMajorMode.K, set()
     warpgroup.fence()
     for term in terms:
-        a = cute.make_tensor(left.iterator + 8 * term.left, cute.make_layout(((2, 2, 2), 1)))
-        start = cute.make_ptr(
-            dtype, term.right, cute.AddressSpace.smem, assumed_align=128, swizzle_=cute.make_swizzle(0, 4, 3)
+        c, a = (
+            cute.make_tensor(tensor.iterator + 8 * square, cute.make_layout(8))
+            for tensor, square in ((result, term.result), (left, term.left))
         )
-        b = atom.make_fragment_B(cute.make_tensor(start, layout))[None, None, 0]
-        c = cute.make_tensor(result.iterator + 8 * term.result, cute.make_layout(((2, 2, 2), 1, 1)))
-        atom.set(warpgroup.Field.ACCUMULATE, term.result in touched)
-        cute.gemm(atom, c, a, b, c)
+        _unswizzled_step(c, a, term.right, layout, major, term.result in touched)
         touched.add(term.result)
+    warpgroup.commit_group()
+
+
+def add_run_of_squares(result: cute.Tensor, left: cute.Tensor, first: Int32) -> None:
+    """Start adding one square times a row of squares, which lie as in a `SquareTerm`."""
+    layout = ((8, cute.size(result) // 4), (8, 2)), ((1, 128), (8, 64))
+    warpgroup.fence()
+    _unswizzled_step(result, left, first, layout, OperandMajorMode.MN, True)
     warpgroup.commit_group()
 
 
 def wait(*, pending: int = 0) -> None:
     """Wait until at most this many of the latest products are still running."""
     warpgroup.wait_group(pending)
+
+
+def _chooser(less: Subtrahend) -> cute.Tensor:
+    """A left operand with -1/2 in the wanted half of each eight terms."""
+    # Made from the address, or ptxas would keep it in registers all through the caller's loop.
+    zero = ptx("shr.u32 {$w0}, {$r0}, 24;", less.address, results=(Int32,))
+    word = select((lane_index() >> 1) & 1 == less.half, Int32(_MINUS_HALVES), zero)
+    return cute.recast_tensor(registers(4, Int32, word), BFloat16)
+
+
+def _unswizzled_step(
+    result: cute.Tensor,
+    left: cute.Tensor,
+    right: Int32,
+    layout: tuple[Any, Any],
+    major: OperandMajorMode,
+    accumulate: bool,
+) -> None:
+    """`layout` is the shape and the strides of the right operand, by column and by term."""
+    dtype, columns = left.element_type, 2 * cute.size(result)
+    size, source = (ROWS, columns, PRODUCT_STEP), warpgroup.OperandSource.RMEM
+    op = warpgroup.MmaF16BF16Op(dtype, Float32, size, source, OperandMajorMode.K, major)
+    atom = cute.make_mma_atom(op)
+    plain = cute.make_swizzle(0, 4, 3)
+    start = cute.make_ptr(dtype, right, cute.AddressSpace.smem, assumed_align=16, swizzle_=plain)
+    stored = cute.make_tensor(start, cute.make_layout((layout[0], 1, 1), stride=(layout[1], 0, 0)))
+    a = cute.make_tensor(left.iterator, cute.make_layout(((2, 2, 2), 1)))
+    c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2, columns // 8), 1, 1)))
+    atom.set(warpgroup.Field.ACCUMULATE, accumulate)
+    cute.gemm(atom, c, a, atom.make_fragment_B(stored)[None, None, 0], c)
 
 
 def _atom(left: Any, right: Tile | Transposed, columns: int) -> cute.MmaAtom:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -23,7 +23,7 @@ BoundForward = Callable[
 ]
 
 
-class TiledVariant(Variant, Protocol):
+class Tiles(Protocol):
     @property
     def features(self) -> Features: ...
 
@@ -34,9 +34,27 @@ class TiledVariant(Variant, Protocol):
     def keys(self) -> int: ...
 
 
+class TiledVariant(Variant, Tiles, Protocol):
+    pass
+
+
 class BackwardVariant(TiledVariant, Protocol):
     @property
     def deterministic(self) -> bool: ...
+
+    @property
+    def record(self) -> RowRecord: ...
+
+    @property
+    def sums_dq(self) -> bool:
+        """Whether key tiles add dQ to sums in memory. If not, dQ has a pass of its own."""
+
+
+class Gating(NamedTuple):
+    """For a kernel whose sums of dQ have gates."""
+
+    gated: bool = False  # the first key tile stores dQ, so the sums need no clearing
+    staggered: bool = False  # the `Schedule` starts it well before the others
 
 
 @dataclass(frozen=True)
@@ -104,6 +122,7 @@ class KernelPlan:
             *(out, dout, dq, dk, dv),
             *(lse, lse if dlse is None else dlse.contiguous(), dsinks, int(dlse is not None)),
             *_gradient_workspace(call, variant),
+            *map(int, self.gating(call)),
             *_schedule(call),
         )
         if given.scale < 0:
@@ -114,6 +133,9 @@ class KernelPlan:
             dsinks = dsinks.sum(-1 if features.packed else (0, -1))
         dq, dk, dv = (trimmed(g, t.shape[-1]) for g, t in zip((dq, dk, dv), given[:3], strict=True))
         return Gradients(dq, dk, dv, dsinks, modifiers.bias_gradient(call.modifiers, dbias))
+
+    def gating(self, call: Call) -> Gating:
+        return Gating()
 
     @property
     def _variants(self) -> list[TiledVariant]:
@@ -157,13 +179,15 @@ def _schedule(call: Call) -> tuple[torch.Tensor, int]:
 
 
 def _gradient_workspace(
-    call: Call, variant: TiledVariant
+    call: Call, variant: BackwardVariant
 ) -> tuple[torch.Tensor, torch.Tensor, int]:
     """The row records, the dQ sums, and a bound on the number of query tiles."""
     heads, tiles = call.q.shape[-2], _most_tiles(call, call.q, variant.rows)
     sums = QueryGradientSums(variant.features.head_dim)
-    records_size = RowRecord(variant.rows).offset(0, tiles, heads)
+    records_size = variant.record.offset(0, tiles, heads)
     sums_size = sums.size(heads, call.q.shape[:-2].numel(), _sequence_count(call))
+    if not variant.sums_dq:  # the rows' out . dout take their place
+        sums_size = 4 * call.q.shape[:-1].numel()
     return scratch(call, records_size), scratch(call, sums_size), tiles
 
 

@@ -40,20 +40,28 @@ class SequenceTable:
 class RowRecord:
     """What the backward needs to know of one head's query tile, fetched in one copy.
 
-    Four arrays with a 32-bit value for each row come first, then two intervals of keys, then the
-    counters that order the additions to dQ in a deterministic run.
+    Four arrays with a value for each row come first, then two intervals of keys, then the counters
+    that order the additions to dQ. They start at the first key tile that the rows reach, or at
+    `OPEN` if any order will do.
+
+    In a `folded` record, lse and delta are one array, which tensor cores subtract from S and dP. A
+    row of it has each as three bf16 terms and a 0, and the lse is in the units of q . k.
     """
 
     rows: int
+    folded: bool = False
 
     TURNS = 4
+    OPEN = -1
+    FOLDED_BYTES = 16
 
     def array(self, name: str) -> int:
-        return 4 * self.rows * ("lse", "delta", "lo", "count").index(name)
+        names = ("lo", "count", "folded") if self.folded else ("lo", "count", "lse", "delta")
+        return 4 * self.rows * names.index(name)
 
     @property
     def common_keys(self) -> int:
-        return 16 * self.rows
+        return (8 + (self.FOLDED_BYTES if self.folded else 8)) * self.rows
 
     @property
     def reached_keys(self) -> int:

@@ -1,0 +1,158 @@
+"""The backward's computing warps to head dim 128: each warpgroup finds dK and dV of 64 keys."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32, cute
+
+from fa_core.device import strip, wgmma
+from fa_core.device.backward_pass import Patch, Work
+from fa_core.device.channel import Channel
+from fa_core.device.mask import Interval
+from fa_core.device.memory import registers
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.device.tile import Tile, Transposed
+from fa_sm90.backward_block import Block
+
+_MOST_OVERLAPPED_ROWS = 112  # beyond, the registers cannot hold all of P beside S and dP
+
+
+@dataclass(frozen=True)
+class KeyTile:
+    """A block's resident operands, and the gradients that this warpgroup keeps for them."""
+
+    work: Work
+    turn: Int32
+    k: Tile
+    v: Tile
+    dk: cute.Tensor
+    dv: cute.Tensor
+
+
+@dataclass(frozen=True)
+class ByKeys:
+    block: Block
+    index: Int32  # of this warp, and of its strip of keys
+
+    @cute.jit
+    def compute(self, work: Work, turn: Int32, first: Int32) -> None:
+        keys, own = self._take_keys(work, turn), self._own_steps(work)
+        self._pass_over(first, first + own.lo)
+        for step in cutlass.range(own.lo, own.hi, unroll=1):
+            self._step(keys, step, first + step)
+        self._end(keys)
+        self._pass_over(first + own.hi, first + work.steps)
+
+    def _own_steps(self, work: Work) -> Interval:
+        """Along a diagonal or past the last key, a warpgroup needs only some steps."""
+        first_key = work.first_key + wgmma.ROWS * self._warpgroup
+        return self.block.backward.steps_of_keys(work, first_key, wgmma.ROWS)
+
+    def _step(self, keys: KeyTile, step: Int32, item: Int32) -> None:
+        block = self.block
+        scores, dweights, patch = self._start_products(keys, step, item)
+        if block.variant.rows > _MOST_OVERLAPPED_ROWS:
+            wgmma.wait()
+            weights = block.backward.weights(scores, patch)
+            dscores = block.backward.dscores(scores, dweights, patch)
+            self._add(keys.dv, weights, block.dout, item)
+        else:
+            dscores = self._differentiate(keys, scores, dweights, patch, item, block.dout.wait)
+        self._add(keys.dk, dscores, block.q, item)
+        wgmma.wait(pending=1)
+        block.dout.release(item)
+        wgmma.wait()
+        block.q.release(item)
+
+    def _start_products(
+        self, keys: KeyTile, step: Int32, item: Int32
+    ) -> tuple[cute.Tensor, cute.Tensor, Patch]:
+        """S and dP."""
+        block, rows, features = self.block, self.block.variant.rows, self.block.variant.features
+        scores, dweights = strip.accumulator(rows), strip.accumulator(rows)
+        patch = block.patch(keys.work, self.index, step, item)
+        k, v = (tile.view(row=self._warpgroup * wgmma.ROWS) for tile in (keys.k, keys.v))
+
+        q = block.query_tile(block.q.wait(item))
+        patch = block.backward.fetch(patch, scores, "common_keys")
+        if block.variant.reads_ahead:
+            patch = block.backward.fetch(patch, scores, "lse")
+        wgmma.multiply(scores, k, q, features.head_dim, less=self._folded(patch, 0))
+        dout = block.query_tile(block.dout.wait(item))
+        wgmma.multiply(dweights, v, dout, features.head_dim_v, less=self._folded(patch, 1))
+        return scores, dweights, patch
+
+    def _differentiate(
+        self,
+        keys: KeyTile,
+        scores: cute.Tensor,
+        dweights: cute.Tensor,
+        patch: Patch,
+        item: Int32,
+        wait: Callable[[Int32], Int32],
+    ) -> cute.Tensor:
+        """P while dP is running, and dS while dV is.
+
+        `wait` waits at a barrier. That ends a basic block, or ptxas would wait for dP before P.
+        """
+        block = self.block
+        wgmma.wait(pending=1)
+        weights = block.backward.weights(scores, patch)
+        if block.variant.reads_ahead:
+            patch = block.backward.fetch(patch, scores, "delta")
+        wait(item)
+        self._add(keys.dv, weights, block.dout, item)
+        wgmma.wait(pending=1)
+        self._used_values(keys, patch.index)
+        return block.backward.dscores(scores, dweights, patch)
+
+    def _add(self, gradient: cute.Tensor, left: cute.Tensor, right: Channel, item: Int32) -> None:
+        tile = Transposed(self.block.query_tile(right.buffer(item)))
+        wgmma.multiply(gradient, left, tile, self.block.variant.rows, accumulate=True)
+
+    def _folded(self, patch: Patch, half: int) -> wgmma.Subtrahend | None:
+        record = self.block.variant.record
+        if not record.folded:
+            return None
+        return wgmma.Subtrahend(patch.record + record.array("folded"), half)
+
+    @cute.jit
+    def _pass_over(self, first: Int32, end: Int32) -> None:
+        for item in cutlass.range(first, end, unroll=1):
+            self.block.q.wait(item)
+            self.block.q.release(item)
+            self.block.dout.wait(item)
+            self.block.dout.release(item)
+
+    def _used_values(self, keys: KeyTile, step: Int32) -> None:
+        """Called when a step's dP is done."""
+
+    def _end(self, keys: KeyTile) -> None:
+        if not self.block.variant.staged:
+            self.block.v.release(keys.turn)
+            self.block.k.release(keys.turn)
+        self._store(keys)
+
+    def _store(self, keys: KeyTile) -> None:
+        block = self.block
+        if not block.variant.staged:
+            first_key = keys.work.first_key + STRIP_ROWS * self.index
+            block.backward.store(keys.work, first_key, keys.dk, keys.dv)
+            return
+        strip.scale_rows(keys.dk, 2 * [block.backward.scale])
+        for gradient, operand in ((keys.dv, keys.v), (keys.dk, keys.k)):
+            rounded = registers(cute.size(gradient), operand.dtype)
+            strip.narrow(gradient, rounded)
+            operand.view(row=STRIP_ROWS * self.index).store_strip(rounded)
+        block.results.publish(keys.turn)
+
+    def _take_keys(self, work: Work, turn: Int32) -> KeyTile:
+        block, features = self.block, self.block.variant.features
+        dk, dv = (strip.accumulator(dim, 0.0) for dim in (features.head_dim, features.head_dim_v))
+        k, v = (block.key_tile(channel.wait(turn)) for channel in (block.k, block.v))
+        return KeyTile(work, turn, k, v, dk, dv)
+
+    @property
+    def _warpgroup(self) -> Int32:
+        return self.index >> 2

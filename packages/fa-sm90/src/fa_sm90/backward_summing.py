@@ -1,0 +1,109 @@
+"""The computing warps of the backward that also sums dQ.
+
+dS goes to shared memory, where both warpgroups read it for their blocks of dQ, which they compute
+transposed. The reader makes the proxy fence: by then the writes are long done, and it costs least.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Int32, cute
+
+from fa_core.device import roles, strip, tma, wgmma
+from fa_core.device.backward_pass import Work
+from fa_core.device.memory import registers
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.device.tile import Tile, Transposed
+from fa_sm90.backward_by_keys import ByKeys, KeyTile
+
+_COMPUTING_BARRIER = 1
+
+
+@dataclass(frozen=True)
+class Summing(ByKeys):
+    @cute.jit
+    def compute(self, work: Work, turn: Int32, first: Int32) -> None:
+        keys, own = self._take_keys(work, turn), self._own_steps(work)
+        self._idle(keys, first, Int32(0), own.lo)
+        for step in cutlass.range(own.lo, own.hi, unroll=1):
+            self._step(keys, step, first + step)
+        self._idle(keys, first, own.hi, work.steps)
+        if work.steps > 0:
+            self._end_with_dq(keys, first + work.steps - 1)
+        else:
+            self._end(keys)
+
+    @cute.jit
+    def _idle(self, keys: KeyTile, first: Int32, start: Int32, end: Int32) -> None:
+        """Steps that see none of this warpgroup's keys, but whose dQ it still has a block of."""
+        block = self.block
+        for step in cutlass.range(start, end, unroll=1):
+            item = first + step
+            self._pass_over(item, item + 1)
+            self._used_values(keys, step)
+            block.dscores.acquire(item)
+            self._share(registers(block.variant.rows // 2, keys.k.dtype, 0.0), item)
+            if step > 0:
+                dq = self._start_dq(keys.k, item - 1)
+                wgmma.wait()
+                self._hand_over(dq, item - 1)
+
+    def _share(self, dscores: cute.Tensor, item: Int32) -> None:
+        block = self.block
+        shared = block.query_tile(block.dscores.buffer(item)).view(panel=self._warpgroup)
+        shared.from_column(STRIP_ROWS * (self.index & 3)).store_transposed(dscores)
+        block.dscores.publish(item)
+
+    def _step(self, keys: KeyTile, step: Int32, item: Int32) -> None:
+        block = self.block
+        scores, dweights, patch = self._start_products(keys, step, item)
+        dscores = self._differentiate(keys, scores, dweights, patch, item, block.dscores.acquire)
+        self._share(dscores, item)
+        self._add_dk_and_dq(keys, dscores, step, item)
+        block.q.release(item)
+
+    @cute.jit
+    def _add_dk_and_dq(self, keys: KeyTile, dscores: cute.Tensor, step: Int32, item: Int32) -> None:
+        """dQ is that of the step before, so that neither warpgroup waits for the other's dS."""
+        block, dk = self.block, keys.dk
+        if step > 0:
+            dq = self._start_dq(keys.k, item - 1)
+            wgmma.wait(pending=1)
+            block.dout.release(item)
+            self._add(dk, dscores, block.q, item)
+            wgmma.wait(pending=1)
+            self._hand_over(dq, item - 1)
+            wgmma.wait()
+        else:
+            self._add(dk, dscores, block.q, item)
+            wgmma.wait()
+            block.dout.release(item)
+
+    def _start_dq(self, k: Tile, item: Int32) -> cute.Tensor:
+        variant = self.block.variant
+        dscores = self.block.query_tile(self.block.dscores.wait(item))
+        tma.make_visible_to_async_readers()
+        dq, (panel, row) = strip.accumulator(variant.dq_rows), variant.dq_block(self._warpgroup)
+        wgmma.multiply(dq, Transposed(k.view(panel=panel)), dscores.view(row=row), variant.keys)
+        return dq
+
+    def _hand_over(self, dq: cute.Tensor, item: Int32) -> None:
+        channel = self.block.dq(self._warpgroup)
+        self.block.dscores.release(item)
+        strip.spill(dq, channel.acquire(item))
+        channel.publish(item)
+
+    def _used_values(self, keys: KeyTile, step: Int32) -> None:
+        if not self.block.variant.staged:
+            self.block.v.release_if(step == keys.work.steps - 1, keys.turn)
+
+    def _end_with_dq(self, keys: KeyTile, last: Int32) -> None:
+        """The next keys are asked for first, or the request would queue behind the stores."""
+        dq = self._start_dq(keys.k, last)
+        wgmma.wait()
+        if self.block.variant.staged:  # dK takes the place of K, all of which every warp reads
+            cute.arch.barrier(barrier_id=_COMPUTING_BARRIER, number_of_threads=2 * roles.THREADS)
+        else:
+            self.block.k.release(keys.turn)
+        self._store(keys)
+        self._hand_over(dq, last)

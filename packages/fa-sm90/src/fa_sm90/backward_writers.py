@@ -1,0 +1,106 @@
+"""The warps that send a backward block's results from shared to global memory.
+
+Each step's sums of dQ have a gate, which is open if the sums were cleared. If not, it holds the
+number of the first key tile that the step's rows reach. That tile stores its block and opens the
+gate, and the others wait and add. It was claimed before them, so waiting cannot deadlock.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
+
+from fa_core.device import tma
+from fa_core.device.backward_pass import Work
+from fa_core.device.gradient_workspace import octets_within
+from fa_core.device.scalar import divide, lane_index, ptx, smaller
+from fa_core.kernels.workspace import OCTET_BYTES, RowRecord
+from fa_sm90.backward_block import Block
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Sends one warpgroup's blocks of dQ. The first also stores dK and dV, if they are staged."""
+
+    block: Block
+    warpgroup: int
+
+    def write_tile(self, work: Work, turn: Int32, first: Int32) -> None:
+        if self.block.variant.sums_dq:
+            self._send_dq(work, first)
+        if self.block.variant.staged and self.warpgroup == 0:
+            self._store_staged(work, turn)
+
+    def _store_staged(self, work: Work, turn: Int32) -> None:
+        block = self.block
+        block.results.wait(turn)
+        tma.make_visible_to_async_readers()
+        for channel, target in zip((block.k, block.v), block.targets, strict=True):
+            tile = block.key_tile(channel.buffer(turn))
+            target.store(tile, work.keys, work.share, work.first_key)
+        cute.arch.cp_async_bulk_commit_group()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        block.k.release(turn)
+        block.v.release(turn)
+
+    @cute.jit
+    def _send_dq(self, work: Work, first: Int32) -> None:
+        """A gate is opened a step late, so that the wait for its store is hidden."""
+        own = divide(work.first_key, self.block.variant.keys)[0]
+        gates, has_stored = Int32(0), Boolean(False)
+        for index in cutlass.range(work.steps, unroll=1):
+            if index & 31 == 0:
+                gates = self._read_gates(work, index)
+            gate = Int32(cute.arch.shuffle_sync(gates, index & 31))
+            while (gate != RowRecord.OPEN) & (gate < own):
+                gates = self._read_gates(work, index)
+                gate = Int32(cute.arch.shuffle_sync(gates, index & 31))
+            self._start(work, index, first + index, gate == own, gate == RowRecord.OPEN)
+            if has_stored:
+                self._open(work, index - 1, 1)
+            cute.arch.cp_async_bulk_wait_group(0, read=True)
+            self.block.dq(self.warpgroup).release(first + index)
+            has_stored = gate == own
+        if has_stored:
+            self._open(work, work.steps - 1, 0)
+
+    @cute.jit
+    def _start(self, work: Work, index: Int32, item: Int32, stores: Boolean, adds: Boolean) -> None:
+        """A key tile before the first one has only zeros, and does neither."""
+        variant, backward = self.block.variant, self.block.backward
+        step, (panel, offset) = backward.step(work, index), variant.dq_block(self.warpgroup)
+        row = step.first_row + offset
+        size = OCTET_BYTES * octets_within(work.queries.length, row, variant.dq_rows)
+        target = backward.workspace.sums_of(step.head, panel, work.first_octet + (row >> 3))
+        source = self.block.dq(self.warpgroup).wait(item)
+        if (lane_index() == 0) & (size > 0):
+            tma.make_visible_to_async_readers()
+            if stores:
+                tma.store_bytes(target, source, size)
+            if adds:
+                tma.add_floats(target, source, size)
+        cute.arch.cp_async_bulk_commit_group()
+
+    @cute.jit
+    def _open(self, work: Work, index: Int32, later_groups: Constexpr[int]) -> None:
+        if lane_index() == 0:
+            cute.arch.cp_async_bulk_wait_group(later_groups)
+            cute.arch.fence_proxy("async.global")
+            ptx(
+                "st.release.gpu.global.b32 [{$r0}], {$r1};",
+                self._gate(work, index),
+                Int32(RowRecord.OPEN),
+            )
+
+    def _read_gates(self, work: Work, index: Int32) -> Int32:
+        """Each lane reads that of one of the 32 steps around this one."""
+        step = smaller((index & -32) + lane_index(), work.steps - 1)
+        code = "ld.acquire.gpu.global.b32 {$w0}, [{$r0}];"
+        gates = ptx(code, self._gate(work, step), results=(Int32,))
+        cute.arch.sync_warp()
+        cute.arch.fence_proxy("async.global")
+        return gates
+
+    def _gate(self, work: Work, index: Int32) -> Int64:
+        offset = self.block.variant.record.turns + 4 * self.warpgroup
+        return self.block.backward.step(work, index).record + offset

@@ -1,0 +1,56 @@
+"""Chooses, from a call's sizes, among the ways to find dQ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fa_core.backend import OPEN_SIDE, Call, Gradients
+from fa_core.kernels.cache import Kernel
+from fa_core.kernels.plan import Gating, KernelPlan
+from fa_sm90.tiles import MOST_GATED_KEYS, MOST_SHORT_KEYS
+
+
+@dataclass(frozen=True)
+class TwoWayPlan(KernelPlan):
+    """Its own backward sums dQ. That of `short` spends two more products to spare the sums."""
+
+    short: KernelPlan
+
+    def kernels(self) -> list[Kernel]:
+        return [*super().kernels(), Kernel(self.short.backward_variant, self.arch)]
+
+    def describe(self) -> str:
+        return f"{super().describe()}; for few keys a query, {self.short.backward_variant.name}"
+
+    def backward(
+        self,
+        call: Call,
+        out: torch.Tensor,
+        lse: torch.Tensor,
+        dout: torch.Tensor,
+        dlse: torch.Tensor | None,
+    ) -> Gradients:
+        _ = self._backward, self.short._backward  # so that a new length never compiles
+        if typical_keys(call) <= MOST_SHORT_KEYS:
+            return self.short.backward(call, out, lse, dout, dlse)
+        return super().backward(call, out, lse, dout, dlse)
+
+    def gating(self, call: Call) -> Gating:
+        """Gates gain more on short rows than they lose on long ones, so a `key_range` has them."""
+        gated = call.key_range is not None or typical_keys(call) <= MOST_GATED_KEYS
+        # Along a window, or with a group's steps in each, key tiles are far enough apart anyway.
+        are_close = call.window_left >= OPEN_SIDE and call.q.shape[-2] == call.k.shape[-2]
+        return Gating(gated, gated and are_close)
+
+
+def typical_keys(call: Call) -> int:
+    """How many keys the middle query of a typical sequence sees. `key_range` may leave fewer."""
+    queries, keys = call.q.shape[-3], call.k.shape[-3]
+    if call.cu_seqlens_q is not None:
+        # Among uneven lengths, the typical token is in a sequence of about twice their mean.
+        shares = max((call.cu_seqlens_q.shape[0] - 1) / 2, 1)
+        queries, keys = int(queries / shares), int(keys / shares)
+    position = keys - queries // 2
+    return max(min(position + call.window_right, keys) - max(position - call.window_left, 0), 0)

@@ -1,0 +1,78 @@
+"""A persistent block that keeps a tile of queries while keys and values stream past."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import cutlass
+from cutlass import Int32, cute
+
+from fa_core.device import roles
+from fa_core.device.channel import Channel, open_channels
+from fa_core.device.forward_loads import ForwardLoads, Sources
+from fa_core.device.forward_pass import ForwardPass, Rows, Work
+from fa_core.device.memory import shared_base
+from fa_core.device.roles import WorkQueue
+from fa_core.device.scalar import warp_index
+from fa_sm90.variants import QueryTiles
+
+Subclass = TypeVar("Subclass", bound="QueryBlock")
+
+
+@dataclass(frozen=True)
+class QueryBlock(ForwardLoads):
+    """Two warps copy, and each further warpgroup takes 64 rows."""
+
+    variant: QueryTiles
+
+    @classmethod
+    def of(
+        cls: type[Subclass], variant: QueryTiles, sources: Sources, forward: ForwardPass, *own: Any
+    ) -> Subclass:
+        memory, warps = variant.memory, roles.WARPS * variant.warpgroups
+        queue = WorkQueue.of(memory, readers=warps + 1, stop=Work.stop())
+        q, k, v = (Channel.of(memory, name, readers=warps) for name in ("q", "k", "v"))
+        return cls(variant, sources, forward, queue, variant.q_stages == 1, q, k, v, *own)
+
+    @cute.jit
+    def run(self) -> None:
+        open_channels((self.q, self.k, self.v, *self.queue.channels))
+        copying, computing = self.variant.registers
+        warp = warp_index()
+        if warp < roles.WARPS:
+            cute.arch.setmaxregister_decrease(copying)
+            if warp == roles.CLAIMING_WARP:
+                cute.arch.griddepcontrol_wait()  # for the counter and the sequence table
+                self.queue.fill(self.forward, self.load_queries)
+            if warp == roles.STREAMING_WARP:
+                self.queue.drain(self.stream_keys)
+        else:
+            cute.arch.setmaxregister_increase(computing)
+            self.queue.drain(self._take_tile)
+
+    def attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
+        """This warpgroup's steps of a tile, from the item `first` on."""
+        raise NotImplementedError
+
+    def rows(self, work: Work, warp: Int32) -> Rows:
+        parking = shared_base() + self.variant.memory.buffers["seen"]
+        return self.forward.rows(work, warp).parked(parking)
+
+    @cute.jit
+    def _take_tile(self, work: Work, turn: Int32, first: Int32) -> None:
+        """Along a diagonal or past the last row, a warpgroup needs only some steps."""
+        warp = warp_index() - roles.WARPS
+        own = self.forward.steps_of_strips(work, warp & -roles.WARPS, roles.WARPS)
+        first_key = work.first_key + own.lo * self.variant.keys
+        self._pass_over(first, first + own.lo)
+        self.attend(
+            work._replace(steps=own.hi - own.lo, first_key=first_key), turn, first + own.lo, warp
+        )
+        self._pass_over(first + own.hi, first + work.steps)
+
+    @cute.jit
+    def _pass_over(self, first: Int32, end: Int32) -> None:
+        for item in cutlass.range(first, end, unroll=1):
+            self.k.wait(item)
+            self.k.release(item)
+            self.v.wait(item)
+            self.v.release(item)

@@ -1,0 +1,147 @@
+"""The kernel that finds dQ apart from dK and dV. It is laid out like the forward."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Int32, cute
+
+from fa_core.device import roles, strip, wgmma
+from fa_core.device.forward_loads import Sources
+from fa_core.device.forward_pass import Work
+from fa_core.device.inputs import Inputs
+from fa_core.device.memory import registers
+from fa_core.device.query_gradient_pass import Queries, QueryGradientPass
+from fa_core.device.strip import STRIP_ROWS
+from fa_core.device.tile import Tile, Transposed
+from fa_core.device.tma import RowSource
+from fa_core.kernels.shared_memory import tile_bytes
+from fa_sm90.query_block import QueryBlock
+from fa_sm90.variants import QueryGradientVariant
+
+
+def launch(
+    variant: QueryGradientVariant,
+    inputs: Inputs,
+    gradients: QueryGradientPass,
+    blocks: Int32,
+    stream: Any,
+) -> None:
+    out, dout = (
+        RowSource.of(t, STRIP_ROWS, variant.features.packed) for t in gradients.results[:2]
+    )
+    query_gradients(variant, Sources.of(variant, inputs), out, dout, gradients).launch(
+        grid=blocks,
+        block=roles.THREADS * (1 + variant.warpgroups),
+        smem=variant.memory.size,
+        min_blocks_per_mp=1,
+        use_pdl=True,
+        stream=stream,
+    )
+
+
+@cute.kernel
+def query_gradients(
+    variant: Constexpr[QueryGradientVariant],
+    sources: Sources,
+    out: RowSource,
+    dout: RowSource,
+    gradients: QueryGradientPass,
+) -> None:
+    Block.of(variant, sources, gradients.forward, out, dout, gradients).run()
+
+
+@dataclass(frozen=True)
+class Block(QueryBlock):
+    """A tile of dout follows each tile of q, in the same buffer."""
+
+    out: RowSource
+    dout: RowSource
+    gradients: QueryGradientPass
+
+    def resident(self, buffer: Int32) -> list[tuple[RowSource, Tile]]:
+        rows = self.variant.rows
+        after_q = buffer + tile_bytes(rows, self.variant.features.head_dim)
+        return [*super().resident(buffer), (self.dout, self.tile(after_q, rows))]
+
+    def prefetched(self) -> list[RowSource]:
+        return [self.sources.q, self.dout, self.out] if self.prefetches_queries else [self.out]
+
+    @cute.jit
+    def attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
+        """A step's S and dP are started right behind the dQ of the step before."""
+        keys, gradients = self.variant.keys, self.gradients
+        rows = self.rows(work, warp)
+        fetched = gradients.fetch(work, rows)
+        q, dout = self._operands(self.q.wait(turn), warp)
+        dscores = registers(keys // 2, gradients.dq.element_type)
+
+        scores = self._start_scores(q, first)
+        dweights = self._start_dweights(dout, first)
+        queries = gradients.queries(work, rows, fetched, dout.view(row=STRIP_ROWS * (warp & 3)))
+        self._differentiate(queries, scores, dweights, dscores, first, work.first_key)
+        dq = strip.accumulator(self.variant.features.head_dim, 0.0)
+        first_key, last = work.first_key, first + work.steps - 1
+        for item in cutlass.range(first + 1, last + 1, unroll=1):
+            first_key += keys
+            self._step(queries, q, dout, dscores, dq, item, first_key)
+
+        self.q.release(turn)
+        self._start_dq(dq, dscores, last)
+        wgmma.wait()
+        self.k.release(last)
+        gradients.store(work, rows, dq)
+
+    def _step(
+        self,
+        queries: Queries,
+        q: Tile,
+        dout: Tile,
+        dscores: cute.Tensor,
+        dq: cute.Tensor,
+        item: Int32,
+        first_key: Int32,
+    ) -> None:
+        """Add the last step's `dscores` to dQ, and replace them."""
+        self._start_dq(dq, dscores, item - 1)
+        scores = self._start_scores(q, item)
+        wgmma.wait(pending=1)
+        self.k.release(item - 1)
+        dweights = self._start_dweights(dout, item)
+        self._differentiate(queries, scores, dweights, dscores, item, first_key)
+
+    def _differentiate(
+        self,
+        queries: Queries,
+        scores: cute.Tensor,
+        dweights: cute.Tensor,
+        dscores: cute.Tensor,
+        item: Int32,
+        first_key: Int32,
+    ) -> None:
+        gradients = self.gradients.gradients(queries, scores, first_key)
+        wgmma.wait(pending=1)
+        gradients.weights(scores)
+        self.v.wait(item)  # ends a basic block, or ptxas would hoist the wait above the weights
+        wgmma.wait()
+        self.v.release(item)
+        words = cute.recast_tensor(gradients.dscores(scores, dweights), Int32)
+        cute.recast_tensor(dscores, Int32).store(words.load())
+
+    def _start_scores(self, q: Tile, item: Int32) -> cute.Tensor:
+        scores, k = strip.accumulator(self.variant.keys), self.k.wait(item)
+        wgmma.multiply(scores, q, self.tile(k, self.variant.keys), self.variant.features.head_dim)
+        return scores
+
+    def _start_dweights(self, dout: Tile, item: Int32) -> cute.Tensor:
+        keys, dim_v = self.variant.keys, self.variant.features.head_dim_v
+        dweights = strip.accumulator(keys)
+        wgmma.multiply(dweights, dout, self.tile(self.v.wait(item), keys), dim_v)
+        return dweights
+
+    def _start_dq(self, dq: cute.Tensor, dscores: cute.Tensor, item: Int32) -> None:
+        k = Transposed(self.tile(self.k.buffer(item), self.variant.keys))
+        wgmma.multiply(dq, dscores, k, self.variant.keys, accumulate=True)
+
+    def _operands(self, buffer: Int32, warp: Int32) -> list[Tile]:
+        return [tile.view(row=(warp >> 2) * wgmma.ROWS) for _, tile in self.resident(buffer)]
