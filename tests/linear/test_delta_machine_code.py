@@ -11,10 +11,10 @@ from fa_linear.delta.kernels.cuts import cut_spacing
 
 from ..machine_code import machine_code
 
-SHARED_MEMORY_LIMIT = 101_376
 CASES = [
     (torch.bfloat16, 128, 128, "sm_90a", False),
     (torch.float16, 256, 256, "sm_90a", True),
+    (torch.float16, 64, 256, "sm_90a", True),
     (torch.bfloat16, 64, 256, "sm_80", True),
     (torch.float16, 256, 64, "sm_100a", False),
     (torch.bfloat16, 128, 128, "sm_120a", True),
@@ -40,16 +40,20 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         assert function.count("ATOM") + function.count("RED.") + function.count("REDG") == 0
     for name in ("summarize", "scan", "gradients" if kernel.variant.backward else "prepare"):
         function = code.function(f"delta_{name}")
-        assert function.count("HMMA") > 0
-        assert function.count("LDGSTS") > 0
+        is_hoppers = kernel.variant.tuning.warpgroups and name != "prepare"
+        assert function.count("HGMMA" if is_hoppers else "HMMA") > 0
+        assert function.count("UTMALDG" if is_hoppers and name != "gradients" else "LDGSTS") > 0
+        # Where ptxas cannot keep products in flight, it quietly waits after each one.
+        assert function.count("WARPGROUP.DEPBAR") <= 8
 
 
 @pytest.mark.parametrize("dk", [1, 64, 100, 128, 129, 256])
 @pytest.mark.parametrize("dv", [1, 128, 256])
-def test_every_variant_fits_the_smallest_shared_memory(dk, dv):
-    for kernel in launch.kernels(torch.bfloat16, dk, dv, "sm_120a"):
+@pytest.mark.parametrize(("arch", "limit"), [("sm_120a", 101_376), ("sm_90a", 227 * 1024)])
+def test_every_variant_fits_shared_memory(dk, dv, arch, limit):
+    for kernel in launch.kernels(torch.bfloat16, dk, dv, arch):
         assert kernel.variant.dk >= dk and kernel.variant.dv >= dv
-        assert kernel.variant.shared_bytes <= SHARED_MEMORY_LIMIT
+        assert kernel.variant.shared_bytes <= limit
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,35 @@
 """Applies the affine maps between a sequence's cuts in order, in fp32, to find the state at each.
 
-A block takes eight value columns of one head, and a thread one key row.
+A block takes eight value columns of one head. A thread finds four key rows of them over a share of
+the terms, while its next part of a matrix is on the way.
 """
 
+from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from fa_core.device.memory import load, registers, shared_base, store
+from fa_core.device.memory import load, registers, shared_base, store, store_if
 from fa_core.device.scalar import divide, select, thread_index
 from fa_linear.delta.kernels.lanes import load_or_zero
 from fa_linear.delta.kernels.layouts import Cut
 from fa_linear.delta.kernels.problem import Problem
 from fa_linear.delta.kernels.walk import Ends
 
-_COLUMNS = 8
-_TERMS_IN_FLIGHT = 64
+_THREADS = 256
+_COLUMNS, _ROWS = 8, 4
+_MOST_TERMS_IN_FLIGHT = 16
+_PARTIAL_BYTES = 4 * _THREADS * _COLUMNS * _ROWS
 
 
 def combine(problem: Problem, ends: Ends, stream: Any) -> None:
     variant = problem.variant
     delta_combine(problem, ends).launch(
         grid=problem.cut_count * problem.v_heads * (variant.directions * variant.dv // _COLUMNS),
-        block=variant.dk,
-        smem=4 * _COLUMNS * variant.dk,
+        block=_THREADS,
+        smem=_PARTIAL_BYTES + 4 * _COLUMNS * variant.dk,
         min_blocks_per_mp=1,
         stream=stream,
     )
@@ -41,49 +46,117 @@ def delta_combine(problem: Problem, ends: Ends) -> None:
     # The blocks of the first cut that a scan meets serve the whole sequence.
     before = first - ahead
     if whole.is_cut_at(first) & ((before <= whole.first) | (before >= whole.end)):
+        block = _Block(problem, _COLUMNS * part)
+        weights = registers(_ROWS * block.terms_at_once, Float32)
+        block.fetch(weights, problem.cut(first, head, reverse), Int32(0))
         given = select(reverse == 0, ends.initial, ends.dfinal)
-        state = _read_state(problem, problem.state(given, whole.sequence, head), part)
+        block.read_state(problem.state(given, whole.sequence, head))
         cut = first
         while whole.is_cut_at(cut):
-            _apply(problem, state, problem.cut(cut, head, reverse), part)
+            following = select(whole.is_cut_at(cut + ahead), cut + ahead, cut)
+            block.apply(weights, *(problem.cut(at, head, reverse) for at in (cut, following)))
             cut += ahead
 
 
-def _own_columns(problem: Problem, state: Int64, part: Int32) -> Int64:
-    return state + Int64(4 * (thread_index() * problem.variant.dv + part * _COLUMNS))
+@dataclass(frozen=True)
+class _Block:
+    """In shared memory, the state and each share's partial sums are indexed by column and row."""
 
+    problem: Problem
+    column: Int32  # the first
 
-def _read_state(problem: Problem, source: Int64, part: Int32) -> cute.Tensor:
-    state, own = registers(_COLUMNS, Float32), _own_columns(problem, source, part)
-    for column in range(_COLUMNS):
-        state[column] = load_or_zero(source != 0, own + 4 * column, Float32)[0]
-    return state
+    @property
+    def terms_at_once(self) -> int:
+        return min(self._dk // self._shares, _MOST_TERMS_IN_FLIGHT)
 
+    def fetch(self, weights: cute.Tensor, cut: Int64, round_: Int32) -> None:
+        share, row = self._place
+        first = self._first_term(share, round_) * self._dk + row
+        start = cut + self._layout.matrix + Int64(4 * first)
+        for term in range(self.terms_at_once):
+            for i, value in enumerate(load(start + 4 * self._dk * term, Float32, _ROWS)):
+                weights[_ROWS * term + i] = value
 
-@cute.jit
-def _apply(problem: Problem, state: cute.Tensor, cut: Int64, part: Int32) -> None:
-    dk, layout = problem.variant.dk, Cut(problem.variant.dk, problem.variant.dv)
-    cute.arch.sync_threads()
-    _write(shared_base() + 4 * _COLUMNS * thread_index(), state)
-    cute.arch.sync_threads()
-    own = cut + Int64(4 * thread_index())
-    constant = own + layout.constant + Int64(4 * dk * _COLUMNS * part)
-    for column in cutlass.range_constexpr(_COLUMNS):
-        state[column] = load(constant + 4 * dk * column, Float32)[0]
-    for first in cutlass.range(0, dk, _TERMS_IN_FLIGHT, unroll=1):
-        matrix = own + layout.matrix + Int64(4 * dk * first)
-        _add_terms(state, matrix, 4 * dk, shared_base() + 4 * _COLUMNS * first)
-    _write(_own_columns(problem, cut + Cut.STATE, part), state)
+    def read_state(self, source: Int64) -> None:
+        for first in range(0, _COLUMNS * self._dk, _THREADS):
+            row, column = divide(first + thread_index(), _COLUMNS)
+            (value,) = load_or_zero(source != 0, self._in_state(source, row, column), Float32)
+            store(self._state(column, row), [value])
+        cute.arch.sync_threads()
 
+    @cute.jit
+    def apply(self, weights: cute.Tensor, cut: Int64, following: Int64) -> None:
+        constant = self._constant(cut)
+        sums = registers(_COLUMNS * _ROWS, Float32, 0.0)
+        rounds = self._dk // (self._shares * self.terms_at_once)
+        for round_ in cutlass.range(rounds, unroll=1):
+            current, is_last = weights.load(), round_ == rounds - 1
+            self.fetch(
+                weights, select(is_last, following, cut), select(is_last, Int32(0), round_ + 1)
+            )
+            self._add_terms(sums, current, round_)
+        self._share(sums)
+        cute.arch.sync_threads()
+        self._total(constant)
+        cute.arch.sync_threads()
+        self._write_state(cut + Cut.STATE)
 
-def _add_terms(state: cute.Tensor, matrix: Int64, pitch: int, before: Int32) -> None:
-    weights = [load(matrix + term * pitch, Float32)[0] for term in range(_TERMS_IN_FLIGHT)]
-    for term, weight in enumerate(weights):
-        for first in range(0, _COLUMNS, 4):
-            for i, value in enumerate(load(before + 4 * (_COLUMNS * term + first), Float32, 4)):
-                state[first + i] += weight * value
+    def _constant(self, cut: Int64) -> list[Float32]:
+        own = cut + self._layout.constant + Int64(4 * (self.column * self._dk + thread_index()))
+        return [load(own + 4 * at, Float32)[0] for at in range(0, _COLUMNS * self._dk, _THREADS)]
 
+    def _add_terms(self, sums: cute.Tensor, weights: Any, round_: Int32) -> None:
+        start = self._first_term(self._place[0], round_)
+        for first, column in product(range(0, self.terms_at_once, 4), range(_COLUMNS)):
+            values = load(self._state(column, start + first), Float32, 4)
+            for (term, value), i in product(enumerate(values, first), range(_ROWS)):
+                sums[_ROWS * column + i] += weights[_ROWS * term + i] * value
 
-def _write(address: Int32 | Int64, state: cute.Tensor) -> None:
-    for first in range(0, _COLUMNS, 4):
-        store(address + 4 * first, [state[first + i] for i in range(4)])
+    def _share(self, sums: cute.Tensor) -> None:
+        share, row = self._place
+        for column in range(_COLUMNS):
+            place = shared_base() + 4 * ((share * _COLUMNS + column) * self._dk + row)
+            store(place, [sums[_ROWS * column + i] for i in range(_ROWS)])
+
+    def _total(self, constant: list[Float32]) -> None:
+        for index, total in enumerate(constant):
+            own = 4 * (index * _THREADS + thread_index())
+            for share in range(self._shares):
+                total += load(shared_base() + own + 4 * share * _COLUMNS * self._dk, Float32)[0]
+            store(self._state(0, 0) + own, [total])
+
+    def _write_state(self, target: Int64) -> None:
+        for first in range(0, 2 * self._dk, _THREADS):
+            piece = first + thread_index()
+            row, column = (piece >> 1) & (self._dk - 1), 4 * (piece & 1)
+            values = [load(self._state(column + i, row), Float32)[0] for i in range(4)]
+            if self._dk < _THREADS // 2:
+                store_if(piece < 2 * self._dk, self._in_state(target, row, column), values)
+            else:
+                store(self._in_state(target, row, column), values)
+
+    def _state(self, column: Int32 | int, row: Int32 | int) -> Int32:
+        return shared_base() + _PARTIAL_BYTES + 4 * (column * self._dk + row)
+
+    def _in_state(self, state: Int64, row: Int32, column: Int32) -> Int64:
+        return state + Int64(4 * (row * self.problem.variant.dv + self.column + column))
+
+    def _first_term(self, share: Int32, round_: Int32) -> Int32:
+        return share * (self._dk // self._shares) + round_ * self.terms_at_once
+
+    @property
+    def _place(self) -> tuple[Int32, Int32]:
+        """This thread's share and first row."""
+        return divide(_ROWS * thread_index(), self._dk)
+
+    @property
+    def _shares(self) -> int:
+        return _THREADS * _ROWS // self._dk
+
+    @property
+    def _dk(self) -> int:
+        return int(self.problem.variant.dk)
+
+    @property
+    def _layout(self) -> Cut:
+        return Cut(self._dk, self.problem.variant.dv)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from fa_core.device import async_copy, strip
+from fa_core.device import async_copy, strip, tma, wgmma
 from fa_core.device.memory import shared_base, store_if
 from fa_core.device.scalar import divide, lane_index, select, thread_index, warp_index
 from fa_core.device.sequences import Span
@@ -26,9 +26,9 @@ from fa_linear.delta.kernels.lanes import (
 from fa_linear.delta.kernels.layouts import CHUNK, SIDE, SLICE_BYTES, Checkpoint, Record
 from fa_linear.delta.kernels.parking import park, recall
 from fa_linear.delta.kernels.problem import Chunk, Problem, row_address
-from fa_linear.delta.kernels.walk import Streams
 from fa_linear.delta.kernels.squares import times
 from fa_linear.delta.kernels.variants import GRADIENT_WARPS
+from fa_linear.delta.kernels.walk import Streams
 
 _THREADS = 32 * GRADIENT_WARPS
 
@@ -85,16 +85,12 @@ class _Block:
     @cute.jit
     def run_panel(self, panel: Int32) -> None:
         variant = self.problem.variant
-        stages, slices = variant.tuning.gradient_stages, variant.dv // SIDE
+        slices = variant.dv // SIDE
         own = self._start(panel)
         for member in cutlass.range(self.problem.group, unroll=1):
             products = Products.zeros(variant.tuning.panel)
             for item in cutlass.range(member * slices, (member + 1) * slices, unroll=1):
-                async_copy.wait(pending=stages - 2)
-                # A head has at least as many slices as there are stages, so these arrive in time.
-                self._load_vectors(own, member, item == member * slices)
-                self._load_slice(own, panel, item + (stages - 1))
-                own.add_slice(products, divide(item, stages)[1])
+                self._add_slice(own, products, panel, member, item)
             own.weigh(products)
             cute.arch.sync_threads()
             if warp_index() == 0:
@@ -124,6 +120,26 @@ class _Block:
             rest = [gradient - radial * value for value, gradient in zip(x, dx, strict=True)]
             store_if(*place(side[1], row), problem.arithmetic.narrow(rest))
 
+    def _add_slice(
+        self, own: HeadGradients, products: Products, panel: Int32, member: Int32, item: Int32
+    ) -> None:
+        variant = self.problem.variant
+        stages, is_async = variant.gradient_stages, variant.tuning.warpgroups
+        cute.arch.cp_async_wait_group(stages - 2)
+        if is_async:
+            tma.make_visible_to_async_readers()
+        cute.arch.sync_threads()
+        if is_async:
+            own.add_slice(products, divide(item, stages)[1])
+        here = self.recalled() if variant.dk > 128 else self  # or the addresses would spill
+        # A head has at least as many slices as there are stages, so these arrive in time.
+        here._load_vectors(own, member, item == member * (variant.dv // SIDE))
+        here._load_slice(own, panel, item + (stages - 1))
+        if is_async:
+            wgmma.wait()
+        else:
+            own.add_slice(products, divide(item, stages)[1])
+
     def _start(self, panel: Int32) -> HeadGradients:
         problem, warp, width = self.problem, warp_index(), self.problem.variant.tuning.panel
         sums = (strip.accumulator(width // 2, 0.0) for _ in range(2))
@@ -133,7 +149,7 @@ class _Block:
             async_copy.load_rows(
                 own.tile(name), source, self.chunk.inputs, self.head, Int32(0), _THREADS
             )
-        for item in range(problem.variant.tuning.gradient_stages - 1):
+        for item in range(problem.variant.gradient_stages - 1):
             self._load_slice(own, panel, Int32(item))
         return own
 
@@ -146,7 +162,7 @@ class _Block:
     def _load_slice(self, own: HeadGradients, panel: Int32, item: Int32) -> None:
         problem, variant, span = self.problem, self.problem.variant, self.chunk.inputs
         member, part = divide(item, variant.dv // SIDE)
-        stage, head = divide(item, variant.tuning.gradient_stages)[1], self._v_head(member)
+        stage, head = divide(item, variant.gradient_stages)[1], self._v_head(member)
         exists, offset = member < problem.group, 16 * thread_index()
 
         layout, panel_bytes = (

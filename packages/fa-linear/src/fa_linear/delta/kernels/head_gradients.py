@@ -10,7 +10,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from fa_core.device import strip
+from fa_core.device import strip, wgmma
 from fa_core.device.memory import load, registers, shared_base, store_if
 from fa_core.device.scalar import exp2, lane_index, select, thread_index
 from fa_core.device.tile import Tile
@@ -78,23 +78,19 @@ class HeadGradients:
         return Tile(self.shared(name), CHUNK, self.arithmetic.dtype)
 
     def add_slice(self, products: Products, stage: Int32) -> None:
-        """Add the terms of 16 value columns."""
-        multiply = self.arithmetic.multiply
-        dout, dv, errors = (
-            [words[i] for i in (0, 2, 1, 3)]
-            for words in (self._tokens(stage, name, self.rows) for name in ("dout", "dv", "errors"))
-        )
-        for i, square in enumerate(self._own_squares):
-            state = squares.right(Stored(self.staged(stage, "state") + square * SQUARE_BYTES))
-            multiply(products.dout_state, i, dout, state)
-            multiply(products.dv_state, i, dv, state)
-            address = self.staged(stage, "state_gradient") + square * SQUARE_BYTES
-            multiply(products.errors_dstate, i, errors, squares.right(Stored(address)))
-        for i, square in enumerate(self._earlier_squares):
-            earlier = self._tokens(stage, "errors", square)
-            multiply(products.dout_errors, i, dout, earlier)
-            multiply(products.dv_errors, i, dv, earlier)
+        """Add the terms of 16 value columns. With `warpgroups`, they are there after a wait."""
+        dout, dv = (self._tokens(stage, name) for name in ("dout", "dv"))
+        own = self._own_squares[0]
+        state, dstate = (self._square(stage, name, own) for name in ("state", "state_gradient"))
+        earlier = self._square(stage, "errors", self._earlier_squares[0])
+        multiply = self._start_products if self.variant.tuning.warpgroups else self._multiply
+        multiply(state, (products.dout_state, dout), (products.dv_state, dv))
+        multiply(earlier, (products.dout_errors, dout), (products.dv_errors, dv))
+        errors = squares.left_transposed(Stored(self._square(stage, "errors", self.rows)))
+        multiply(dstate, (products.errors_dstate, errors))
+        self._add_carried(products, stage)
 
+    def _add_carried(self, products: Products, stage: Int32) -> None:
         words = self.variant.tuning.panel * SIDE // (2 * 32 * GRADIENT_WARPS)
         state, dstate = (
             load(self.staged(stage, name) + 4 * words * thread_index(), Int32, words)
@@ -125,6 +121,17 @@ class HeadGradients:
             self._add_from_earlier(earlier)
         for later in cutlass.range(self.rows, CHUNK_SQUARES, unroll=1):
             self._add_from_later(later)
+
+    def _multiply(self, first: Int32, *terms: tuple[cute.Tensor, Words]) -> None:
+        """Add to each result its left operand times a run of squares."""
+        for i in range(cute.size(terms[0][0]) // 8):
+            right = squares.right(Stored(first + i * SQUARE_BYTES))
+            for result, left in terms:
+                self.arithmetic.multiply(result, i, left, right)
+
+    def _start_products(self, first: Int32, *terms: tuple[cute.Tensor, Words]) -> None:
+        for result, left in terms:
+            wgmma.add_run_of_squares(result, self.arithmetic.operand([left]), first)
 
     def _add_from_earlier(self, earlier: Int32) -> None:
         dscores, dsystem = (squares.left(square) for square in self._pairs(earlier, self.rows))
@@ -224,10 +231,14 @@ class HeadGradients:
         for square, values in zip(self._pairs(earlier, self.rows), (dscores, dsystem), strict=True):
             squares.store_square(square.address, self.arithmetic.narrow(values))
 
-    def _tokens(self, stage: Int32, name: str, square: Int32) -> Words:
-        """16 tokens of a slice as a right operand, with value columns in the order of the scans."""
-        own = self.staged(stage, name) + square * (SIDE * SLICE_ROW_BYTES) + 8 * lane_index()
-        return [*load(own, Int32, 2), *load(own + 8 * SLICE_ROW_BYTES, Int32, 2)]
+    def _tokens(self, stage: Int32, name: str) -> Words:
+        """This warp's tokens of a slice as a left operand, with columns in the scans' order."""
+        own = self.staged(stage, name) + self.rows * (SIDE * SLICE_ROW_BYTES) + 8 * lane_index()
+        upper, lower = (load(own + 8 * half * SLICE_ROW_BYTES, Int32, 2) for half in range(2))
+        return [upper[0], lower[0], upper[1], lower[1]]
+
+    def _square(self, stage: Int32, name: str, index: Int32) -> Int32:
+        return self.staged(stage, name) + index * SQUARE_BYTES
 
     def _pairs(self, earlier: Int32, later: Int32) -> list[Stored]:
         """Here the rows of a square are the later tokens."""

@@ -45,8 +45,8 @@ class Record:
 class Checkpoint:
     """What the backward's scans leave for 16 value columns of one chunk of one head.
 
-    Squares of the state before the chunk, squares of the gradient of the state after it, and the
-    slice of errors.
+    Squares of the state before the chunk, squares of the gradient of the state after it, and
+    squares of the errors. The rows of each are the value columns.
     """
 
     dk: int

@@ -17,6 +17,7 @@ from fa_core.device.scalar import LOG2_E, divide, exp2, lane_index, select, smal
 from fa_core.device.tile import Tile
 from fa_core.kernels.shared_memory import tile_bytes
 from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse
 from fa_linear.delta.kernels.lanes import NORM_EPSILON, load_or_zero, sum_of_lower_lanes
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
@@ -28,7 +29,7 @@ from fa_linear.delta.kernels.layouts import (
     triangle_offset,
 )
 from fa_linear.delta.kernels.problem import Chunk, Problem
-from fa_linear.delta.kernels.squares import QUARTER_BYTES, square_of
+from fa_linear.delta.kernels.squares import square_of
 from fa_linear.delta.kernels.variants import SOLVE_PITCH
 
 _THREADS = 32 * CHUNK_SQUARES
@@ -86,10 +87,12 @@ class _Block:
             cute.arch.sync_threads()
             self._weigh(own, slot)
             cute.arch.sync_threads()
+            invert_diagonal(self._system(slot), self.warp & 2)
+            cute.arch.sync_threads()
             if self.warp < 2:
-                self._invert(own, slot, 0)
+                self._write_inverse(own, slot, (0, 3))
             else:
-                self._invert(own, slot, 32)
+                self._write_inverse(own, slot, (1, 2))
 
     def _multiply(self, head: Int32) -> None:
         """Put this warp's norms, and its keys times all keys and queries, in shared memory."""
@@ -213,28 +216,12 @@ class _Block:
         address += Int64(triangle_offset(earlier, later))
         squares.store_square(address, self.problem.arithmetic.narrow(scores))
 
-    def _invert(self, head: Int32, slot: Int32, first: int) -> None:
-        """Substitute in fp32. Each lane finds one row of the inverse, from row `first` on."""
-        row = first + lane_index()
-        inverse = {i: select(row == i, Float32(1), 0.0) for i in range(first, first + 32)}
-        inverse |= dict.fromkeys(range(first + 32, CHUNK), Float32(0))
-        system, earlier = self._system(slot), row >> 4
+    def _write_inverse(self, head: Int32, slot: Int32, rows: tuple[int, int]) -> None:
         address = self.problem.record(self.chunk.number, head) + Record.INVERSE
-        address += Int64(triangle_offset(earlier, 0) + 16 * (row & 15))
-        for known in range(first, CHUNK):
-            for start in range((known + 1) & ~3, CHUNK, 4):
-                entries = load(system + known * SOLVE_PITCH + 4 * start, Float32, 4)
-                for i in range(max(start, known + 1), start + 4):
-                    inverse[i] -= inverse[known] * entries[i - start]
-            if known % 8 == 7:
-                later, side = divmod(known // 8, 2)
-                octet = [inverse[i] for i in range(known - 7, known + 1)]
-                words = self.problem.arithmetic.narrow(octet)
-                target = address + triangle_offset(0, later) + 2 * side * QUARTER_BYTES
-                if SIDE * later == first:  # the upper 16 lanes' rows start in the next square
-                    store_if(earlier == later, target, words)
-                else:
-                    store(target, words)
+        for earlier in rows:
+            for later, values in row_of_inverse(self._system(slot), earlier):
+                words = self.problem.arithmetic.narrow(values)
+                squares.store_square(address + triangle_offset(earlier, later), words)
 
     def _system(self, slot: Int32 | int) -> Int32:
         return self._shared("operands") + slot * (CHUNK * SOLVE_PITCH)

@@ -16,8 +16,8 @@ from fa_linear.delta.kernels.layouts import CHUNK
 from fa_linear.delta.kernels.prepare import Gates, prepare
 from fa_linear.delta.kernels.problem import Problem
 from fa_linear.delta.kernels.scan import scan, summarize
-from fa_linear.delta.kernels.walk import Ends, Streams
 from fa_linear.delta.kernels.variants import DeltaVariant
+from fa_linear.delta.kernels.walk import Ends, Streams
 
 Program = tuple[Any, tuple[Any, ...]]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from fa_core.device import strip
-from fa_core.device.memory import load, registers, store, store_if
+from fa_core.device.memory import load, registers, store_if
 from fa_core.device.scalar import exp2, lane_index, ptx, select
 from fa_core.device.tile import Tile
 from fa_linear.delta.kernels import squares
@@ -42,8 +42,8 @@ class Slice:
     """A chunk's tokens by 16 value columns, in global memory."""
 
     address: Int64
-    pitch: Int64 | int
-    length: Int32 | None  # None for scratch memory, which has all rows
+    pitch: Int64
+    length: Int32
 
     def fetch(self, target: cute.Tensor) -> None:
         """Start reading. `operands` turns the words into left operands."""
@@ -64,10 +64,7 @@ class Slice:
         for side in range(2):
             pair = [squares.transposed_quarter(word) for word in words[2 * side : 2 * side + 2]]
             octet = 2 * square + side
-            if self.length is None:
-                store(self._own(octet), pair)
-            else:
-                store_if(self._has(octet), self._own(octet), pair)
+            store_if(self._has(octet), self._own(octet), pair)
 
     def _has(self, octet: int) -> Boolean:
         return self.length - strip.own_row(0) > 8 * octet

@@ -10,10 +10,10 @@ from typing import Any
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from fa_core.device import strip
-from fa_core.device.memory import load, store
+from fa_core.device.memory import load, registers, store
 from fa_core.device.scalar import lane_index, ptx
 from fa_core.device.tile import Tile
-from fa_linear.delta.kernels.layouts import SIDE
+from fa_linear.delta.kernels.layouts import SIDE, SQUARE_BYTES
 
 Words = list[Int32]
 
@@ -59,6 +59,11 @@ def store_square(address: Int32 | Int64, words: Words) -> None:
     own = address + type(address)(4 * lane_index())
     for quarter, word in enumerate(words):
         store(own + quarter * QUARTER_BYTES, [word])
+
+
+def store_squares(address: Int64, operand: list[Words]) -> None:
+    for index, words in enumerate(operand):
+        store_square(address + index * SQUARE_BYTES, words)
 
 
 def transposed_quarter(word: Int32) -> Int32:
@@ -107,6 +112,13 @@ class Arithmetic:
             operands = (*a, *b[2 * half : 2 * half + 2], *(accumulator[i] for i in places))
             for i, value in zip(places, ptx(code, *operands, results=(Float32,) * 4), strict=True):
                 accumulator[i] = value
+
+    def operand(self, left: Sequence[Words]) -> cute.Tensor:
+        """Squares as the left operand of wgmma."""
+        words = registers(4 * len(left), Int32)
+        for i, word in enumerate(word for square in left for word in square):
+            words[i] = word
+        return cute.recast_tensor(words, self.dtype)
 
     def narrow(self, values: Sequence[Float32]) -> Words:
         code = f"cvt.rn.{self._name}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"

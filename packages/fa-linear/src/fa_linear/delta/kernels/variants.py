@@ -24,10 +24,10 @@ PARKING_BYTES = 48  # for each warp
 
 class Tuning(NamedTuple):
     scan_warps: int  # each takes 16 value columns
-    scan_stages: int  # 1 or 2
+    scan_stages: int  # 1 or 2, or with `warpgroups` 2 or more
     panel: int  # key columns that the gradient pass holds at once
-    gradient_stages: int  # 2 to 4
-    warpgroups: bool = False  # whether the scans use wgmma and TMA, and then four warps
+    gradient_stages: int  # 2 or more
+    warpgroups: bool = False  # whether to use wgmma and TMA. The scans then have 4 or 8 warps
 
 
 # By padded dk.
@@ -36,10 +36,10 @@ TUNINGS = {
     128: Tuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
     256: Tuning(scan_warps=4, scan_stages=1, panel=64, gradient_stages=4),
 }
-# On Hopper, reading every slice once gains far more than the few spills of a whole panel cost.
+# Reading every slice once gains far more than the few spills of a whole panel cost.
 HOPPER_TUNINGS = {
-    64: TUNINGS[64]._replace(warpgroups=True),
-    128: Tuning(scan_warps=4, scan_stages=2, panel=128, gradient_stages=3, warpgroups=True),
+    64: Tuning(scan_warps=4, scan_stages=3, panel=64, gradient_stages=4, warpgroups=True),
+    128: Tuning(scan_warps=8, scan_stages=3, panel=128, gradient_stages=8, warpgroups=True),
 }
 
 
@@ -125,6 +125,10 @@ class DeltaVariant:
         )
 
     @property
+    def gradient_stages(self) -> int:
+        return min(self.tuning.gradient_stages, self.dv // SIDE)
+
+    @property
     def gradient_stage(self) -> MemoryMap:
         state = Checkpoint(self.tuning.panel).state_gradient
         slices = dict.fromkeys(("errors", "dout", "dv"), SLICE_BYTES)
@@ -136,7 +140,7 @@ class DeltaVariant:
         return MemoryMap(
             k=tile,
             q=tile,
-            stages=self.tuning.gradient_stages * self.gradient_stage.size,
+            stages=self.gradient_stages * self.gradient_stage.size,
             dscores=TRIANGLE_BYTES,
             dsystem=TRIANGLE_BYTES,
             vectors=Record.BYTES - Record.VECTORS,

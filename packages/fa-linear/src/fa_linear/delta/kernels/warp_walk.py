@@ -14,7 +14,6 @@ from fa_linear.delta.kernels.layouts import (
     CHUNK,
     CHUNK_SQUARES,
     SLICE_BYTES,
-    SLICE_ROW_BYTES,
     Checkpoint,
     Record,
 )
@@ -88,7 +87,7 @@ class WarpWalk(Walk):
             self._write_output_apart(step, chunk, rounded)
         if checkpoint is not None:
             address = checkpoint + Checkpoint(self.problem.variant.dk).errors
-            self._store(Slice(address, SLICE_ROW_BYTES, None), rounded)
+            squares.store_squares(address, rounded)
         step.decay()
         if self._is_wide:  # the unrounded errors take too many registers to keep
             written = [step.arithmetic.widen(words) for words in rounded]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from cutlass import Float32, Int32, cute
 
 from fa_core.device import strip, wgmma
-from fa_core.device.memory import load, registers
+from fa_core.device.memory import load
 from fa_core.device.scalar import lane_index, thread_index
 from fa_core.device.tile import Tile, Transposed
 from fa_linear.delta.kernels import squares
-from fa_linear.delta.kernels.layouts import CHUNK, CHUNK_SQUARES, triangle_offset
+from fa_linear.delta.kernels.layouts import CHUNK, CHUNK_SQUARES, SIDE, triangle_offset
 from fa_linear.delta.kernels.recurrence import Step, operands
 from fa_linear.delta.kernels.squares import Words
 
@@ -22,11 +22,11 @@ Factors = list[list[Float32]]  # for each element of each square of tokens
 class WarpgroupStep(Step):
     """What a `start` method returns or adds is there after `wgmma.wait`."""
 
-    values: Tile  # the block's 64 columns of v or dout
+    values: Tile  # the block's columns of v or dout
 
     def own_values(self) -> list[Words]:
-        chunk = 2 * (thread_index() >> 5) + ((lane_index() >> 1) & 1)
-        own = self.values.chunk(strip.own_row(0), chunk) + 8 * (lane_index() & 1)
+        columns = self.values.from_column(SIDE * (thread_index() >> 5))
+        own = columns.chunk(strip.own_row(0), (lane_index() >> 1) & 1) + 8 * (lane_index() & 1)
         octets = (load(own + 1024 * octet, Int32, 2) for octet in range(CHUNK // 8))
         return operands([word for words in octets for word in words])
 
@@ -39,12 +39,14 @@ class WarpgroupStep(Step):
 
     def start_projection(self, state: list[Words], tile: Tile) -> cute.Tensor:
         result = strip.accumulator(CHUNK)
-        wgmma.multiply(result, self._operand(state), tile, 2 * cute.size(self.state))
+        wgmma.multiply(result, self.arithmetic.operand(state), tile, 2 * cute.size(self.state))
         return result
 
     def start_adding(self, weights: list[Words], tile: Tile) -> None:
         """Add the tile's tokens to the state."""
-        wgmma.multiply(self.state, self._operand(weights), Transposed(tile), CHUNK, accumulate=True)
+        wgmma.multiply(
+            self.state, self.arithmetic.operand(weights), Transposed(tile), CHUNK, accumulate=True
+        )
 
     def start_triangle(self, lefts: list[Words], triangle: int, *, to_later: bool) -> cute.Tensor:
         result = strip.accumulator(CHUNK)
@@ -56,11 +58,5 @@ class WarpgroupStep(Step):
             )
             for earlier, later in pairs
         ]
-        wgmma.multiply_squares(result, self._operand(lefts), terms, transposed=to_later)
+        wgmma.multiply_squares(result, self.arithmetic.operand(lefts), terms, transposed=to_later)
         return result
-
-    def _operand(self, left: list[Words]) -> cute.Tensor:
-        words = registers(4 * len(left), Int32)
-        for i, word in enumerate(word for square in left for word in square):
-            words[i] = word
-        return cute.recast_tensor(words, self.arithmetic.dtype)

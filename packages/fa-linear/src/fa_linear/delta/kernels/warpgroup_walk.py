@@ -1,4 +1,4 @@
-"""Hopper's walk, with TMA and wgmma. A block is one warpgroup, whose first warp also loads."""
+"""Hopper's walk, with TMA and wgmma. A warpgroup takes 64 columns. The first warp also loads."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,23 +10,20 @@ from cutlass import Float32, Int32, Int64, cute
 
 from fa_core.device import tma, wgmma
 from fa_core.device.channel import Channel, open_channels
-from fa_core.device.roles import WARPS
 from fa_core.device.scalar import warp_index
 from fa_core.device.sequences import Span
 from fa_core.device.tile import Tile
 from fa_core.device.tma import RowSource
+from fa_core.kernels.shared_memory import panel_count
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     CHUNK_SQUARES,
-    SLICE_ROW_BYTES,
-    SQUARE_BYTES,
     TRIANGLE_BYTES,
     Checkpoint,
     Record,
 )
 from fa_linear.delta.kernels.problem import Chunk, Problem
-from fa_linear.delta.kernels.recurrence import Slice
 from fa_linear.delta.kernels.squares import Words
 from fa_linear.delta.kernels.walk import Streams, Walk
 from fa_linear.delta.kernels.warpgroup_step import Factors, WarpgroupStep
@@ -92,7 +89,7 @@ class WarpgroupWalk(Walk):
             self._store(self._result(chunk), _combined(step, _squares(attended), queried, query))
         elif checkpoint is not None:
             address = checkpoint + Checkpoint(self.problem.variant.dk).errors
-            self._store(Slice(address, SLICE_ROW_BYTES, None), rounded)
+            squares.store_squares(address, rounded)
 
     def _advance_gradient(
         self, step: WarpgroupStep, state: list[Words], chunk: Chunk, load_ahead: Callable[[], None]
@@ -118,13 +115,13 @@ class WarpgroupWalk(Walk):
     def _keep(self, state: list[Words], chunk: Chunk, offset: int) -> Int64 | None:
         checkpoint = self._checkpoint(chunk, offset)
         if checkpoint is not None:
-            for term, words in enumerate(state):
-                squares.store_square(checkpoint + term * SQUARE_BYTES, words)
+            squares.store_squares(checkpoint, state)
         return checkpoint
 
     @property
     def _channel(self) -> Channel:
-        return Channel.of(self.problem.variant.warpgroup_memory, "stages", readers=WARPS)
+        variant = self.problem.variant
+        return Channel.of(variant.warpgroup_memory, "stages", readers=variant.scan_threads // 32)
 
     def _step(self, state: cute.Tensor, stage: Int32) -> WarpgroupStep:
         offsets, dtype = self.problem.variant.scan_stage.offsets, self.problem.k.element_type
@@ -148,7 +145,9 @@ class WarpgroupWalk(Walk):
             sources.q.load(step.q, span, key_head, row, barrier)
         # A summary's columns past dv lie outside the tensor, and read as 0.
         values = sources.dout if self.reverse else sources.v
-        values.load_panel(step.values, span, self.head, row, self.column >> 6, barrier)
+        for panel in range(panel_count(self.problem.variant.scan_columns)):
+            target, number = step.values.view(panel=panel), (self.column >> 6) + panel
+            values.load_panel(target, span, self.head, row, number, barrier)
         first = Record.SCORES if self._needs_queries else Record.INVERSE
         record = self.problem.record(chunk.number, self.head)
         tma.load_bytes(step.record + first, record + first, Record.SCAN_BYTES - first, barrier)
