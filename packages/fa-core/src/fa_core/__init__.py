@@ -10,7 +10,7 @@ from fa_core.explanation import Explanation
 from fa_core.kvcache.api import attention_with_kvcache
 from fa_core.merge import merge_attention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Explanation",
