@@ -80,18 +80,17 @@ def test_refusals_name_their_cause(problem, device, cause):
 
 
 @pytest.mark.parametrize(
-    ("length", "kv_heads", "left", "has_range", "expected"),
+    ("length", "kv_heads", "left", "expected"),
     [
-        (4000, 2, OPEN_SIDE, False, (True, True)),
-        (4000, 1, OPEN_SIDE, False, (True, False)),
-        (9000, 2, OPEN_SIDE, False, (False, False)),
-        (9000, 2, 1000, False, (True, False)),
-        (9000, 2, OPEN_SIDE, True, (True, True)),
+        (4000, 2, OPEN_SIDE, (True, True)),
+        (4000, 1, OPEN_SIDE, (True, False)),
+        (9000, 2, OPEN_SIDE, (False, False)),
+        (9000, 2, 1000, (True, False)),
     ],
 )
-def test_gating_of_causal_calls(length, kv_heads, left, has_range, expected):
+def test_gating_of_causal_calls(length, kv_heads, left, expected):
     q, k = (torch.empty(1, length, heads, 64, device="meta") for heads in (2, kv_heads))
-    call = Call(q, k, k, None, None, q if has_range else None, None, 1.0, 0.0, left, 0)
+    call = Call(q, k, k, None, None, None, None, 1.0, 0.0, left, 0)
     plan = backend.plan(Problem(torch.bfloat16, 64, 64, needs_grad=True), HOPPER)
     assert plan.gating(call) == expected
 

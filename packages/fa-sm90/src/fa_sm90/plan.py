@@ -38,8 +38,7 @@ class TwoWayPlan(KernelPlan):
         return super().backward(call, out, lse, dout, dlse)
 
     def gating(self, call: Call) -> Gating:
-        """Gates gain more on short rows than they lose on long ones, so a `key_range` has them."""
-        gated = call.key_range is not None or typical_keys(call) <= MOST_GATED_KEYS
+        gated = typical_keys(call) <= MOST_GATED_KEYS
         # Along a window, or with a group's steps in each, key tiles are far enough apart anyway.
         are_close = call.window_left >= OPEN_SIDE and call.q.shape[-2] == call.k.shape[-2]
         return Gating(gated, gated and are_close)

@@ -25,6 +25,8 @@ from fa_core.device.softmax import Score
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.kernels.workspace import OCTET_BYTES
 
+_PROBES_IN_FLIGHT = 4
+
 
 class Work(NamedTuple):
     steps: Int32  # query tiles times the heads of the share; 0 if no row sees these keys
@@ -224,10 +226,20 @@ class BackwardPass:
         """The hull of the sequence's query tiles that reach this key tile."""
         rows, keys = self.workspace.record.rows, Interval(first_key, first_key + self._keys)
         near = self.mask.rows_near(keys, sequence.queries.length, sequence.keys.length)
-        first = divide(near.lo, rows)[0] + lane_index()
+        start, end = divide(near.lo, rows)[0] + lane_index(), ceil_div(near.hi, rows)
         lo, hi = no_keys()
-        for tile in cutlass.range(first, ceil_div(near.hi, rows), 32, unroll=1):
-            reached = self.workspace.keys_reached(sequence.first_tiles[QUERIES] + tile)
-            meets = reached.meets(first_key, self._keys)
-            lo, hi = select(meets, smaller(lo, tile), lo), select(meets, tile + 1, hi)
+        for first in cutlass.range(start, end, 32 * _PROBES_IN_FLIGHT, unroll=1):
+            lo, hi = self._probe(sequence, first_key, Interval(first, end), Interval(lo, hi))
         return warp_hull([Interval(lo, hi)])
+
+    def _probe(
+        self, sequence: Sequence, first_key: Int32, tiles: Interval, found: Interval
+    ) -> Interval:
+        """Widen `found` by this lane's next few tiles, whose records are read at once."""
+        lo, hi = found
+        own = [smaller(tiles.lo + 32 * i, tiles.hi - 1) for i in range(_PROBES_IN_FLIGHT)]
+        reached = [self.workspace.keys_reached(sequence.first_tiles[QUERIES] + t) for t in own]
+        for tile, keys in zip(own, reached, strict=True):
+            meets = keys.meets(first_key, self._keys)
+            lo, hi = select(meets, smaller(lo, tile), lo), select(meets, tile + 1, hi)
+        return Interval(lo, hi)
