@@ -78,6 +78,13 @@ def test_key_range_over_more_tiles_than_multiprocessors(backend, dim, pattern):
     check(backend, with_key_range(inputs, pattern))
 
 
+@pytest.mark.parametrize("pattern", ["packing", "lone_far_rows"])
+def test_key_range_over_hundreds_of_query_tiles(backend, pattern):
+    # A key tile's search for the rows that see it then takes several rounds.
+    inputs = dense_inputs(backend, 1, backend.size(20_000, cpu=700), 600, heads=2, kv_heads=2)
+    check(backend, with_key_range(inputs, pattern))
+
+
 @pytest.mark.parametrize(
     "convert",
     [
