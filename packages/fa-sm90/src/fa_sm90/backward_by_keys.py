@@ -8,7 +8,7 @@ from cutlass import Int32, cute
 
 from fa_core.device import strip, wgmma
 from fa_core.device.backward_pass import Patch, Work
-from fa_core.device.channel import Channel
+from fa_core.device.channel import Channel, pass_over
 from fa_core.device.mask import Interval
 from fa_core.device.memory import registers
 from fa_core.device.strip import STRIP_ROWS
@@ -117,13 +117,8 @@ class ByKeys:
             return None
         return wgmma.Subtrahend(patch.record + record.array("folded"), half)
 
-    @cute.jit
     def _pass_over(self, first: Int32, end: Int32) -> None:
-        for item in cutlass.range(first, end, unroll=1):
-            self.block.q.wait(item)
-            self.block.q.release(item)
-            self.block.dout.wait(item)
-            self.block.dout.release(item)
+        pass_over((self.block.q, self.block.dout), first, end)
 
     def _used_values(self, keys: KeyTile, step: Int32) -> None:
         """Called when a step's dP is done."""

@@ -6,7 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_core.device import mma, roles, strip, wgmma
+from fa_core.device import mma, strip, wgmma
 from fa_core.device.forward_loads import Sources
 from fa_core.device.forward_pass import ForwardPass, Rows, Work
 from fa_core.device.inputs import Inputs
@@ -14,21 +14,15 @@ from fa_core.device.memory import registers
 from fa_core.device.scalar import warp_index
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
-from fa_sm90.query_block import QueryBlock
+from fa_sm90.query_block import QueryBlock, launch_blocks
 from fa_sm90.variants import ForwardVariant
 
 
 def launch(
     variant: ForwardVariant, inputs: Inputs, forward: ForwardPass, blocks: Int32, stream: Any
 ) -> None:
-    attention_forward(variant, Sources.of(variant, inputs), forward).launch(
-        grid=blocks,
-        block=roles.THREADS * (1 + variant.warpgroups),
-        smem=variant.memory.size,
-        min_blocks_per_mp=1,
-        use_pdl=True,
-        stream=stream,
-    )
+    kernel = attention_forward(variant, Sources.of(variant, inputs), forward)
+    launch_blocks(kernel, variant, blocks, stream)
 
 
 @cute.kernel

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import cutlass
 from cutlass import Int32, cute
 
 from fa_core.device import roles
-from fa_core.device.channel import Channel, open_channels
+from fa_core.device.channel import Channel, open_channels, pass_over
 from fa_core.device.forward_loads import ForwardLoads, Sources
 from fa_core.device.forward_pass import ForwardPass, Rows, Work
 from fa_core.device.memory import shared_base
@@ -16,6 +15,17 @@ from fa_core.device.scalar import warp_index
 from fa_sm90.variants import QueryTiles
 
 Subclass = TypeVar("Subclass", bound="QueryBlock")
+
+
+def launch_blocks(kernel: Any, variant: QueryTiles, blocks: Int32, stream: Any) -> None:
+    kernel.launch(
+        grid=blocks,
+        block=roles.THREADS * (1 + variant.warpgroups),
+        smem=variant.memory.size,
+        min_blocks_per_mp=1,
+        use_pdl=True,
+        stream=stream,
+    )
 
 
 @dataclass(frozen=True)
@@ -63,16 +73,8 @@ class QueryBlock(ForwardLoads):
         warp = warp_index() - roles.WARPS
         own = self.forward.steps_of_strips(work, warp & -roles.WARPS, roles.WARPS)
         first_key = work.first_key + own.lo * self.variant.keys
-        self._pass_over(first, first + own.lo)
+        pass_over((self.k, self.v), first, first + own.lo)
         self.attend(
             work._replace(steps=own.hi - own.lo, first_key=first_key), turn, first + own.lo, warp
         )
-        self._pass_over(first + own.hi, first + work.steps)
-
-    @cute.jit
-    def _pass_over(self, first: Int32, end: Int32) -> None:
-        for item in cutlass.range(first, end, unroll=1):
-            self.k.wait(item)
-            self.k.release(item)
-            self.v.wait(item)
-            self.v.release(item)
+        pass_over((self.k, self.v), first + own.hi, first + work.steps)

@@ -6,7 +6,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_core.device import roles, strip, wgmma
+from fa_core.device import strip, wgmma
 from fa_core.device.forward_loads import Sources
 from fa_core.device.forward_pass import Work
 from fa_core.device.inputs import Inputs
@@ -16,7 +16,7 @@ from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile, Transposed
 from fa_core.device.tma import RowSource
 from fa_core.kernels.shared_memory import tile_bytes
-from fa_sm90.query_block import QueryBlock
+from fa_sm90.query_block import QueryBlock, launch_blocks
 from fa_sm90.variants import QueryGradientVariant
 
 
@@ -30,14 +30,8 @@ def launch(
     out, dout = (
         RowSource.of(t, STRIP_ROWS, variant.features.packed) for t in gradients.results[:2]
     )
-    query_gradients(variant, Sources.of(variant, inputs), out, dout, gradients).launch(
-        grid=blocks,
-        block=roles.THREADS * (1 + variant.warpgroups),
-        smem=variant.memory.size,
-        min_blocks_per_mp=1,
-        use_pdl=True,
-        stream=stream,
-    )
+    kernel = query_gradients(variant, Sources.of(variant, inputs), out, dout, gradients)
+    launch_blocks(kernel, variant, blocks, stream)
 
 
 @cute.kernel

@@ -141,10 +141,7 @@ class BackwardVariant:
             dout=(self.dout_stages, tile_bytes(self.rows, dim_v)),
             dscores=(for_dq, tile_bytes(self.rows, self.keys)),
             dq=(for_dq, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
-            slopes=(
-                0 if self.splits_keys else 2,
-                4 * self.rows * self.keys,
-            ),
+            slopes=(0 if self.splits_keys else 2, 4 * self.rows * self.keys),
             record=(self.q_stages, self.record.size),
             results=(2, 0),
             **WORK_QUEUE,

@@ -13,7 +13,7 @@ from fa_core.device.gradient_workspace import GradientWorkspace, octets_within
 from fa_core.device.mask import Interval, Mask, warp_hull, warp_intersection
 from fa_core.device.memory import address_of, load, store, store_if
 from fa_core.device.scalar import LOG2_E, divide, exp2, larger, select, smaller, thread_index
-from fa_core.device.sequences import KEYS, QUERIES, Sequence, Span
+from fa_core.device.sequences import KEYS, QUERIES, Sequence
 from fa_core.kernels.shared_memory import PANEL_COLUMNS, panel_count
 from fa_core.kernels.workspace import OCTET_BYTES, OCTET_ROWS
 
@@ -122,7 +122,7 @@ def _write_rows(
 ) -> None:
     record, queries = workspace.record, place.sequence.queries
     row = place.first_row + index
-    at = (queries.batch, place.head, _token(queries, row))
+    at = (queries.batch, place.head, queries.token(row))
     (lse,), (dlse,) = (load(address_of(t, *at), Float32) for t in (results.lse, results.dlse))
     delta -= select(results.has_dlse != 0, dlse, 0.0)
     keys = mask.keys_of(row, queries, place.sequence.visible_keys)
@@ -165,7 +165,7 @@ def _row_products(results: Results, place: _Place, rows: int) -> tuple[Int32, Fl
     first, lane = divide(thread_index(), _LANES_PER_ROW)
     own = Float32(0)
     for sweep in range(rows // rows_at_once):
-        token = _token(queries, place.first_row + sweep * rows_at_once + first)
+        token = queries.token(place.first_row + sweep * rows_at_once + first)
         starts = [address_of(t, queries.batch, token, place.head) for t in results[:2]]
         total = Float32(0)
         for panel in range(panel_count(dim)):
@@ -183,7 +183,7 @@ def _row_products(results: Results, place: _Place, rows: int) -> tuple[Int32, Fl
 def _known_products(workspace: GradientWorkspace, place: _Place) -> tuple[Int32, Float32]:
     """The same, from what the pass for dQ has left."""
     queries = place.sequence.queries
-    token = _token(queries, place.first_row + thread_index())
+    token = queries.token(place.first_row + thread_index())
     return thread_index(), load(workspace.product_of(queries.batch, place.head, token), Float32)[0]
 
 
@@ -238,8 +238,3 @@ def _round_piece(
             values = [(held[i][2 * half + token] * scale).to(dq.element_type) for i in range(8)]
             wanted = (row < queries.length) & (column < dq.shape[3])
             store_if(wanted, address + Int64(2 * column), values)
-
-
-def _token(queries: Span, row: Int32) -> Int32:
-    """Rows past the end read the last row, which keeps loads free of branches."""
-    return queries.start + smaller(row, queries.length - 1)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import cutlass
 from cutlass import Boolean, Int32, Int64, cute, extract_mlir_values, new_from_mlir_values
 
 from fa_core.device.memory import load, pointer, shared_base, store
@@ -116,6 +117,19 @@ def open_channels(channels: tuple[Channel, ...]) -> None:
         _initialise(channels)
     cute.arch.mbarrier_init_fence()
     cute.arch.sync_threads()
+
+
+@cute.jit
+def pass_over(channels: tuple[Channel, ...], first: Int32, end: Int32) -> None:
+    """Take and release items that this warp does not need."""
+    for item in cutlass.range(first, end, unroll=1):
+        _pass_over(channels, item)
+
+
+def _pass_over(channels: tuple[Channel, ...], item: Int32) -> None:
+    for channel in channels:
+        channel.wait(item)
+        channel.release(item)
 
 
 def _initialise(channels: tuple[Channel, ...]) -> None:

@@ -79,7 +79,7 @@ class Mask:
         lo = larger(position - self.left, 0)
         hi = smaller(position + self.right + 1, key_count)
         if self.key_range is not None:
-            token = queries.start + smaller(row, queries.length - 1)
+            token = queries.token(row)
             bounds = address_of(self.key_range, queries.batch, token)
             lo = larger(lo, load(bounds, Int32)[0])
             hi = smaller(hi, load(bounds + 4, Int32)[0])

@@ -53,7 +53,7 @@ class Modifiers:
 
     def query(self, queries: Span, key_count: Int32, head: Int32, row: Int32) -> Query:
         """A row past the end borrows the last one's bias, and not a neighbour's."""
-        given, token = self.given, queries.start + smaller(row, queries.length - 1)
+        given, token = self.given, queries.token(row)
         bias, dbias = (
             None if tensor is None else address_of(tensor, queries.batch, head, token)
             for tensor in (given.bias, given.dbias)

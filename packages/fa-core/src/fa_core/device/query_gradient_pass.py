@@ -75,10 +75,8 @@ class QueryGradientPass:
         """`dout` starts at the strip's first row, and is 0 past the head dim."""
         results, lses, deltas = self.results, [], []
         for half, seen in enumerate(rows.seen_keys()):
-            (out, lse, dlse), at = (
-                fetched[half],
-                (work.queries.batch, rows.head, _token(work, rows, half)),
-            )
+            out, lse, dlse = fetched[half]
+            at = (work.queries.batch, rows.head, _token(work, rows, half))
             product = self._row_product(out, dout, half)
             exists = rows.first + strip.own_row(half) < work.queries.length
             store_if(exists & ((lane_index() & 3) == 0), self.workspace.product_of(*at), [product])
@@ -123,4 +121,4 @@ class QueryGradientPass:
 
 
 def _token(work: Work, rows: Rows, half: int) -> Int32:
-    return work.queries.start + smaller(rows.first + strip.own_row(half), work.queries.length - 1)
+    return work.queries.token(rows.first + strip.own_row(half))

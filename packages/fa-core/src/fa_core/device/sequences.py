@@ -30,6 +30,10 @@ class Span(NamedTuple):
     def end(self) -> Int32:
         return self.start + self.length
 
+    def token(self, row: Int32) -> Int32:
+        """Rows past the end read the last row, which keeps loads free of branches."""
+        return self.start + smaller(row, self.length - 1)
+
 
 class Sequence(NamedTuple):
     number: Int32

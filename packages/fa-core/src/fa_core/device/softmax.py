@@ -47,7 +47,7 @@ class Score:
     def weights_and_slopes(
         self, scores: cute.Tensor, lse: list[Float32], weights: cute.Tensor
     ) -> None:
-        """Recompute the weights of transposed scores, given the lse of each.
+        """Recompute the weights of scores, given the lse of each.
 
         `scores` is left holding each weight times the derivative of the cap.
         """
@@ -65,7 +65,7 @@ def cap_derivative(capped: Float32) -> Float32:
 
 
 def score_gradients(slopes: cute.Tensor, dweights: cute.Tensor, delta: list[Float32]) -> None:
-    """Turn transposed dP into dS in place, given the delta of each."""
+    """Turn dP into dS in place, given the delta of each."""
     for i, mean in enumerate(delta):
         dweights[i] = slopes[i] * (dweights[i] - mean)
 
