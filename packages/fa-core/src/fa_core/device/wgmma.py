@@ -87,11 +87,12 @@ def multiply_squares(
     warpgroup.commit_group()
 
 
-def add_run_of_squares(result: cute.Tensor, left: cute.Tensor, first: Int32) -> None:
-    """Start adding one square times a row of squares, which lie as in a `SquareTerm`."""
-    layout = ((8, cute.size(result) // 4), (8, 2)), ((1, 128), (8, 64))
+def add_runs_of_squares(terms: Sequence[tuple[cute.Tensor, cute.Tensor, Int32]]) -> None:
+    """Start adding to each result one square times a row of squares, as in a `SquareTerm`."""
     warpgroup.fence()
-    _unswizzled_step(result, left, first, layout, OperandMajorMode.MN, True)
+    for result, left, first in terms:
+        layout = ((8, cute.size(result) // 4), (8, 2)), ((1, 128), (8, 64))
+        _unswizzled_step(result, left, first, layout, OperandMajorMode.MN, True)
     warpgroup.commit_group()
 
 

@@ -31,6 +31,9 @@ from fa_linear.delta.kernels.variants import GRADIENT_WARPS, DeltaVariant
 
 _PAIR_SQUARES = CHUNK_SQUARES // 2
 
+# A run of squares in shared memory, and the results that gain a left operand times that run.
+_Run = tuple[Int32, list[tuple[cute.Tensor, Words]]]
+
 
 class Products(NamedTuple):
     """Everything that is summed over the value columns."""
@@ -83,11 +86,13 @@ class HeadGradients:
         own = self._own_squares[0]
         state, dstate = (self._square(stage, name, own) for name in ("state", "state_gradient"))
         earlier = self._square(stage, "errors", self._earlier_squares[0])
-        multiply = self._start_products if self.variant.tuning.warpgroups else self._multiply
-        multiply(state, (products.dout_state, dout), (products.dv_state, dv))
-        multiply(earlier, (products.dout_errors, dout), (products.dv_errors, dv))
         errors = squares.left_transposed(Stored(self._square(stage, "errors", self.rows)))
-        multiply(dstate, (products.errors_dstate, errors))
+        multiply = self._start_products if self.variant.tuning.warpgroups else self._multiply
+        multiply(
+            (state, [(products.dout_state, dout), (products.dv_state, dv)]),
+            (earlier, [(products.dout_errors, dout), (products.dv_errors, dv)]),
+            (dstate, [(products.errors_dstate, errors)]),
+        )
         self._add_carried(products, stage)
 
     def _add_carried(self, products: Products, stage: Int32) -> None:
@@ -122,16 +127,18 @@ class HeadGradients:
         for later in cutlass.range(self.rows, CHUNK_SQUARES, unroll=1):
             self._add_from_later(later)
 
-    def _multiply(self, first: Int32, *terms: tuple[cute.Tensor, Words]) -> None:
-        """Add to each result its left operand times a run of squares."""
-        for i in range(cute.size(terms[0][0]) // 8):
-            right = squares.right(Stored(first + i * SQUARE_BYTES))
-            for result, left in terms:
-                self.arithmetic.multiply(result, i, left, right)
+    def _multiply(self, *runs: _Run) -> None:
+        for first, terms in runs:
+            for i in range(cute.size(terms[0][0]) // 8):
+                right = squares.right(Stored(first + i * SQUARE_BYTES))
+                for result, left in terms:
+                    self.arithmetic.multiply(result, i, left, right)
 
-    def _start_products(self, first: Int32, *terms: tuple[cute.Tensor, Words]) -> None:
-        for result, left in terms:
-            wgmma.add_run_of_squares(result, self.arithmetic.operand([left]), first)
+    def _start_products(self, *runs: _Run) -> None:
+        operand = self.arithmetic.operand
+        wgmma.add_runs_of_squares(
+            [(result, operand([left]), first) for first, terms in runs for result, left in terms]
+        )
 
     def _add_from_earlier(self, earlier: Int32) -> None:
         dscores, dsystem = (squares.left(square) for square in self._pairs(earlier, self.rows))

@@ -4,6 +4,7 @@ The warp keeps 16 value columns of the state, transposed, as a strip over the ke
 product then has the warp's own registers on the left, and no warp needs another's results.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -26,6 +27,8 @@ from fa_linear.delta.kernels.layouts import (
 from fa_linear.delta.kernels.squares import Arithmetic, Stored, Words, square_of
 
 _TOKENS = range(CHUNK_SQUARES)
+
+Factors = list[list[Float32]]  # for each element of each square of tokens
 
 
 def value_column(half: int) -> Int32:
@@ -143,8 +146,11 @@ class Step:
         (gate,) = load(self._vector("gate") + 4 * (CHUNK - 1), Float32)
         strip.scale_rows(self.state, 2 * [exp2(gate)])
 
-    def weights(self, values: list[list[Float32]], factor: str) -> list[Words]:
-        return [self.arithmetic.narrow(self._scaled(values[t], factor, t)) for t in _TOKENS]
+    def factors(self, name: str) -> Factors:
+        return [squares.by_column(self._vector(name), t) for t in _TOKENS]
+
+    def weights(self, values: Iterable[list[Float32]], factors: Factors) -> list[Words]:
+        return [self.arithmetic.narrow(square) for square in map(squares.times, values, factors)]
 
     def add(self, weights: list[Words], tile: Tile) -> None:
         """Add the tile's tokens to the state."""

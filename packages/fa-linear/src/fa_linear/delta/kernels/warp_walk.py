@@ -93,7 +93,7 @@ class WarpWalk(Walk):
             written = [step.arithmetic.widen(words) for words in rounded]
         else:
             written = [squares.elements(errors, t) for t in range(CHUNK_SQUARES)]
-        step.add(step.weights(written, "write"), step.k)
+        step.add(step.weights(written, step.factors("write")), step.k)
 
     @cute.jit
     def _write_output_apart(self, step: Step, chunk: Chunk, errors: list[Words]) -> None:
@@ -112,8 +112,8 @@ class WarpWalk(Walk):
             self._store(self._result(chunk), step.rounded(dv))
         step.decay()
         negated = [[-x for x in squares.elements(dv, t)] for t in range(CHUNK_SQUARES)]
-        step.add(step.weights(negated, "read"), step.k)
-        step.add(step.weights([step.arithmetic.widen(words) for words in dout], "query"), step.q)
+        step.add(step.weights(negated, step.factors("read")), step.k)
+        step.add(step.weights(map(step.arithmetic.widen, dout), step.factors("query")), step.q)
 
     def _step(self, state: cute.Tensor, stage: Int32 | int) -> Step:
         memory, dtype = self.problem.variant.scan_stage, self.problem.k.element_type

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from cutlass import Float32, Int32, cute
+from cutlass import Int32, cute
 
 from fa_core.device import strip, wgmma
 from fa_core.device.memory import load
@@ -14,8 +14,6 @@ from fa_linear.delta.kernels.recurrence import Step, operands
 from fa_linear.delta.kernels.squares import Words
 
 _TOKENS = range(CHUNK_SQUARES)
-
-Factors = list[list[Float32]]  # for each element of each square of tokens
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,6 @@ class WarpgroupStep(Step):
         own = columns.chunk(strip.own_row(0), (lane_index() >> 1) & 1) + 8 * (lane_index() & 1)
         octets = (load(own + 1024 * octet, Int32, 2) for octet in range(CHUNK // 8))
         return operands([word for words in octets for word in words])
-
-    def factors(self, name: str) -> Factors:
-        return [squares.by_column(self._vector(name), t) for t in _TOKENS]
 
     def rounded_state(self) -> list[Words]:
         terms = range(cute.size(self.state) // 8)

@@ -24,9 +24,10 @@ from fa_linear.delta.kernels.layouts import (
     Record,
 )
 from fa_linear.delta.kernels.problem import Chunk, Problem
+from fa_linear.delta.kernels.recurrence import Factors
 from fa_linear.delta.kernels.squares import Words
 from fa_linear.delta.kernels.walk import Streams, Walk
-from fa_linear.delta.kernels.warpgroup_step import Factors, WarpgroupStep
+from fa_linear.delta.kernels.warpgroup_step import WarpgroupStep
 
 
 class Sources(NamedTuple):
@@ -79,7 +80,7 @@ class WarpgroupWalk(Walk):
         errors = step.start_triangle(residuals, Record.INVERSE, to_later=True)
         write = step.factors("write")
         wgmma.wait()
-        weights, rounded = _weights(step, errors, write), step.rounded(errors)
+        weights, rounded = step.weights(_squares(errors), write), step.rounded(errors)
         if queried is not None:
             attended = step.start_triangle(rounded, Record.SCORES, to_later=True)
         step.start_adding(weights, step.k)
@@ -99,7 +100,7 @@ class WarpgroupWalk(Walk):
         attended = step.start_triangle(dout, Record.SCORES, to_later=False)
         self._keep(state, chunk, Checkpoint(self.problem.variant.dk).state_gradient)
         step.decay()
-        queried = step.weights([step.arithmetic.widen(words) for words in dout], "query")
+        queried = step.weights(map(step.arithmetic.widen, dout), step.factors("query"))
         write = step.factors("write")
         load_ahead()
         wgmma.wait()
@@ -108,7 +109,7 @@ class WarpgroupWalk(Walk):
         step.start_adding(queried, step.q)
         read = step.factors("read")
         wgmma.wait(pending=1)
-        step.start_adding(_weights(step, dv, _negated(read)), step.k)
+        step.start_adding(step.weights(_squares(dv), _negated(read)), step.k)
         if not self.summary:
             self._store(self._result(chunk), step.rounded(dv))
 
@@ -163,11 +164,6 @@ def _squares(accumulator: cute.Tensor) -> list[list[Float32]]:
 
 def _negated(factors: Factors) -> Factors:
     return [[-factor for factor in square] for square in factors]
-
-
-def _weights(step: WarpgroupStep, accumulator: cute.Tensor, factors: Factors) -> list[Words]:
-    products = map(squares.times, _squares(accumulator), factors)
-    return [step.arithmetic.narrow(square) for square in products]
 
 
 def _combined(
