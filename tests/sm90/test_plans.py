@@ -31,6 +31,16 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
                     assert memory.buffers[name] % 1024 == memory.rings[name][1] % 1024 == 0
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_compute_sanitizer_finds_the_folded_operand_in_bounds(dim):
+    plan = backend.plan(Problem(torch.bfloat16, dim, dim, needs_grad=True), HOPPER)
+    for variant in (plan.backward_variant, plan.short.backward_variant):
+        record, memory = variant.record, variant.memory
+        last = memory.buffers["record"] + (variant.q_stages - 1) * record.size
+        sixteen_terms = 16 * 2 * variant.rows
+        assert record.folded and last + record.array("folded") + sixteen_terms <= memory.size
+
+
 def backward_names(dim, **fields):
     plan = backend.plan(Problem(torch.bfloat16, dim, dim, needs_grad=True, **fields), HOPPER)
     return [kernel.variant.name for kernel in plan.kernels()[1:]]

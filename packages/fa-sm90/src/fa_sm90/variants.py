@@ -143,6 +143,8 @@ class BackwardVariant:
             dq=(for_dq, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
             slopes=(0 if self.splits_keys else 2, 4 * self.rows * self.keys),
             record=(self.q_stages, self.record.size),
+            # A product reads the folded array twice. compute-sanitizer takes it for twice as long.
+            margin=(int(self.folded), RowRecord.FOLDED_BYTES * self.rows),
             results=(2, 0),
             **WORK_QUEUE,
         )
