@@ -85,6 +85,14 @@ def test_key_range_over_hundreds_of_query_tiles(backend, pattern):
     check(backend, with_key_range(inputs, pattern))
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_key_range_whose_last_tiles_are_held_back(backend, deterministic):
+    # With 12 heads of over 24 tiles, the schedule has both of its parts in both directions.
+    length = backend.size(5100, cpu=200)
+    inputs = dense_inputs(backend, 3, length, length, heads=4, kv_heads=4)
+    check(backend, with_key_range(inputs, "packing"), deterministic=deterministic)
+
+
 @pytest.mark.parametrize(
     "convert",
     [

@@ -14,6 +14,7 @@ from fa_core.kernels.workspace import SequenceTable
 
 _LAST_SECTION_WAVES = 2
 _RUNS_IN_HEAD = 4
+_FEWEST_LATE_RANKS = 24
 
 
 class Ticket(NamedTuple):
@@ -30,6 +31,9 @@ class Schedule:
     Under a causal mask that would leave long tiles for the end. So the last heads form a section
     of about `section_tiles` tiles, which goes out a run of ranks at a time across its heads.
 
+    A `key_range` may put long tiles anywhere, but if it is causal the last ranks are short. So a
+    dense call with one `ends_on_last_ranks`: those of all heads go out after all other tiles.
+
     In a `staggered` schedule all heads are in such sections and a run is one rank. Consecutive
     ranks then start far enough apart that one seldom waits for the other's turn.
 
@@ -41,6 +45,7 @@ class Schedule:
     section_tiles: Int32
     side: Constexpr[int]
     staggered: Any  # None, or 0 or 1 at run time
+    ends_on_last_ranks: Constexpr[bool]
 
     @staticmethod
     def of(
@@ -51,11 +56,13 @@ class Schedule:
         multiprocessors: Int32,
         staggered: Int32 | None = None,
     ) -> "Schedule":
-        is_causal = inputs.window_right < OPEN_SIDE
-        section_tiles = select(is_causal, _LAST_SECTION_WAVES * multiprocessors, 0)
+        ends_on_last_ranks = inputs.key_range is not None and not sequences.packed
+        section_tiles = _LAST_SECTION_WAVES * multiprocessors
+        if not ends_on_last_ranks:
+            section_tiles = select(inputs.window_right < OPEN_SIDE, section_tiles, 0)
         if staggered is not None:
             section_tiles = select(staggered != 0, multiprocessors, section_tiles)
-        return Schedule(sequences, heads, section_tiles, side, staggered)
+        return Schedule(sequences, heads, section_tiles, side, staggered, ends_on_last_ranks)
 
     def size(self) -> Int32:
         return self.sequences.total_tiles(self.side) * self.heads
@@ -81,9 +88,17 @@ class Schedule:
             number -= sequence.first_tiles[side] * self.heads
             return Ticket(sequence, *self._order(number, self.heads, tiles), tiles)
         tiles = sequences.tiles_in(side, sequences.rows[side])
-        batch_head, rank = self._order(number, sequences.count * self.heads, tiles)
+        order = self._order_in_two_parts if self.ends_on_last_ranks else self._order
+        batch_head, rank = order(number, sequences.count * self.heads, tiles)
         batch, head = divide(batch_head, self.heads)
         return Ticket(sequences.numbered(batch), head, rank, tiles)
+
+    def _order_in_two_parts(self, number: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:
+        late = smaller(larger(ceil_div(self.section_tiles, heads), _FEWEST_LATE_RANKS), tiles)
+        is_late = number >= (tiles - late) * heads
+        first_rank, ranks = select(is_late, tiles - late, 0), select(is_late, late, tiles - late)
+        head, rank = self._order(number - first_rank * heads, heads, ranks)
+        return head, first_rank + rank
 
     def _order(self, number: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:
         """The head and the rank of a tile. Sections are counted from the end."""
