@@ -18,12 +18,14 @@ class Cell(NamedTuple):
     batch: int
     window: int = 0  # how many keys a causal row sees, if not all
     packed: bool = False  # then one causal row of the batch holds several documents
+    values: str = "randn"  # see inputs.py
 
     @property
     def name(self) -> str:
         mask = "causal" if self.causal else "full"
         mask = "packed" if self.packed else f"window{self.window}" if self.window else mask
-        return f"d{self.dim}-h{self.heads}/{self.kv_heads}-{mask}-{self.seq}"
+        values = "" if self.values == "randn" else f"-{self.values}"
+        return f"d{self.dim}-h{self.heads}/{self.kv_heads}-{mask}-{self.seq}{values}"
 
     def lengths(self) -> list[int]:
         """Of a row's documents: log-uniform from 64 to 8,192, and the last one cut to fit."""
@@ -66,5 +68,14 @@ MASKS = (
     _cell(128, 16, 16, True, 16384)._replace(window=1024),
 )
 LONG = (Cell(128, 16, 16, True, 131_072, 1),)
+TRAINED = Cell(64, 6, 2, True, 2048, 1, values="trained")
+SCORES = (
+    *(
+        _cell(dim, 2048 // dim, 2048 // dim, True, 4096)._replace(values=f"times:{factor}")
+        for dim in (64, 128)
+        for factor in (2, 4)
+    ),
+    TRAINED._replace(heads=36, kv_heads=12, batch=16),
+)
 
-GRIDS = {"training": GRID, "masks": MASKS, "long": LONG}
+GRIDS = {"training": GRID, "masks": MASKS, "long": LONG, "scores": SCORES}

@@ -9,25 +9,12 @@ from typing import Any
 import torch
 from contenders import CONTENDERS
 from grid import Cell
+from inputs import make_inputs
 from timing import cpu_milliseconds, gpu_milliseconds
 from torch.nn.functional import scaled_dot_product_attention
 
 SAMPLE_SIZE = 4096
 RESULTS = ("out", "dq", "dk", "dv")
-
-
-def random_inputs(cell: Cell, device: str = "cuda") -> list[torch.Tensor]:
-    """q, k, v and the output's gradient, the same in every process."""
-    generator = torch.Generator(device).manual_seed(0)
-    return [
-        torch.randn(
-            (cell.batch, cell.seq, heads, cell.dim),
-            generator=generator,
-            dtype=torch.bfloat16,
-            device=device,
-        )
-        for heads in (cell.heads, cell.kv_heads, cell.kv_heads, cell.heads)
-    ]
 
 
 def _sample(tensor: torch.Tensor) -> list[float]:
@@ -86,12 +73,13 @@ class Measurements:
         return (gpu_milliseconds if self.on_gpu else cpu_milliseconds)(call, budget_ms)
 
     def errors(self, cell: Cell) -> dict[str, float]:
-        """Each result's distance from float64's, as a share of its norm. For cells without GQA."""
+        """Each result's distance from float64's, as a share of its norm."""
         self._load(cell)
         out = self._forward()
         q, k, v = wide = [x.detach().double().requires_grad_() for x in self.leaves]
         heads_first = (x.transpose(1, 2) for x in (q, k, v))
-        exact = scaled_dot_product_attention(*heads_first, is_causal=cell.causal).transpose(1, 2)
+        exact = scaled_dot_product_attention(*heads_first, is_causal=cell.causal, enable_gqa=True)
+        exact = exact.transpose(1, 2)
         expected = (exact, *torch.autograd.grad(exact, wide, self.dout.double()))
         pairs = zip(RESULTS, (out, *self._backward(out)), expected, strict=True)
         return {name: ((got - right).norm() / right.norm()).item() for name, got, right in pairs}
@@ -105,7 +93,7 @@ class Measurements:
         self.leaves = self.dout = self.out = None
         if self.on_gpu:
             torch.cuda.empty_cache()
-        *inputs, self.dout = random_inputs(cell, self.device)
+        *inputs, self.dout = make_inputs(cell, self.device)
         # As in training, the forward has to keep what the backward needs.
         self.leaves = [x.requires_grad_() for x in inputs]
         self.cell = cell

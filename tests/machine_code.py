@@ -44,6 +44,8 @@ def machine_code(kernel):
         )
     }
     assert functions.keys() == code.keys()
+    # A descriptor is an aligned pair. CUDA 12's ptxas has been seen to name an unset odd register.
+    assert not re.findall(r"desc\[UR\d*[13579]\]", listing), "an illegal descriptor"
     return MachineCode(binary.ptx, functions)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from .harness import (
     MAIN_DIMS,
+    attend,
     check,
     dense_inputs,
     packed_inputs,
@@ -71,6 +72,53 @@ def test_a_late_key_stands_out_for_a_few_rows(backend, dim, dtype, softcap, jump
     # In one column, their large terms of dq would cancel and leave only rounding to compare.
     inputs.k[:, 300, :, 0], inputs.k[:, 555, :, 1] = jump, jump + 1
     check(backend, inputs, softcap=softcap)
+
+
+@pytest.mark.parametrize("lead", [8, 10, 13, 40, 100])
+@pytest.mark.parametrize(("seq_k", "key"), [(64, 63), (250, 249), (1024, 1023), (1024, 500)])
+@main_dims
+def test_a_row_returns_the_value_that_all_keys_have(backend, dim, seq_k, key, lead):
+    # A dominant weight that is rounded for PV, but not for the sum, moves the output by an ulp.
+    inputs = dense_inputs(backend, 1, 200, seq_k, dim=dim)
+    inputs.q[..., 0], inputs.k[..., 0] = math.sqrt(dim), 0
+    inputs.k[:, key, :, 0] = lead
+    inputs.v.fill_(1.9)
+    out, _ = attend(backend.name, inputs)
+    assert (out == inputs.v[0, 0, 0, 0]).all()
+
+
+@pytest.mark.parametrize("factor", [300, 30_000])
+@pytest.mark.parametrize("seq_q", [2304, 3], ids=["training", "decoding"])
+def test_huge_scores_pick_the_largest_key(backend, seq_q, factor):
+    inputs = dense_inputs(backend, 1, seq_q, 2304, heads=2, dim=128)
+    inputs = inputs._replace(q=factor * inputs.q, k=factor * inputs.k)
+    out, lse = attend(backend.name, inputs, causal=True)
+    q, k, v = (x[0].transpose(0, 1).double() for x in inputs[:3])
+    hidden = torch.ones_like(q[0] @ k[0].T, dtype=torch.bool).triu(2305 - seq_q)
+    top = (q @ k.mT / math.sqrt(128)).masked_fill(hidden, -math.inf).topk(2)
+    largest, second = top.values.unbind(-1)
+    # Closer than this, fp32 cannot order two scores, or the second has a visible weight.
+    is_clear = largest - second > 20 + 1e-5 * largest.abs()
+    assert is_clear.float().mean() > 0.99
+    expected = v.gather(1, top.indices[..., :1].expand(-1, -1, 128))
+    assert torch.equal(out[0].transpose(0, 1)[is_clear].double(), expected[is_clear])
+    assert out.isfinite().all()
+    torch.testing.assert_close(lse[0].double(), largest, rtol=1e-5, atol=1e-5 * factor**2)
+
+
+def test_equal_huge_scores_share_the_weight(backend):
+    inputs = dense_inputs(backend, 1, 200, 1024, dim=128)
+    inputs = inputs._replace(q=30_000 * inputs.q, k=30_000 * inputs.k[:, :1].expand_as(inputs.k))
+    out, _ = attend(backend.name, inputs)
+    mean = inputs.v.float().mean(1, keepdim=True).repeat_interleave(2, dim=2)
+    torch.testing.assert_close(out, mean.to(out.dtype).expand_as(out))
+
+
+@pytest.mark.parametrize("factor", [3, 10, 300])
+@main_dims
+def test_peaked_scores(backend, dim, factor):
+    inputs = dense_inputs(backend, 1, backend.size(2304, cpu=500), heads=2, dim=dim)
+    check(backend, inputs._replace(q=factor * inputs.q, k=factor * inputs.k), causal=True)
 
 
 def test_softcap_at_model_size(backend):

@@ -30,7 +30,7 @@ def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="m
         (cache_call(1, 1, 131_072, num_splits=3), False, 3, 32 * 3),
         (cache_call(1, 1, 100), False, 1, 1),
         (cache_call(256, 512, 131_072), False, 128, 264 * 64),
-        (cache_call(256, 512, 131_072), True, 16, 256 * 4 * 32 * 16),
+        (cache_call(256, 512, 131_072), True, 16, (256 << 20) // 528 + 4 * 32 * 16),
         (cache_call(2, 1, 1024), True, 2, 2 * 32 * 2),
     ],
 )
@@ -78,7 +78,7 @@ def test_only_hopper_decoding_takes_one_block_a_multiprocessor(
     problem = Problem(torch.bfloat16, dim, dim, kv_cache=True)
     plan = ServingPlan.of(problem, Device("cuda", capability))
     plan.attend(cache_call(2, seq, 16, dim=dim, device="cpu"))
-    *_, shared_among, _most_splits, _deterministic = launches[0][1]
+    *_, shared_among, _most_splits, _rounds, _round_rows, _deterministic = launches[0][1]
     assert shared_among == resident
 
 
@@ -109,7 +109,7 @@ def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, pac
         options = {"bias": given, "alibi_slopes": torch.ones(2), "dropout_p": 0.5}
     bounds = [torch.tensor([0, 1, 4])] * 2 if packed else []
     (fa.attention_varlen if packed else fa.attention)(q, q, q, *bounds, **options).sum().backward()
-    assert len(launches) == 2
+    assert len(launches) == 2 + (bias is not None)
     for launch in launches:
         assert_declared(*launch)
 

@@ -66,6 +66,9 @@ class Modifiers(NamedTuple):
     bias_needs_grad: bool = False
     dropout_seed: torch.Tensor | None = None  # two int32
     dropout_p: float = 0.0
+    # Two numbers a row, (batch, heads, rows, 2) in lse's dtype, that the forward may leave for the
+    # backward. Beside a large bias, the lse has too few digits to give back the same weights.
+    statistics: torch.Tensor | None = None
 
 
 class Call(NamedTuple):

@@ -62,11 +62,11 @@ def _attend(feed: Feed, step: Int32, rows: Rows, queries: cute.Tensor, output: c
     feed.release(K, step)
     first_key = feed.work.first_key + step * keys
     rows.cap_and_mask(scores, first_key)
-    rows.softmax.advance(scores)
+    factor = rows.softmax.advance(scores)
     rows.softmax.rescale(output)
     if feed.variant.interleaves:
         feed.take(V, step)
-    rows.exponentiate(scores, first_key)
+    rows.exponentiate(scores, factor, first_key)
     strip.narrow(scores, weights)
     values = feed.tile(V, step) if feed.variant.interleaves else feed.take(V, step)
     mma.multiply([output], [weights], Transposed(values), keys, accumulate=True)

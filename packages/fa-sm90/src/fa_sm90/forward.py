@@ -12,6 +12,7 @@ from fa_core.device.forward_pass import ForwardPass, Rows, Work
 from fa_core.device.inputs import Inputs
 from fa_core.device.memory import registers
 from fa_core.device.scalar import warp_index
+from fa_core.device.softmax import KEPT, LOST, OUTGROWN
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
 from fa_sm90.query_block import QueryBlock, launch_blocks
@@ -47,7 +48,7 @@ class Block(QueryBlock):
         wgmma.multiply(scores, q, self.tile(self.k.wait(first), keys), features.head_dim)
         wgmma.wait()
         self.k.release(first)
-        rows.weigh(scores, work.first_key)
+        may_guess = self._weigh(rows, scores, work.first_key)
         strip.narrow(scores, weights)
         self.v.wait(first)
 
@@ -58,17 +59,19 @@ class Block(QueryBlock):
             wgmma.multiply(scores, q, k, features.head_dim)
             wgmma.multiply(output, weights, self._values(item - 1), keys, accumulate=True)
             wgmma.wait(pending=1)
-            is_weighed = self._try_to_weigh(rows, scores, first_key, q, k)
+            outcome = self._guess(rows, may_guess, scores, first_key, q, k)
             self.k.release(item)
-            if not is_weighed:
-                rows.weigh(scores, first_key)
+            if outcome == LOST:
+                may_guess = self._weigh(rows, scores, first_key)
             # This also ends a basic block, or ptxas would hoist the next wait above the softmax.
             self.v.wait(item)
             wgmma.wait()
             self.v.release(item - 1)
-            strip.narrow(scores, weights)
-            if not is_weighed:
+            if outcome != KEPT:
+                if outcome == OUTGROWN:  # only now are there registers for this
+                    rows.softmax.follow_largest(scores)
                 rows.softmax.rescale(output)
+            strip.narrow(scores, weights)
 
         self.q.release(turn)
         wgmma.multiply(output, weights, self._values(last), keys, accumulate=True)
@@ -77,20 +80,32 @@ class Block(QueryBlock):
         self.v.release(last)
         self.forward.store_out(work, rows, output, factors)
 
+    @staticmethod
+    def _weigh(rows: Rows, scores: cute.Tensor, first_key: Int32) -> Boolean:
+        """Says whether the next step may guess."""
+        rows.weigh(scores, first_key)
+        return rows.softmax.prepare_to_guess() if rows.modifiers is None else Boolean(False)
+
     @cute.jit
-    def _try_to_weigh(
-        self, rows: Rows, scores: cute.Tensor, first_key: Int32, q: Tile, k: Tile
-    ) -> Boolean:
+    def _guess(
+        self,
+        rows: Rows,
+        may_guess: Boolean,
+        scores: cute.Tensor,
+        first_key: Int32,
+        q: Tile,
+        k: Tile,
+    ) -> Int32:
         """Unmasked scores nearly always suit the shift, and then need no maximum."""
-        suits = Boolean(False)
+        outcome = Int32(LOST)
         rows.softmax.decay.fill(1.0)  # or the last step's would stay in registers
         if cutlass.const_expr(rows.modifiers is None):
-            if rows.common.covers(first_key, self.variant.keys):
+            if may_guess & rows.common.covers(first_key, self.variant.keys):
                 rows.softmax.score.cap(scores)
-                suits = rows.softmax.try_exponentiate(scores)
-                if not suits:
+                outcome = rows.softmax.guess(scores)
+                if outcome == LOST:
                     self._score_again(scores, q, k)
-        return suits
+        return outcome
 
     @cute.jit
     def _score_again(self, scores: cute.Tensor, q: Tile, k: Tile) -> None:

@@ -7,7 +7,7 @@ import itertools
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import BFloat16, Float32, Int32, Int64, cute
+from cutlass import BFloat16, Float32, Float64, Int32, Int64, cute
 
 from fa_core.device.gradient_workspace import GradientWorkspace, octets_within
 from fa_core.device.mask import Interval, Mask, warp_hull, warp_intersection
@@ -135,7 +135,11 @@ def _write_rows(
     }
     address, wanted = workspace.record_of(place.head, place.tile), index < record.rows
     if record.folded:
-        terms = _terms(values.pop("lse") / results.to_exponent) + _terms(values.pop("delta"))
+        # With one rounding, the lse of a row that one key dominates is mostly that key's q . k.
+        unscaled = Float32(Float64(lse) * LOG2_E / Float64(results.to_exponent))
+        del values["lse"]
+        terms = _terms(select(keys.is_empty, Float32(Float32.inf), unscaled))
+        terms += _terms(values.pop("delta"))
         own = Int64(record.FOLDED_BYTES * index)
         store_if(wanted, address + own + record.array("folded"), terms)
     for name, value in values.items():

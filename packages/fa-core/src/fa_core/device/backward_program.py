@@ -17,6 +17,7 @@ from fa_core.device.schedule import Schedule
 from fa_core.device.sequence_index import index_sequences
 from fa_core.device.sequences import KEYS, Sequences
 from fa_core.kernels.plan import BackwardVariant, Gating, Tiles
+from fa_core.kernels.workspace import Padding
 
 Launch = Callable[[Any, Inputs, cute.Tensor, BackwardPass, Int32, Any], None]
 
@@ -51,7 +52,7 @@ def backward_program(
         out, dout, dq, dk, dv = (batched(tensor, 4) for tensor in rest[:5])
         lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
         has_dlse, records, sums, most_tiles, gated, staggered = rest[8:14]
-        table, multiprocessors, stream = rest[14:]
+        padding, (table, multiprocessors, stream) = Padding(*rest[14:16]), rest[16:]
         sequences = Sequences.of(inputs, table, (variant.rows, variant.keys))
         workspace = GradientWorkspace.of(
             inputs, sequences, records, sums, variant.record, floats_at_once
@@ -78,11 +79,11 @@ def backward_program(
         if dq_kernel is not None:
             schedule = (table, multiprocessors, stream)
             forward = ForwardPass.start(
-                dq_kernel.variant, inputs, (out, lse), (score, modifiers), schedule, True
+                dq_kernel.variant, inputs, (out, lse), (score, modifiers), schedule, True, padding
             )
             gradients = QueryGradientPass.of(forward, results, workspace, dq, inputs.scale)
             dq_kernel.launch(dq_kernel.variant, inputs, gradients, multiprocessors, stream)
-        index_sequences(inputs.cu_seqlens, sequences, stream)
+        index_sequences(inputs.cu_seqlens, sequences, stream, padding=padding)
         start = backward_edges.Start(Int32(takes_turns), gated) if sums_dq else None
         backward_edges.prepare(workspace, results, mask, start, most_tiles, stream)
         launch(variant, inputs, dout, shared, multiprocessors, stream)
@@ -102,6 +103,6 @@ def backward_program(
         *(symbolic.lse(features), symbolic.lse(features)),
         symbolic.lse(features) if features.sinks else None,
         *(Int32(0), symbolic.workspace(), symbolic.workspace(), Int32(0)),
-        *(Int32(0) for _ in Gating._fields),
+        *(Int32(0) for _ in Gating._fields + Padding._fields),
         *(symbolic.workspace(), Int32(0), symbolic.stream()),
     )

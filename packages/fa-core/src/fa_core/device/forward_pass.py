@@ -30,6 +30,7 @@ from fa_core.device.sequences import KEYS, QUERIES, Sequences, Span
 from fa_core.device.softmax import OnlineSoftmax, Score
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.kernels.plan import TiledVariant, Tiles
+from fa_core.kernels.workspace import Padding
 
 
 class Work(NamedTuple):
@@ -74,11 +75,10 @@ class Rows:
 
     def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.cap_and_mask(scores, first_key)
-        self.softmax.advance(scores)
-        self.exponentiate(scores, first_key)
+        self.exponentiate(scores, self.softmax.advance(scores), first_key)
 
-    def exponentiate(self, scores: cute.Tensor, first_key: Int32) -> None:
-        self.softmax.exponentiate(scores)
+    def exponentiate(self, scores: cute.Tensor, factor: Float32, first_key: Int32) -> None:
+        self.softmax.exponentiate(scores, factor)
         if self.modifiers is not None:
             self.modifiers.drop(scores, self.cells(scores, first_key))
 
@@ -130,13 +130,16 @@ class ForwardPass:
         scores: tuple[Score, Any],
         schedule: tuple[cute.Tensor, Int32, Any],
         starts_early: bool,
+        padding: Padding | None = None,
     ) -> "ForwardPass":
         """Index the sequences, given `out` and `lse`, the score and its modifiers, and the
         sequence table, the number of multiprocessors and the stream.
         """
         table, multiprocessors, stream = schedule
         sequences = Sequences.of(inputs, table, (variant.rows, variant.keys), inputs.group)
-        index_sequences(inputs.cu_seqlens, sequences, stream, release_early=starts_early)
+        index_sequences(
+            inputs.cu_seqlens, sequences, stream, release_early=starts_early, padding=padding
+        )
         order = Schedule.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
         return ForwardPass(*results, inputs.sinks, order, Mask.of(inputs), *scores)
 
@@ -187,7 +190,11 @@ class ForwardPass:
         for half, lse in enumerate(lses):
             token = span.start + rows.first + strip.own_row(half)
             wanted = (token < span.end) & ((lane_index() & 3) == 0)
-            store_if(wanted, address_of(self.lse, span.batch, rows.head, token), [lse])
+            at = (span.batch, rows.head, token)
+            store_if(wanted, address_of(self.lse, *at), [lse])
+            if self.modifiers is not None:
+                address = address_of(self.modifiers.given.statistics, *at)
+                store_if(wanted, address, rows.softmax.statistics(half))
         if self.modifiers is not None:
             return [factor * self.modifiers.given.boost for factor in factors]
         return factors

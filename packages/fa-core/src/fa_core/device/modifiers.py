@@ -8,9 +8,9 @@ from cutlass import BFloat16, Boolean, Float32, Int32, Int64, Uint8, Uint32, cut
 from fa_core.device import strip
 from fa_core.device.inputs import Inputs
 from fa_core.device.memory import address_of, load, registers
-from fa_core.device.scalar import LOG2_E, exp2, ptx, select, smaller
+from fa_core.device.scalar import LOG2_E, exp2, ptx, rounded_product, select, smaller
 from fa_core.device.sequences import Span
-from fa_core.device.softmax import LOWEST_SHIFT, Score
+from fa_core.device.softmax import Score
 from fa_core.kernels.features import Features
 from fa_core.kernels.modifiers import KernelModifiers
 from fa_core.modifiers import dropout
@@ -25,6 +25,7 @@ class Query(NamedTuple):
     dbias: Any
     slope: Any
     bits: Any
+    statistics: Any  # the address of those that the forward leaves for the backward
 
 
 class Cell(NamedTuple):
@@ -49,14 +50,14 @@ class Modifiers:
             return score, None, arguments
         given = KernelModifiers(*arguments[:count])
         modifiers = Modifiers(given, score.to_exponent, inputs.q.shape[1])
-        return replace(score, to_exponent=Float32(1)), modifiers, arguments[count:]
+        return replace(score, to_exponent=None), modifiers, arguments[count:]
 
     def query(self, queries: Span, key_count: Int32, head: Int32, row: Int32) -> Query:
         """A row past the end borrows the last one's bias, and not a neighbour's."""
         given, token = self.given, queries.token(row)
-        bias, dbias = (
+        bias, dbias, statistics = (
             None if tensor is None else address_of(tensor, queries.batch, head, token)
-            for tensor in (given.bias, given.dbias)
+            for tensor in (given.bias, given.dbias, given.statistics)
         )
         slope = bits = None
         if given.slopes is not None:
@@ -64,19 +65,26 @@ class Modifiers:
             slope = load(address, Float32)[0] * LOG2_E
         if given.seed is not None:
             seed = [Uint32(given.seed[i]) for i in range(2)]
-            number = Uint32(queries.batch * self.rows + token)
+            number = Uint32(given.first_token + queries.batch * self.rows + token)
             bits = dropout.row_bits(seed, number, Uint32(head), Uint32)
         position = row + key_count - queries.length
-        return Query(row < queries.length, position, bias, dbias, slope, bits)
+        return Query(row < queries.length, position, bias, dbias, slope, bits, statistics)
 
     def to_exponents(self, scores: cute.Tensor, cells: list[Cell]) -> None:
-        """Scale capped scores, and add the bias and ALiBi."""
+        """Scale capped scores, and add the bias and ALiBi.
+
+        Each rounding is spelt out: beside a large bias, the backward must repeat the forward's.
+        """
         for i, cell in enumerate(cells):
-            exponent = scores[i] * self.to_exponent
+            bias, addend = None if cell.query.bias is None else self._bias(cell), Float32(0)
+            is_flag = bias is not None and self.given.bias.element_type is Uint8
+            if bias is not None and not is_flag:
+                addend = rounded_product(Float32(bias), LOG2_E)
             if cell.query.slope is not None:
-                distance = Float32(cell.query.position - cell.key)
-                exponent -= cell.query.slope * cute.arch.fmax(distance, -distance)
-            scores[i] = exponent if cell.query.bias is None else self._biased(exponent, cell)
+                distance = cute.math.absf(Float32(cell.query.position - cell.key))
+                addend = cute.math.fma(-cell.query.slope, distance, addend)
+            exponent = Float32(cute.math.fma(scores[i], self.to_exponent, addend))
+            scores[i] = select(bias != 0, exponent, -Float32.inf) if is_flag else exponent
 
     def drop(self, weights: cute.Tensor, cells: list[Cell]) -> None:
         """The forward applies `boost` to its output instead."""
@@ -85,12 +93,7 @@ class Modifiers:
                 weights[i] = select(self._keeps(cell), weights[i], 0.0)
 
     def weights_and_slopes(
-        self,
-        exponents: cute.Tensor,
-        caps: Any,
-        cells: list[Cell],
-        lse: list[Float32],
-        weights: cute.Tensor,
+        self, exponents: cute.Tensor, caps: Any, cells: list[Cell], weights: cute.Tensor
     ) -> None:
         """As `Score.weights_and_slopes`, from masked exponents and the derivatives of the cap.
 
@@ -98,9 +101,9 @@ class Modifiers:
         cap's derivative, a slope is the two side by side, in 16 bits each.
         """
         exact = registers(cute.size(exponents), Float32)
-        for i, (cell, shift) in enumerate(zip(cells, lse, strict=True)):
-            # A bias can hide a whole row, or be so large that the lse has lost its last digits.
-            exponent = exponents[i] - cute.arch.fmax(shift, LOWEST_SHIFT)
+        for i, cell in enumerate(cells):
+            shift, log_total = load(cell.query.statistics, Float32, 2)
+            exponent = exponents[i] - shift - select(cell.query.exists, log_total, Float32.inf)
             exact[i] = signed = exp2(select(exponent > 0.0, Float32(0), exponent))
             if self.given.seed is not None:
                 keeps = self._keeps(cell)
@@ -134,14 +137,11 @@ class Modifiers:
                 _add_to_dbias(cell, dscore)
             dweights[i] = dscore if cap is None else dscore * cap
 
-    def _biased(self, exponent: Float32, cell: Cell) -> Float32:
+    def _bias(self, cell: Cell) -> Any:
         kind = self.given.bias.element_type
         # A key past the sequence is masked afterwards, so any address in the tensor will do.
         column = smaller(cell.keys.start + cell.key, self.given.bias.shape[3] - 1)
-        (bias,) = load(cell.query.bias + Int64(column) * (kind.width // 8), kind)
-        if kind is Uint8:
-            return select(bias != 0, exponent, -Float32.inf)
-        return exponent + Float32(bias) * LOG2_E
+        return load(cell.query.bias + Int64(column) * (kind.width // 8), kind)[0]
 
     def _keeps(self, cell: Cell) -> Boolean:
         bits = dropout.weight_bits(cell.query.bits, Uint32(cell.key), Uint32)

@@ -20,6 +20,11 @@ def pinned(value: Float32) -> Float32:
     return ptx("mov.b32 {$w0}, {$r0};", value, results=(Float32,))
 
 
+def rounded_product(a: Float32, b: Float32 | float) -> Float32:
+    """A product that no compiler fuses into a sum, so that it is the same wherever it is taken."""
+    return ptx("mul.rn.f32 {$w0}, {$r0}, {$r1};", a, Float32(b), results=(Float32,))
+
+
 def select(condition: Boolean, if_true: Any, if_false: Any) -> Any:
     """Choose without a branch. The result has the type of `if_true`."""
     kind = type(cutlass.as_numeric(if_true))
@@ -50,6 +55,10 @@ def ceil_div(value: Int32, divisor: Int32 | int) -> Int32:
 
 def exp2(value: Float32) -> Float32:
     return Float32(cute.math.exp2(value, approx=True, ftz=True))
+
+
+def log2(value: Float32) -> Float32:
+    return Float32(cute.math.log2(value, approx=True, ftz=True))
 
 
 def thread_index() -> Int32:

@@ -34,7 +34,7 @@ class ScoreGradients(NamedTuple):
             caps = [cap_derivative(scores[i]) for i in range(size)]
         self.modifiers.to_exponents(scores, cells)
         self.mask()
-        self.modifiers.weights_and_slopes(scores, caps, cells, self.of_rows("lse"), weights)
+        self.modifiers.weights_and_slopes(scores, caps, cells, weights)
         return weights
 
     def dscores(self, slopes: cute.Tensor, dweights: cute.Tensor) -> cute.Tensor:

@@ -33,7 +33,7 @@ def call(features: Features) -> tuple[Any, ...]:
     )
 
 
-def modifiers(features: Features, *, backward: bool = False) -> tuple[Any, ...]:
+def modifiers(features: Features, *, backward: bool = False, cache: bool = False) -> Any:
     if not features.modified:
         return ()
     return KernelModifiers(
@@ -41,8 +41,10 @@ def modifiers(features: Features, *, backward: bool = False) -> tuple[Any, ...]:
         _tensor(Float32, 3, cute.sym_int32()) if features.dbias and backward else None,
         _tensor(Float32, 2, cute.sym_int32()) if features.alibi else None,
         vector(Int32) if features.dropout else None,
+        None if cache else _tensor(Float32, 3, 2, multiple=2),
         cutlass.Int64(0),
         Float32(1),
+        Int32(0),
     )
 
 

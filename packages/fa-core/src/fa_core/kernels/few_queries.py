@@ -48,6 +48,7 @@ class InferencePlan(KernelPlan):
         if not self.splits_keys(call):
             return super().forward(call)
         q, k, v, _, _, *options, modifiers = call
+        modifiers = modifiers and modifiers._replace(statistics=None)
         lengths = q.new_full(q.shape[:1], k.shape[1], dtype=torch.int32)
         no_more = (None, None, None, None)  # keys or values to append, pages or packing
         return self.serving.attend(

@@ -18,13 +18,24 @@ class KernelModifiers(NamedTuple):
     dbias: Any  # the same in fp32, to be added to
     slopes: Any
     seed: Any
+    statistics: Any
     threshold: Any
     boost: Any  # the factor on the weights that dropout keeps
+    first_token: Any  # dropout's number for q's first row, if q is part of a batch
+
+    def of_batch(self, entries: slice, rows: int) -> KernelModifiers:
+        """For some entries of a dense batch."""
+        parts = {
+            name: tensor[entries]
+            for name in ("bias", "dbias", "slopes", "statistics")
+            if (tensor := getattr(self, name)) is not None
+        }
+        return self._replace(**parts, first_token=entries.start * rows)
 
 
 def arguments(
     modifiers: Modifiers | None, q: Tensor, keys: int, dbias: Tensor | None = None
-) -> tuple[Any, ...]:
+) -> KernelModifiers | tuple[()]:
     if modifiers is None:
         return ()
     bias, shape, probability = modifiers.bias, _scores_shape(q, keys), modifiers.dropout_p
@@ -37,8 +48,10 @@ def arguments(
         None if dbias is None else dbias.expand(shape),
         modifiers.alibi_slopes,
         modifiers.dropout_seed,
+        modifiers.statistics,
         dropout.threshold(probability),
         1 / (1 - probability),
+        0,
     )
 
 

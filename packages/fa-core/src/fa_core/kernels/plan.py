@@ -14,9 +14,10 @@ from fa_core.kernels import modifiers
 from fa_core.kernels.cache import Kernel, Launcher, Variant
 from fa_core.kernels.features import Features
 from fa_core.kernels.layout import readable, trimmed
-from fa_core.kernels.workspace import QueryGradientSums, RowRecord, SequenceTable
+from fa_core.kernels.workspace import Padding, QueryGradientSums, RowRecord, SequenceTable
 
 _BUSY_WAVES = 2  # of key tiles, below which the backward shares a GQA group out among blocks
+_MOST_PADDING_BYTES = 128 << 20
 
 BoundForward = Callable[
     [torch.Tensor, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]
@@ -117,14 +118,15 @@ class KernelPlan:
         )
         dsinks = None if call.sinks is None else torch.empty_like(lse)
         dbias = modifiers.bias_sums(call.modifiers, call.q, call.k.shape[-3], variant.deterministic)
-        self._backward(
-            *_inputs(call, dbias),
-            *(out, dout, dq, dk, dv),
-            *(lse, lse if dlse is None else dlse.contiguous(), dsinks, int(dlse is not None)),
-            *_gradient_workspace(call, variant),
-            *map(int, self.gating(call)),
-            *_schedule(call),
-        )
+        by_row = (out, dout, dq, dk, dv, lse, lse if dlse is None else dlse.contiguous(), dsinks)
+        changes = modifiers.arguments(call.modifiers, call.q, call.k.shape[-3], dbias)
+        gating = tuple(map(int, self.gating(call)))
+        for part in _Part(call, changes, by_row).divided(_most_sequences(call, variant)):
+            self._backward(
+                *(*part.call[:-1], *part.modifiers, *part.by_row, int(dlse is not None)),
+                *_gradient_workspace(part.call, variant),
+                *(*gating, *part.padding, *_schedule(part.call)),
+            )
         if given.scale < 0:
             dq.neg_()
         if shares > 1:
@@ -167,8 +169,46 @@ def empty_results(call: Call, features: Features) -> tuple[torch.Tensor, torch.T
     return out, lse
 
 
-def _inputs(call: Call, dbias: torch.Tensor | None = None) -> tuple[Any, ...]:
-    return call[:-1] + modifiers.arguments(call.modifiers, call.q, call.k.shape[-3], dbias)
+def _inputs(call: Call) -> tuple[Any, ...]:
+    return call[:-1] + modifiers.arguments(call.modifiers, call.q, call.k.shape[-3])
+
+
+class _Part(NamedTuple):
+    """The sequences that one launch of the backward serves."""
+
+    call: Call
+    modifiers: modifiers.KernelModifiers | tuple[()]
+    by_row: tuple[torch.Tensor | None, ...]
+    padding: Padding = Padding(1, 1)
+
+    def divided(self, most: int) -> list[_Part]:
+        bounds = self.call.cu_seqlens_q
+        count = self.call.q.shape[0] if bounds is None else bounds.shape[0] - 1
+        if count <= most:
+            return [self]
+        take = self._of_batch if bounds is None else self._of_packing
+        return [take(first, min(first + most, count)) for first in range(0, count, most)]
+
+    def _of_batch(self, first: int, end: int) -> _Part:
+        def cut(tensor: torch.Tensor | None) -> Any:
+            return None if tensor is None else tensor[first:end]
+
+        call, names = self.call, ("q", "k", "v", "key_range")
+        call = call._replace(**{name: cut(getattr(call, name)) for name in names})
+        changes = self.modifiers and self.modifiers.of_batch(slice(first, end), call.q.shape[1])
+        return _Part(call, changes, tuple(map(cut, self.by_row)))
+
+    def _of_packing(self, first: int, end: int) -> _Part:
+        whole = {name: getattr(self.call, name) for name in ("cu_seqlens_q", "cu_seqlens_k")}
+        call = self.call._replace(**{name: x[first : end + 1] for name, x in whole.items()})
+        is_last = end + 1 == len(whole["cu_seqlens_q"])
+        return self._replace(call=call, padding=Padding(int(first == 0), int(is_last)))
+
+
+def _most_sequences(call: Call, variant: BackwardVariant) -> int:
+    """For one launch of the backward, whose scratch memory pads every sequence."""
+    sums = QueryGradientSums(variant.features.head_dim).size(1, 0, 1) if variant.sums_dq else 0
+    return max(_MOST_PADDING_BYTES // (call.q.shape[-2] * (variant.record.size + sums)), 1)
 
 
 def _schedule(call: Call) -> tuple[torch.Tensor, int]:

@@ -14,7 +14,7 @@ import torch
 from fa_core.backend import OPEN_SIDE, CacheCall, Call, Device, Problem
 from fa_core.kernels import modifiers, splitting
 from fa_core.kernels.cache import Kernel, Launcher
-from fa_core.kernels.features import Features
+from fa_core.kernels.features import Features, round_up
 from fa_core.kernels.layout import readable, trimmed
 from fa_core.kernels.plan import empty_results, multiprocessors, prepared, scratch
 from fa_core.kernels.shared_memory import SharedMemory, panel_count, tile_bytes
@@ -62,7 +62,9 @@ class Limits(NamedTuple):
     blocks: int  # to launch
     resident_blocks: int  # that the GPU runs at once, among which the keys are shared out
     most_splits: int
-    partial_rows: int
+    rounds: int
+    round_rows: int  # of partial results; 0 if there is one round
+    partial_rows: int  # to allocate
 
     @staticmethod
     def of(call: CacheCall, keys: int, deterministic: bool, resident_blocks: int) -> Limits:
@@ -73,14 +75,21 @@ class Limits(NamedTuple):
         if deterministic:
             most, least = splitting.DETERMINISTIC_MOST_SPLITS, splitting.DETERMINISTIC_LEAST_STEPS
         most = max(min(most, call.num_splits or most, -(-capacity // keys) // least), 1)
+        rounds, round_rows = 1, 0
         if deterministic:
             split_tokens = min(tokens, splitting.DETERMINISTIC_MOST_TOKENS * requests)
             partial_rows = split_tokens * heads * most
+            room = splitting.ROUND_BYTES // Partials(round_up(call.v_cache.shape[3], 8)).offset(1)
+            if partial_rows > room and most > 1:
+                # The last request of a round may reach past its rows.
+                rounds, round_rows = partial_rows // room + 1, room
+                partial_rows = room + splitting.DETERMINISTIC_MOST_TOKENS * heads * most
         else:
             partial_rows = min(tokens * heads * most, resident_blocks * ROWS)
         tiles = (tokens * (heads // kv_heads) + (ROWS - 1) * requests) // ROWS * kv_heads
         blocks = min(tiles * most, tiles + resident_blocks)
-        return Limits(capacity, blocks, resident_blocks, most, partial_rows if most > 1 else 1)
+        partial_rows = partial_rows if most > 1 else 1
+        return Limits(capacity, blocks, resident_blocks, most, rounds, round_rows, partial_rows)
 
 
 @dataclass(frozen=True)
@@ -117,7 +126,7 @@ class ServingPlan:
             *(call.cache_seqlens, call.page_table, *_appended(call, inputs), out, lse),
             scratch(inputs, RequestTable.size(len(call.cache_seqlens))),
             scratch(inputs, Partials(features.head_dim_v).offset(limits.partial_rows)),
-            *(limits.capacity, limits.blocks, limits.resident_blocks, limits.most_splits),
+            *limits[:-1],
             int(self.deterministic),
         )
         if call.k is not None:

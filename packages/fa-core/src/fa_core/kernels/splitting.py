@@ -16,6 +16,8 @@ LEAST_STEPS = 2  # key tiles in a split
 DETERMINISTIC_MOST_SPLITS = 16
 DETERMINISTIC_LEAST_STEPS = 8
 DETERMINISTIC_MOST_TOKENS = 4
+# Beyond this much of it, the requests are served in rounds that reuse it.
+ROUND_BYTES = 256 << 20
 
 
 class RequestTable:
@@ -30,13 +32,13 @@ class RequestTable:
 
 @dataclass(frozen=True)
 class Partials:
-    """A result over one split of the keys is a row of fp32: the normalised output, then the lse."""
+    """A split's result is a row of fp32: the normalised output, the softmax's shift and total."""
 
     head_dim_v: int
 
     @property
-    def lse(self) -> int:
+    def sums(self) -> int:
         return 4 * self.head_dim_v
 
     def offset(self, row: Count) -> Count:
-        return row * (self.lse + 16)
+        return row * (self.sums + 16)

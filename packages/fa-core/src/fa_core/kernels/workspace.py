@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fa_core.kernels.shared_memory import panel_count
 
@@ -11,6 +11,13 @@ Count = Any  # an int on the host, a DSL integer on the device
 
 OCTET_ROWS = 8
 OCTET_BYTES = OCTET_ROWS * 64 * 4
+
+
+class Padding(NamedTuple):
+    """Whether the rows outside `cu_seqlens` are this launch's to clear, or another's sequences."""
+
+    before: Count
+    after: Count
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,10 @@ def _modified(call: Call, given: ModifierInputs) -> Call:
             bias_needs_grad=given.bias_needs_grad,
             dropout_seed=given.dropout_seed,
             dropout_p=given.dropout_p,
+            statistics=call.q.new_empty(
+                (*(call.q.shape[:-3] or [1]), call.q.shape[-2], call.q.shape[-3], 2),
+                dtype=torch.promote_types(call.q.dtype, torch.float32),
+            ),
         )
     )
 
@@ -93,7 +97,9 @@ def _backward(
         gradients = empty.backward(call, lse, dlse)
     else:
         plan = _plan(modifiers, inputs._replace(needs_grad=True))
-        gradients = plan.backward(_modified(call, modifiers), out, lse, dout, dlse)
+        call = _modified(call, modifiers)
+        plan.forward(call)  # for its statistics, which this schema has no place for
+        gradients = plan.backward(call, out, lse, dout, dlse)
     results = ops.listed(gradients, inputs)
     if bias is None or not modifiers.bias_needs_grad:
         return results

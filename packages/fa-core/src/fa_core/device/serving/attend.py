@@ -19,7 +19,7 @@ from fa_core.device.serving import shares
 from fa_core.device.serving.call import Cache, Request, Requests, Results, follow_previous_kernel
 from fa_core.device.serving.feed import THREADS, Feed
 from fa_core.device.serving.warm import LINE_BYTES, Warmer, prefetch
-from fa_core.device.softmax import OnlineSoftmax, Score
+from fa_core.device.softmax import OnlineSoftmax, Score, sum_across_quad
 from fa_core.device.strip import STRIP_ROWS
 from fa_core.device.tile import Tile, Transposed
 from fa_core.kernels.serving import ServingVariant
@@ -112,7 +112,7 @@ class Attention:
         if item.request.splits == 1:
             self._store_result(item, output, lses)
         else:
-            self._store_partial(item, output, lses)
+            self._store_partial(item, output, rows.softmax)
 
     def _store_result(self, item: Item, output: cute.Tensor, lses: list[Float32]) -> None:
         places, span, out = [self.place(item, h) for h in range(2)], item.queries, self.results.out
@@ -122,14 +122,15 @@ class Attention:
             address = address_of(self.results.lse, span.batch, place.head, span.start + place.token)
             store_if(place.exists & ((lane_index() & 3) == 0), address, [lse])
 
-    def _store_partial(self, item: Item, output: cute.Tensor, lses: list[Float32]) -> None:
-        for half, lse in enumerate(lses):
+    def _store_partial(self, item: Item, output: cute.Tensor, softmax: OnlineSoftmax) -> None:
+        for half in range(2):
             token, head, exists = self.place(item, half)
             row = self.results.partial(item.request, token, head, item.split)
             own = row + Int64(4 * strip.own_column())
             for i in strip.row_elements(output, half)[::2]:
                 store_if(exists, own + 4 * strip.column(i), [output[i], output[i + 1]])
-            store_if(exists & ((lane_index() & 3) == 0), row + self.results.layout.lse, [lse])
+            sums = [softmax.shift[half], sum_across_quad(softmax.total[half])]
+            store_if(exists & ((lane_index() & 3) == 0), row + self.results.layout.sums, sums)
 
 
 def launch(
@@ -154,8 +155,10 @@ def attention_on_cache(
         warmer.warm(cute.arch.block_idx()[0])
     follow_previous_kernel(variant.overlaps_launches)
     items = attention.requests.read(attention.requests.count).first_item
+    first, end = attention.results.items_of_round(attention.requests, items)
+    first += cute.arch.block_idx()[0]
     # Only a deterministic call can have more items than blocks.
-    for number in cutlass.range(cute.arch.block_idx()[0], items, cute.arch.grid_dim()[0], unroll=1):
+    for number in cutlass.range(first, end, cute.arch.grid_dim()[0], unroll=1):
         _attend(variant, attention, attention.describe(number, variant.keys), items)
         cute.arch.sync_threads()  # before the next item refills the buffers
 

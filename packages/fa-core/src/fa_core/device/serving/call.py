@@ -45,8 +45,13 @@ class Requests:
         return Span(number, Int32(0), request.tokens)
 
     def holding_item(self, item: Int32) -> Int32:
-        """A whole warp calls this, and the next."""
+        """A whole warp calls this, and the next two."""
         return search(self.count, lambda number: self.read(number).first_item, item)
+
+    def items_before(self, partial_row: Int32) -> Int32:
+        """Of the requests whose partial results start before this row, which is not 0."""
+        last = search(self.count, lambda number: self.read(number).first_partial, partial_row - 1)
+        return self.read(last + 1).first_item
 
     def holding_token(self, token: Int32) -> Int32:
         """For a token outside `cu_seqlens`, some row of the table that does not hold it."""
@@ -86,9 +91,16 @@ class Cache:
 
 @dataclass(frozen=True)
 class Results:
+    """If the partial results could outgrow their scratch memory, `attend` and `merge` take turns.
+
+    A round serves the requests whose first partial row is among its own `round_rows`.
+    """
+
     out: cute.Tensor
     lse: cute.Tensor
     partials: Int64
+    first_row: Int32  # of this round
+    round_rows: Int32  # 0 if there is only one round
 
     @property
     def layout(self) -> Partials:
@@ -96,7 +108,23 @@ class Results:
 
     def partial(self, request: Request, token: Int32, head: Int32, split: Int32 | int) -> Int64:
         row = (token * self.out.shape[2] + head) * request.splits + split
-        return self.partials + self.layout.offset(Int64(request.first_partial + row))
+        row += request.first_partial - self.first_row
+        return self.partials + self.layout.offset(Int64(row))
+
+    def is_in_round(self, request: Request) -> Boolean:
+        row = request.first_partial - self.first_row
+        return (self.round_rows == 0) | ((row >= 0) & (row < self.round_rows))
+
+    @cute.jit
+    def items_of_round(self, requests: Requests, items: Int32) -> tuple[Int32, Int32]:
+        """The first and the end. A whole warp calls this."""
+        first = Int32(0)
+        end = items
+        if self.round_rows != 0:
+            end = requests.items_before(self.first_row + self.round_rows)
+            if self.first_row != 0:
+                first = requests.items_before(self.first_row)
+        return first, end
 
 
 def follow_previous_kernel(overlaps_launches: bool) -> None:

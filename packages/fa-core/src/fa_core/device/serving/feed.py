@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from fa_core.device import async_copy
@@ -17,7 +18,9 @@ from fa_core.kernels.shared_memory import PANEL_COLUMNS, panel_count
 THREADS = 128
 _ROWS_AT_ONCE = THREADS // 8  # a thread copies one chunk of each panel of its rows
 
-_COPY = "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, {$r2}, {$r3};"
+_HINTED_COPY = "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, {$r2}, {$r3};"
+# From SM90 on, CUDA 12's ptxas leaves the descriptor of such a copy unset: an illegal instruction.
+_TAKES_HINTS = cutlass.CUDA_VERSION.major >= 13
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,11 @@ class Feed:
                 if (panel + 1) * PANEL_COLUMNS > dim:
                     exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
                 place = target.view(row=i * _ROWS_AT_ONCE, panel=panel).chunk(row, chunk)
-                size = select(exists, Int32(16), 0)
-                ptx(_COPY, place, source + 2 * panel * PANEL_COLUMNS, size, self.policy)
+                operands = (place, source + 2 * panel * PANEL_COLUMNS, select(exists, Int32(16), 0))
+                if _TAKES_HINTS:
+                    ptx(_HINTED_COPY, *operands, self.policy)
+                else:
+                    async_copy.copy_chunk(*operands)
 
     def _own_keys(self, step: Int32) -> list[Int32]:
         first = self.run.lo + step * self.variant.keys + (thread_index() >> 3)

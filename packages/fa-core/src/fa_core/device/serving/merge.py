@@ -18,6 +18,7 @@ from fa_core.device.scalar import (
     divide,
     exp2,
     lane_index,
+    log2,
     select,
     smaller,
     thread_index,
@@ -46,7 +47,8 @@ def _merge_kernel(requests: Requests, results: Results, overlaps_launches: Const
     token, first_head, _ = cute.arch.block_idx()
     request = requests.read(requests.holding_token(token))
     index = token - request.first_token
-    splits = select(Uint32(index) < Uint32(request.tokens), request.splits, 0)
+    splits = select(results.is_in_round(request), request.splits, 1)  # 1 leaves nothing to do
+    splits = select(Uint32(index) < Uint32(request.tokens), splits, 0)
     if cutlass.const_expr(overlaps_launches):
         if (splits != 1) | (token == 0):  # this kernel must not end before `attend` does
             cute.arch.griddepcontrol_wait()
@@ -72,14 +74,16 @@ def _add(
     results: Results, rows: Int64, first: Int32, splits: Int32, sums: cute.Tensor, top: Float32
 ) -> Float32:
     column = Int64(4 * smaller(_own_column(), results.out.shape[3] - 4))
-    lses, values = [], []
+    shifts, totals, values = [], [], []
     for ahead in range(0, _QUARTERS * _LOADS_AT_ONCE, _QUARTERS):
         row = rows + Int64(results.layout.offset(smaller(first + ahead, splits - 1)))
-        (lse,) = load(row + results.layout.lse, Float32)
-        lses.append(select(first + ahead < splits, lse, -Float32.inf))
+        shift, total = load(row + results.layout.sums, Float32, 2)
+        shifts.append(select(first + ahead < splits, shift, -Float32.inf))
+        totals.append(total)
         values.append([*load(row + column, Float32, 4), 1.0])
-    raised = _across_quarters(functools.reduce(cute.arch.fmax, lses, top), cute.arch.fmax)
-    decay, *weights = (exp2((lse - raised) * LOG2_E) for lse in (top, *lses))
+    raised = _across_quarters(functools.reduce(cute.arch.fmax, shifts, top), cute.arch.fmax)
+    decay = exp2(top - raised)
+    weights = [total * exp2(shift - raised) for shift, total in zip(shifts, totals, strict=True)]
     for i in range(5):
         terms = (weight * own[i] for weight, own in zip(weights, values, strict=True))
         sums[i] = sum(terms, sums[i] * decay)
@@ -94,7 +98,7 @@ def _store(results: Results, token: Int32, head: Int32, sums: cute.Tensor, top: 
     values = [(sums[i] * factor).to(out.element_type) for i in range(4)]
     store(address_of(out, batch, row, head) + Int64(2 * _own_column()), values)
     if thread_index() == 0:
-        lse = top + cute.math.log2(total, approx=True, ftz=True) * (1 / LOG2_E)
+        lse = (top + log2(total)) * (1 / LOG2_E)
         store(address_of(results.lse, batch, head, row), [lse])
 
 

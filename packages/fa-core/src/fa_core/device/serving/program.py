@@ -1,5 +1,6 @@
 """The host function that `ServingPlan.attend` calls."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,12 @@ from fa_core.device.serving.warm import Warmer
 from fa_core.kernels.serving import ServingVariant
 
 
+@cute.jit
+def _repeat(count: Int32, body: Callable[[Int32], None]) -> None:
+    for number in range(count):
+        body(number)
+
+
 def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
     """The function and symbolic arguments for it. In its `Inputs`, k and v are the caches."""
     features, overlaps = variant.features, variant.overlaps_launches
@@ -26,12 +33,13 @@ def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
         inputs, rest = Inputs.split(arguments)
         score, modifiers, rest = Modifiers.split(inputs, features, rest)
         cache_seqlens, page_table, k, v, new_tokens, out, lse, table, partials = rest[:9]
-        capacity, blocks, resident_blocks, most_splits, deterministic, stream = rest[9:]
+        capacity, blocks, resident_blocks, most_splits, rounds, round_rows = rest[9:15]
+        deterministic, stream = rest[15:]
         new = (batched(k, 4), batched(v, 4))
         count, (_, tokens, heads, _) = cache_seqlens.shape[0], inputs.q.shape
         requests = Requests(address_of(table), count, tokens, features.packed)
         cache = Cache(inputs.k, inputs.v, page_table, capacity)
-        results = Results(batched(out, 4), batched(lse, 3), address_of(partials))
+        targets = (batched(out, 4), batched(lse, 3), address_of(partials))
         planner = plan.Planner(
             requests,
             cache_seqlens,
@@ -43,22 +51,27 @@ def serving_program(variant: ServingVariant) -> tuple[Any, tuple[Any, ...]]:
             *(resident_blocks, most_splits, deterministic, variant.keys),
         )
         scores = (Mask.of(inputs), score, modifiers, inputs.group)
-        attention = attend.Attention(inputs.q, inputs.sinks, cache, requests, results, *scores)
 
         plan.launch(planner, overlaps, stream)
         if new_tokens > 0:
             append.launch(requests, cache, new, new_tokens, overlaps, stream)
-        attend.launch(variant, attention, Warmer.of(cache, planner), blocks, stream)
-        merge.launch(requests, results, overlaps, stream)
+
+        def launch_round(number: Int32) -> None:
+            results = Results(*targets, number * round_rows, round_rows)
+            attention = attend.Attention(inputs.q, inputs.sinks, cache, requests, results, *scores)
+            attend.launch(variant, attention, Warmer.of(cache, planner), blocks, stream)
+            merge.launch(requests, results, overlaps, stream)
+
+        _repeat(rounds, launch_round)
 
     q, k, v, cu_seqlens_q, _, *options = symbolic.call(features)
     caches = symbolic.call(replace(features, packed=False))[1:3]
     return serve, (
         *(q, *caches, cu_seqlens_q, None, *options),
-        *symbolic.modifiers(features),
+        *symbolic.modifiers(features, cache=True),
         *(symbolic.vector(Int32), symbolic.page_table() if variant.paged else None, k, v, Int32(0)),
         *(symbolic.rows(features, features.head_dim_v), symbolic.lse(features)),
         *(symbolic.workspace(), symbolic.workspace()),
-        *(Int32(0) for _ in range(5)),
+        *(Int32(0) for _ in range(7)),
         symbolic.stream(),
     )

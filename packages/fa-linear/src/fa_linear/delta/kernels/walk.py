@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from fa_core.device import strip
@@ -16,6 +17,7 @@ from fa_linear.delta.kernels.parking import anchored
 from fa_linear.delta.kernels.problem import Chunk, Problem, Run, row_address, row_bytes
 from fa_linear.delta.kernels.recurrence import Slice, value_column
 from fa_linear.delta.kernels.squares import Words
+from fa_linear.delta.kernels.token_by_token import TokenByToken, finite_rows
 
 
 class Ends(NamedTuple):
@@ -69,15 +71,31 @@ class Walk:
             store(target + Int64(4 * own) + 4 * strip.column(i), [state[i], state[i + 1]])
 
     def scan(self, ends: Ends) -> None:
-        given = ends.dfinal if self.reverse else ends.initial
-        state = strip.accumulator(self.problem.variant.dk, 0.0)
-        source = self._state_at(self._start, given, self._cut(self._start) + Cut.STATE)
-        _if_present(source, partial(self._load_state, state))
+        state = self._first_state(ends)
         self._walk(state)
         if self.reverse == self.problem.variant.backward:
             after = self._recalled()
             target = after._state_at(after._stop, ends.result, Int64(0))
             _if_present(target, partial(after._store_state, state))
+            if not self.problem.variant.backward:
+                after._redo_unless_finite(state, ends)
+
+    def _first_state(self, ends: Ends) -> cute.Tensor:
+        given = ends.dfinal if self.reverse else ends.initial
+        state = strip.accumulator(self.problem.variant.dk, 0.0)
+        source = self._state_at(self._start, given, self._cut(self._start) + Cut.STATE)
+        _if_present(source, partial(self._load_state, state))
+        return state
+
+    @cute.jit
+    def _redo_unless_finite(self, last_state: cute.Tensor, ends: Ends) -> None:
+        first, second = finite_rows(last_state)
+        if not cute.arch.vote_all_sync(first & second):
+            place = (self.head, self._key_head, self.column)
+            again = TokenByToken(self.problem, self.streams.result, *place, self._first_state(ends))
+            cute.arch.sync_warp()
+            for number in cutlass.range(self.run.first, self.run.end, unroll=1):
+                again.take(self.run.chunk(number))
 
     def _walk(self, state: cute.Tensor) -> None:
         raise NotImplementedError
