@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import os
 import stat
 import subprocess
@@ -8,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from fa_core.kernels import cache
+from fa_core.cli import main
+from fa_core.kernels import cache, store
 
 from . import adder
 from .adder import Adder, add_to_ten
@@ -116,3 +118,55 @@ def test_default_directory(monkeypatch):
     assert cache.cache_directory() == Path("/var/cache/fa/kernels")
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
     assert cache.cache_directory() == Path("/home/someone/.cache/fa/kernels")
+
+
+def run_script(module, *arguments, **environment):
+    command = [sys.executable, "-m", f"{__package__}.{module}", *arguments]
+    options = {"cwd": Path(__file__).parents[2], "env": os.environ | environment}
+    return subprocess.check_output(command, text=True, timeout=300, **options).split()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "compiles"),
+    [
+        ("LINEINFO", "1", "1"),
+        ("ENABLE_ASSERTIONS", "1", "1"),
+        ("DEBUG", "1", "1"),
+        ("COMPILER_OPT", "warnings", "1"),
+        ("LINEINFO", "0", "0"),
+        ("NO_CACHE", "1", "0"),
+        ("ARCH", "sm_80", "0"),
+    ],
+)
+def test_a_setting_has_its_own_entry_if_it_changes_the_code(name, value, compiles):
+    assert run_script("adder") == ["15", "1"]
+    assert run_script("adder", **{f"CUTE_DSL_{name}": value}) == ["15", compiles]
+
+
+def test_a_hit_takes_no_lock(monkeypatch):
+    add_to_ten(1)
+    restart()
+    monkeypatch.setattr(store.Entry, "locked", None)
+    monkeypatch.setattr(cache, "_compiler_lock", None)
+    assert not cache.Kernel(Adder(1), "sm_90a").ensure_cached()
+    assert [add_to_ten(1), add_to_ten(1)] == [11, 11]
+
+
+def test_a_lock_is_released_though_a_copy_of_its_file_is_open():
+    entry = store.Entry("some")
+    with entry.locked():
+        (copy,) = (os.dup(file.fileno()) for file in store._lock_files)
+    with os.fdopen(copy, "a"), entry.path.with_suffix(".lock").open() as other:
+        fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        assert not store._lock_files
+
+
+@pytest.mark.parametrize("compile_", ["ends", "waits"])
+def test_a_fork_during_a_compile_hangs_nobody(compile_):
+    assert run_script("forker", compile_) == ["unlocked", "11", "12"]
+
+
+def test_an_unknown_target_is_named(capsys):
+    assert main(["precompile", "--arch", "sm_130", "--head-dim", "64"]) == 1
+    error = capsys.readouterr().err
+    assert "cannot compile for sm_130a" in error and "sm_90a" in error

@@ -6,13 +6,13 @@ import contextlib
 import hashlib
 import json
 import math
-import threading
 import time
 
 import torch
 
 import fa_core
 from fa_core import machine, registry, selftest
+from fa_core.forking import ThreadLock
 from fa_core.kernels.cache import source_digest
 from fa_core.kernels.store import Entry, cache_directory
 from fa_core.selftest import Outcome, Suite, Verdict
@@ -22,7 +22,7 @@ from fa_core.selftest import Outcome, Suite, Verdict
 _LIFETIMES = {Outcome.COULD_NOT_RUN: 10 * 60, Outcome.HANG: 24 * 60 * 60}
 
 _in_use: dict[str, Verdict] = {}  # these never expire, so a process keeps to one backend
-_testing = threading.Lock()
+_testing = ThreadLock()
 
 
 class Record(Entry):
@@ -40,7 +40,7 @@ class Record(Entry):
 
     def obtain(self) -> Verdict:
         """The verdict, from a test if need be. Of several processes one tests and the rest wait."""
-        with _testing:
+        with _testing.held():
             verdict = self.known()
             if verdict is None:
                 with self.locked():
@@ -50,7 +50,7 @@ class Record(Entry):
 
     def refresh(self, time_limit: float) -> Verdict:
         """Test again, whatever is known."""
-        with _testing, self.locked():
+        with _testing.held(), self.locked():
             _in_use.pop(self._name, None)
             return self._test_and_store(time_limit)
 

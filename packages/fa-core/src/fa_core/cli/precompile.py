@@ -61,7 +61,7 @@ def run(options: argparse.Namespace) -> int:
             start = time.perf_counter()
             compiled = _store(kernel, options.ptx_dir)
             print(f"compiled in {time.perf_counter() - start:.1f} s" if compiled else "cached")
-    except OSError as error:
+    except (OSError, ValueError) as error:
         print("failed")
         return _fail(error)
     print(f"{len(kernels)} kernels are in {cache_directory()}")

@@ -7,13 +7,14 @@ import hashlib
 import platform
 import sys
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from fa_core.backend import Device
+from fa_core.forking import ThreadLock
 from fa_core.kernels.store import Entry, cache_directory
 
 __all__ = ["Binary", "Kernel", "Variant", "cache_directory", "loaded_kernel_count"]
@@ -22,7 +23,11 @@ Launcher = Callable[..., None]
 
 _SYMBOL = "launch"
 
-_compiler_lock = threading.RLock()  # the DSL traces through global state
+# The target and TVM-FFI are options of each compile, and the libraries' paths reach no object file.
+_OVERRIDDEN_SETTINGS = ("arch", "enable_tvm_ffi", "shared_libs")
+
+# The DSL traces through global state. A fork's wait is bounded in case the compile waits for it.
+_compiler_lock = ThreadLock(patience=30)
 _loaded: dict[Kernel, Launcher] = {}
 _unwritable: set[Path] = set()
 
@@ -57,15 +62,16 @@ class Kernel:
 
     def launcher(self) -> Launcher:
         """The function that launches this kernel on the current stream."""
-        with _compiler_lock:
-            if self not in _loaded:
-                _loaded[self] = self._load_or_build()
-            return _loaded[self]
+        if self not in _loaded:
+            _loaded.setdefault(self, self._load_or_build())
+        return _loaded[self]
 
     def ensure_cached(self) -> bool:
         """Compile into the disk cache unless it is there, and say whether it compiled."""
         entry = self._entry()
-        with _compiler_lock, entry.locked():
+        if entry.is_intact():
+            return False
+        with entry.locked():
             missing = not entry.is_intact()
             if missing:
                 entry.write(self._build().object_code)
@@ -79,8 +85,10 @@ class Kernel:
 
     def _load_or_build(self) -> Launcher:
         entry = self._entry()
+        if entry.is_intact():
+            return _load(entry.path)
         with entry.locked():
-            if entry.is_intact():
+            if entry.is_intact():  # whoever held the lock has built it
                 return _load(entry.path)
             code = self._build().object_code
             try:
@@ -92,9 +100,10 @@ class Kernel:
             return _load(Path(file.name))
 
     def _build(self) -> Binary:
-        from cutlass import cute
+        with _compiler_lock.held(), tempfile.TemporaryDirectory(prefix="fa-") as scratch:
+            from cutlass import cute
 
-        with _compiler_lock, tempfile.TemporaryDirectory(prefix="fa-") as scratch:
+            _check_target(self.arch)
             function, arguments = self.variant.program()
             options = (
                 f"--enable-tvm-ffi --gpu-arch {self.arch} "
@@ -109,7 +118,8 @@ class Kernel:
     def _entry(self) -> Entry:
         package = type(self.variant).__module__.partition(".")[0]
         sources = (source_digest("fa_core"), source_digest(package))
-        key = repr((self.variant, self.arch, sources, _toolchain(), platform.machine()))
+        compiler = (_toolchain(), _dsl_settings(), platform.machine())
+        key = repr((self.variant, self.arch, sources, compiler))
         return Entry(f"{self.name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}")
 
 
@@ -136,12 +146,34 @@ def source_digest(package: str) -> str:
 
 @functools.cache
 def _toolchain() -> tuple[str, ...]:
-    import cutlass
-    import tvm_ffi
+    with _compiler_lock.held():  # a child would wait for ever for an import that was under way
+        import cutlass
+        import tvm_ffi
 
     # The DSL loads its build for CUDA 12 or 13 by the driver that it finds.
     cuda = cutlass.CUDA_VERSION
     return cutlass.__version__, f"{cuda.major}.{cuda.minor}", tvm_ffi.__version__
+
+
+@functools.cache
+def _dsl_settings() -> list[tuple[str, object]]:
+    """Those that the DSL declares to change its code, as it read them from the environment."""
+    from cutlass.cutlass_dsl import CuTeDSL
+
+    settings = CuTeDSL._get_dsl().envar
+    names = (entry.key_name for entry in settings._ENV_VAR_SPEC if entry.affects_compile)
+    return [(name, getattr(settings, name)) for name in names if name not in _OVERRIDDEN_SETTINGS]
+
+
+def _check_target(arch: str) -> None:
+    from cutlass.base_dsl.enums import Arch
+
+    if arch not in Arch.__members__:
+        known = dict.fromkeys(Device("cuda", (x.major, x.minor)).arch for x in Arch)
+        raise ValueError(
+            f"the installed CuTe DSL cannot compile for {arch}: the target must be one of "
+            + ", ".join(known)
+        )
 
 
 def _warn_once(directory: Path, error: OSError) -> None:

@@ -8,9 +8,23 @@ import os
 import stat
 import tempfile
 from collections.abc import Iterator
+from io import FileIO
 from pathlib import Path
 
+from fa_core.forking import at_fork
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_lock_files: set[FileIO] = set()
+
+
+def _close_lock_files() -> None:
+    """A child's copy of a locked file would keep it locked if the parent were killed."""
+    while _lock_files:
+        _lock_files.pop().close()
+
+
+at_fork(after_in_child=_close_lock_files)
 
 
 def cache_directory() -> Path:
@@ -49,14 +63,21 @@ class Entry:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Make other processes wait for this entry. It only saves work, so it may fail."""
+        """Make all others wait for this entry. It only saves work, so it may fail."""
         import fcntl  # POSIX only, like the DSL; the rest of this module is imported anywhere
+
+        def release(lock: FileIO) -> None:
+            if not lock.closed:  # as it is in a child
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing would not, while a copy is open
 
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(OSError):
                 self._prepare_directory()
-                lock = stack.enter_context(self.path.with_suffix(".lock").open("a"))
+                lock = stack.enter_context(FileIO(self.path.with_suffix(".lock"), "a"))
+                _lock_files.add(lock)
+                stack.callback(_lock_files.discard, lock)
                 fcntl.flock(lock, fcntl.LOCK_EX)
+                stack.callback(release, lock)
             yield
 
     def _prepare_directory(self) -> None:
