@@ -360,3 +360,11 @@ def test_double_backward_is_refused():
     (dx,) = torch.autograd.grad(causal_conv1d(x, torch.randn(3, 2)).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no double backward"):
         dx.sum().backward()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf], ids=str)
+def test_values_that_are_not_finite_reach_no_earlier_output(device, value):
+    x, weight = (torch.randn(shape, device=device).bfloat16() for shape in ((2, 100, 64), (64, 4)))
+    expected = causal_conv1d(x, weight, activation="silu")[:, :90]
+    x[:, 90:] = value
+    assert torch.equal(causal_conv1d(x, weight, activation="silu")[:, :90], expected)

@@ -101,7 +101,11 @@ class _Chunk:
         return (self.q @ self.k.mT * self.decay).tril()
 
     def output(self) -> Tensor:
-        return self.decay_since_start * (self.q @ self.state) + self.scores() @ self.writes
+        # A score of 0 would not hide a later NaN, so it is put back only from its own token on.
+        spoiled = (~self.writes.isfinite()).cumsum(-2) > 0
+        recent = self.scores() @ self.writes.masked_fill(spoiled, 0)
+        recent.masked_fill_(spoiled, torch.nan)
+        return self.decay_since_start * (self.q @ self.state) + recent
 
     def next_state(self) -> Tensor:
         return self.total_decay * self.state + self.k.mT @ (self.decay_until_end * self.writes)
