@@ -3,9 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fa_core import linear_package
+from fa_core import import_hook, linear_package
 from fa_core.api import attention, attention_varlen, explain
-from fa_core.dtensor_hook import import_with_dtensor
 from fa_core.explanation import Explanation
 from fa_core.kvcache.api import attention_with_kvcache
 from fa_core.merge import merge_attention
@@ -22,7 +21,8 @@ __all__ = [
     "merge_attention",
 ]
 
-import_with_dtensor("fa_core.dtensor.rules")
+import_hook.import_after(import_hook.DTENSOR, "fa_core.dtensor.rules")
+import_hook.import_after(import_hook.FLOP_COUNTER, "fa_core.flops")
 
 if TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
     import fa_linear

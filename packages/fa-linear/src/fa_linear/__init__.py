@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fa_core.dtensor_hook import import_with_dtensor
+from fa_core import import_hook
 from fa_linear import nn
 from fa_linear.conv.api import causal_conv1d, causal_conv1d_step
 from fa_linear.delta.api import gated_delta_rule
@@ -22,7 +22,8 @@ __all__ = [
     "nn",
 ]
 
-import_with_dtensor("fa_linear.dtensor_rules")
+import_hook.import_after(import_hook.DTENSOR, "fa_linear.dtensor_rules")
+import_hook.import_after(import_hook.FLOP_COUNTER, "fa_linear.flops")
 
 if TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
     from fa_linear import distributed as distributed

@@ -101,13 +101,21 @@ class BlockedAttention:
         return lo[:, None, None, :, None], hi[:, None, None, :, None]
 
     def _blocks(self) -> Iterator[tuple[slice, slice]]:
-        """Each block's rows, and the keys that the window leaves them."""
+        """Each block's rows, and the keys that the masks leave them."""
         seq_q, seq_k = self.q.shape[-2], self.k.shape[-2]
         for first in range(0, seq_q, BLOCK_ROWS):
             end = min(first + BLOCK_ROWS, seq_q)
             lo = min(max(first + self.group.min_shift - self.call.window_left, 0), seq_k)
             hi = min(max(end + self.group.max_shift + self.call.window_right, lo), seq_k)
-            yield slice(first, end), slice(lo, hi)
+            rows = slice(first, end)
+            # Off the CPU, to read the ranges would wait for the device.
+            ranged = self.call.key_range is not None and self.q.is_cpu
+            yield rows, self._keys_seen(rows) if ranged else slice(lo, hi)
+
+    def _keys_seen(self, rows: slice) -> slice:
+        lo, hi = self.lo[..., rows, :], self.hi[..., rows, :]
+        sees = lo < hi
+        return slice(int(lo[sees].min()), int(hi[sees].max())) if sees.any() else slice(0, 0)
 
     def _softmax(self, rows: slice, keys: slice) -> _Softmax:
         scores = _per_row(self.q[..., rows, :], self.k[..., keys, :].mT).mul_(self.call.scale)

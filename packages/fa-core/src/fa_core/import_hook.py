@@ -1,4 +1,4 @@
-"""Registering rules once DTensor is imported. Importing it here would slow every start-up."""
+"""Registering rules with parts of PyTorch once they load. To import them would slow start-up."""
 
 from __future__ import annotations
 
@@ -11,26 +11,27 @@ from types import ModuleType
 from typing import Any
 
 DTENSOR = "torch.distributed.tensor"
+FLOP_COUNTER = "torch.utils.flop_counter"
 
 
-def import_with_dtensor(rules: str) -> None:
-    """Import the module named `rules` right after DTensor, or now if that is loaded."""
-    if DTENSOR in sys.modules:
+def import_after(trigger: str, rules: str) -> None:
+    """Import the module named `rules` right after `trigger`, or now if that is loaded."""
+    if trigger in sys.modules:
         importlib.import_module(rules)
     else:
-        sys.meta_path.insert(0, _Finder(rules))
+        sys.meta_path.insert(0, _Finder(trigger, rules))
 
 
 class _Finder:
-    """Lets the other finders locate DTensor, and wraps the loader that they give."""
+    """Lets the other finders locate the trigger, and wraps the loader that they give."""
 
-    def __init__(self, rules: str) -> None:
-        self.rules, self.searching = rules, False
+    def __init__(self, trigger: str, rules: str) -> None:
+        self.trigger, self.rules, self.searching = trigger, rules, False
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != DTENSOR or self.searching:
+        if name != self.trigger or self.searching:
             return None
         self.searching = True
         try:
