@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import fa_core as fa
 
@@ -188,6 +188,55 @@ def test_dropout_under_checkpointing(backend):
         torch.manual_seed(0)
         results.append(differentiate(function, some_inputs(backend)))
     assert_identical(*results)
+
+
+def saving_attention():
+    return create_selective_checkpoint_contexts([torch.ops.fa_core.modified_forward.default])
+
+
+@pytest.mark.parametrize("preserve_rng_state", [False, True])
+def test_dropout_under_selective_checkpointing(backend, preserve_rng_state):
+    def forward(leaves):
+        # Two calls, so that neither may get the other's seed.
+        options = {"dropout_p": 0.5, "deterministic": True}
+        first, _ = attend(backend.name, leaves, **options)
+        out, lse = attend(backend.name, leaves._replace(q=first), **options)
+        # A later draw is repeated only if the recomputation draws as often as the forward.
+        return out * torch.rand_like(out) if preserve_rng_state else out, lse
+
+    def checkpointed(leaves):
+        return checkpoint(
+            lambda q: forward(leaves._replace(q=q)),
+            leaves.q,
+            use_reentrant=False,
+            context_fn=saving_attention,
+            preserve_rng_state=preserve_rng_state,
+        )
+
+    results = []
+    for function in (forward, checkpointed):
+        torch.manual_seed(0)
+        results.append(differentiate(function, some_inputs(backend)))
+    assert_identical(*results)
+
+
+def test_dropout_under_compiled_selective_checkpointing(backend):
+    q, k = dense_inputs(backend, 1, 64, heads=1, kv_heads=1, dim=64)[:2]
+    one_hot = torch.eye(64).to(q)[None, :, None].requires_grad_()
+
+    def forward(v):
+        return fa.attention(q, k, v, dropout_p=0.5, backend=backend.name)
+
+    @torch.compile(fullgraph=True, backend=backend.size("inductor", cpu="aot_eager"))
+    def checkpointed(v):
+        options = {"context_fn": saving_attention, "preserve_rng_state": False}
+        return checkpoint(forward, v, use_reentrant=False, **options)
+
+    # With one-hot values and gradients, out and dv are both the weights after dropout.
+    out = checkpointed(one_hot)
+    (dv,) = torch.autograd.grad(out, one_hot, one_hot.detach())
+    assert 0.4 < (out == 0).float().mean() < 0.6
+    assert torch.equal(out[0, :, 0] == 0, dv[0, :, 0].T == 0)
 
 
 def test_a_compiled_call_is_one_graph_that_draws_anew(backend):

@@ -121,3 +121,8 @@ def test_autocast_leaves_float64_alone():
     with torch.autocast("cpu", torch.bfloat16):
         out, lse = fa.attention(*dense(dtype=torch.float64), return_lse=True)
     assert out.dtype == lse.dtype == torch.float64
+
+
+def test_numpys_bool_is_told_from_pythons():
+    with pytest.raises(TypeError, match=r"causal must be True or False, got numpy\.bool"):
+        fa.attention(*dense(), causal=np.True_)

@@ -206,7 +206,9 @@ def _check_sinks(q: Tensor, sinks: Tensor) -> None:
 
 def check_flag(name: str, value: object) -> None:
     if not isinstance(value, (bool, torch.SymBool)):
-        raise TypeError(f"{name} must be True or False, got {type(value).__name__}")
+        kind = type(value)  # NumPy's is called bool too
+        package = "numpy." if kind.__module__ == "numpy" else ""
+        raise TypeError(f"{name} must be True or False, got {package}{kind.__name__}")
 
 
 def finite_float(name: str, value: Any) -> float:

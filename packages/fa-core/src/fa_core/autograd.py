@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
 
-from fa_core import ops
+from fa_core import derivatives, ops
 from fa_core.ops import TENSOR_INPUTS, Inputs
+
+NAME = "fa_core attention"
 
 _NO_GRADIENTS = (None,) * (len(Inputs._fields) - TENSOR_INPUTS)
 
@@ -18,11 +20,15 @@ _NO_GRADIENTS = (None,) * (len(Inputs._fields) - TENSOR_INPUTS)
 def attend(inputs: Inputs) -> tuple[Tensor, Tensor]:
     """Run the forward op and return `(out, lse)`."""
     result: tuple[Tensor, Tensor]
-    if torch.compiler.is_compiling() or _are_functorch_transforms_active():
+    if (
+        torch.compiler.is_compiling()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
         result = ops.attention_forward(*inputs)
     # Eager calls start at the autograd kernel, or below it. Each step saves a trip through the
-    # dispatcher. Forward-mode AD must reach that kernel, to fail there rather than give zeros.
-    elif inputs.needs_grad or forward_ad._current_level >= 0:
+    # dispatcher.
+    elif inputs.needs_grad:
         result = _Attention.apply(*inputs)
     else:
         with _AutoDispatchBelowAutograd():
@@ -46,7 +52,7 @@ class _Attention(torch.autograd.Function):
         if dout is None:
             dout = torch.zeros_like(out)
         arguments = (out, lse, dout, dlse, *tensors, *ctx.options)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             gradients = ops.attention_backward(*arguments)
         else:
             with _AutoDispatchBelowAutograd():
@@ -60,11 +66,5 @@ def by_input(gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
     return (dq, dk, dv, None, None, None, dsinks[0] if dsinks else None, *_NO_GRADIENTS)
 
 
-def refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
-    raise RuntimeError(
-        "fa_core attention has no double backward: its gradients cannot be differentiated again"
-    )
-
-
-ops.library.impl("attention_forward", _Attention.apply, "Autograd")
-torch.library.register_autograd(ops.attention_backward, refuse_double_backward, lib=ops.library)
+derivatives.register_kernel(ops.library, ops.attention_forward, NAME, _Attention.apply)
+derivatives.refuse_double_backward(ops.library, ops.attention_backward, NAME)

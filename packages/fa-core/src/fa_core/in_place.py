@@ -1,9 +1,21 @@
-"""Checks for the inference functions, which update a cache or a state in place."""
+"""What the inference functions share, which update a cache or a state in place."""
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._C import _AutoDispatchBelowAutograd
+from torch.autograd import forward_ad
+
+
+def run(op: Any, *arguments: Any) -> Any:
+    """Call an op after `refuse_gradients`, which leaves only tangents to its autograd kernel."""
+    if torch.compiler.is_compiling() or forward_ad._current_level >= 0:
+        return op(*arguments)
+    with _AutoDispatchBelowAutograd():  # saves a trip through the dispatcher
+        return op(*arguments)
 
 
 def check_writable(name: str, tensor: Tensor) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,17 @@ class GatedDeltaNetState(NamedTuple):
 
     conv: Tensor  # (sequences, channels of q, k and v, conv_width - 1)
     recurrent: Tensor  # (sequences, v_heads, dk, dv), fp32
+
+
+def _parts(name: str, state: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(state, (tuple, list)) and len(state) == 2:
+        return state[0], state[1]
+    if hasattr(state, "conv") and hasattr(state, "recurrent"):
+        return state.conv, state.recurrent
+    raise TypeError(
+        f"{name} must be a GatedDeltaNetState, such as zero_state() returns, "
+        f"got {type(state).__name__}"
+    )
 
 
 class GatedDeltaNet(nn.Module):
@@ -130,8 +141,11 @@ class GatedDeltaNet(nn.Module):
 
         Returns the output, which has x's shape, or `(output, final_state)`.
         """
+        checks.check_tensor("x", x)
         checks.check_rank("x", x, "batch", "seq", "hidden_size")
-        conv_state, recurrent_state = (None, None) if initial_state is None else initial_state
+        conv_state, recurrent_state = (
+            (None, None) if initial_state is None else _parts("initial_state", initial_state)
+        )
         convolved = causal_conv1d(
             self.in_proj_qkv(x),
             self.conv1d.weight.squeeze(1),
@@ -162,10 +176,12 @@ class GatedDeltaNet(nn.Module):
 
         `state_indices` gives each row's place in `state`, or -1 for a padding row.
         """
+        checks.check_tensor("x", x)
         checks.check_rank("x", x, "batch", "hidden_size")
+        conv_state, recurrent_state = _parts("state", state)
         qkv = causal_conv1d_step(
             self.in_proj_qkv(x),
-            state.conv,
+            conv_state,
             self.conv1d.weight.squeeze(1),
             activation="silu",
             state_indices=state_indices,
@@ -173,7 +189,7 @@ class GatedDeltaNet(nn.Module):
         mixed = gated_delta_rule_step(
             *self._split_heads(qkv),
             *self._gates(x),
-            state.recurrent,
+            recurrent_state,
             normalize_qk=True,
             state_indices=state_indices,
         )

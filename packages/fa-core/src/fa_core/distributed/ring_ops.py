@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core import autograd, ops
+from fa_core import autograd, derivatives, import_hook, ops
 from fa_core.distributed import ring
 from fa_core.distributed.blocks import Results
 from fa_core.distributed.collectives import Group
@@ -69,5 +69,6 @@ ops.library.impl("ring_forward", _forward, "CompositeExplicitAutograd")
 ops.library.impl("ring_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(ring_forward, ops.fake_forward, lib=ops.library)
 torch.library.register_fake(ring_backward, _fake_backward, lib=ops.library)
-torch.library.register_autograd(ring_forward, _differentiate, setup_context=_save, lib=ops.library)
-torch.library.register_autograd(ring_backward, autograd.refuse_double_backward, lib=ops.library)
+derivatives.register_backward(ops.library, ring_forward, autograd.NAME, _differentiate, _save)
+derivatives.refuse_double_backward(ops.library, ring_backward, autograd.NAME)
+import_hook.import_after(import_hook.FLOP_COUNTER, "fa_core.distributed.flops")

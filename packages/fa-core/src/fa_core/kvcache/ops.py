@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _AutoDispatchBelowAutograd
 
-from fa_core import dispatch, empty, in_place, sequences
+from fa_core import derivatives, dispatch, empty, in_place, sequences
 from fa_core.backend import OPEN_SIDE, CacheCall, CachePlan
 from fa_core.kvcache import checks, slots
 from fa_core.modifiers import operands
@@ -62,11 +61,7 @@ cache_attend = torch.ops.fa_core.cache_attend.default
 
 def attend(inputs: CacheInputs) -> tuple[Tensor, Tensor]:
     """Run the op that fits, and return `(out, lse)`."""
-    op = cache_attend if inputs.k is None else cache_append_attend
-    if torch.compiler.is_compiling():
-        return op(*inputs)
-    with _AutoDispatchBelowAutograd():  # saves a trip through the dispatcher
-        return op(*inputs)
+    return in_place.run(cache_attend if inputs.k is None else cache_append_attend, *inputs)
 
 
 def problem_fields(inputs: CacheInputs) -> tuple[Any, ...]:
@@ -156,3 +151,5 @@ library.impl("cache_append_attend", _append_attend, "CompositeExplicitAutograd")
 library.impl("cache_attend", _attend, "CompositeExplicitAutograd")
 torch.library.register_fake(cache_append_attend, fake_forward, lib=library)
 torch.library.register_fake(cache_attend, fake_forward, lib=library)
+derivatives.refuse_backward(library, cache_append_attend, "attention_with_kvcache")
+derivatives.refuse_backward(library, cache_attend, "attention_with_kvcache")

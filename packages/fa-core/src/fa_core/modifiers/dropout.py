@@ -5,6 +5,7 @@ The reference and the kernels run this same arithmetic. `wrap` cuts an integer t
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +13,23 @@ import torch
 
 Wrap = Callable[[Any], Any]
 
+_seeds: weakref.WeakKeyDictionary[torch.UntypedStorage, torch.Tensor] = weakref.WeakKeyDictionary()
+
 
 def draw_seed(device: torch.device) -> torch.Tensor:
     """An ordinary random op: checkpointing repeats it, and a CUDA graph draws it anew."""
     return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+
+
+def seed_behind(lse: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
+    """The seed with which the forward op computed `lse`, given the one it was just called with.
+
+    They differ when selective checkpointing draws again, but answers the op with the results that
+    it saved. Drawing inside the op would skip that draw, and so shift every later one.
+    """
+    if type(lse) is not torch.Tensor:  # a tracer's: the compiled graph keeps the seed itself
+        return drawn
+    return _seeds.setdefault(lse.untyped_storage(), drawn)
 
 
 def threshold(probability: float) -> int:

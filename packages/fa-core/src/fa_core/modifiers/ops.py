@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
-from fa_core import autograd, dispatch, empty, ops
+from fa_core import autograd, derivatives, dispatch, empty, ops
 from fa_core.backend import Call, Plan
 from fa_core.modifiers import dropout, operands
 from fa_core.ops import INPUTS_SCHEMA, TENSOR_INPUTS, Inputs, library
@@ -120,6 +120,9 @@ class _Attention(torch.autograd.Function):
         modifiers, inputs = _split(arguments)
         with _AutoDispatchBelowAutograd():
             out, lse = modified_forward(*arguments)
+        if modifiers.dropout_seed is not None:
+            seed = dropout.seed_behind(lse, modifiers.dropout_seed)
+            modifiers = modifiers._replace(dropout_seed=seed)
         ctx.save_for_backward(out, lse, *modifiers[:_TENSORS], *inputs[:TENSOR_INPUTS])
         ctx.dropout_p, ctx.options = modifiers.dropout_p, inputs[TENSOR_INPUTS:]
         ctx.set_materialize_grads(False)
@@ -137,7 +140,7 @@ class _Attention(torch.autograd.Function):
 
 library.impl("modified_forward", _forward, "CompositeExplicitAutograd")
 library.impl("modified_backward", _backward, "CompositeExplicitAutograd")
-library.impl("modified_forward", _Attention.apply, "Autograd")
 torch.library.register_fake(modified_forward, _fake_forward, lib=library)
 torch.library.register_fake(modified_backward, _fake_backward, lib=library)
-torch.library.register_autograd(modified_backward, autograd.refuse_double_backward, lib=library)
+derivatives.register_kernel(library, modified_forward, autograd.NAME, _Attention.apply)
+derivatives.refuse_double_backward(library, modified_backward, autograd.NAME)

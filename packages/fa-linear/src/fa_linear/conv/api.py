@@ -150,7 +150,8 @@ def causal_conv1d_step(
         bias=bias,
     )
     (token,) = checks.autocast(x if x.ndim == 2 else x.squeeze(1))
-    out: Tensor = ops.conv_step(token, state, weight, bias, state_indices, _activation(activation))
+    tensors = (token, state, weight, bias, state_indices)
+    out: Tensor = in_place.run(ops.conv_step, *tensors, _activation(activation))
     return out if x.ndim == 2 else out.unsqueeze(1)
 
 

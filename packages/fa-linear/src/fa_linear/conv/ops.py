@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa_core import in_place
+from fa_core import derivatives, in_place
 from fa_linear import checks
 from fa_linear.conv import launch, reference
 from fa_linear.conv.call import Call, Gradients, StepCall
 from fa_linear.library import library
-from fa_linear.streaming import host
+from fa_linear.streaming import host, pool
 
 _TAGS = [torch.Tag.pt2_compliant_tag]
 _CALL = (
@@ -76,6 +76,7 @@ def _passed_through(call: Call, state: Tensor | None) -> Tensor:
 def _step(*arguments: Any) -> Tensor:
     call = StepCall._make(arguments)
     in_place.check_writable("state", call.state)
+    pool.check_values(call.state, call.state_indices)
     if call.x.is_cpu:
         return reference.step(call)
     launch.check_accepted(call.x, call.weight)
@@ -115,17 +116,12 @@ def _differentiate(
     return None, *(None if x is None else next(found) for x in call[:4]), None, None
 
 
-def _refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
-    raise RuntimeError(
-        "causal_conv1d has no double backward: its gradients cannot be differentiated again"
-    )
-
-
 library.impl("conv_forward", _forward, "CompositeExplicitAutograd")
 library.impl("conv_backward", _backward, "CompositeExplicitAutograd")
 library.impl("conv_step", _step, "CompositeExplicitAutograd")
 torch.library.register_fake(conv_forward, _fake_forward, lib=library)
 torch.library.register_fake(conv_backward, _fake_backward, lib=library)
 torch.library.register_fake(conv_step, _fake_step, lib=library)
-torch.library.register_autograd(conv_forward, _differentiate, setup_context=_save, lib=library)
-torch.library.register_autograd(conv_backward, _refuse_double_backward, lib=library)
+derivatives.register_backward(library, conv_forward, "causal_conv1d", _differentiate, _save)
+derivatives.refuse_double_backward(library, conv_backward, "causal_conv1d")
+derivatives.refuse_backward(library, conv_step, "causal_conv1d_step")

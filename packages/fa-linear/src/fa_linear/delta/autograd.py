@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch.autograd import forward_ad
 
+from fa_core import derivatives
 from fa_linear.delta import ops
 from fa_linear.delta.ops import TENSOR_INPUTS, Inputs
 from fa_linear.library import library
@@ -16,7 +18,11 @@ from fa_linear.library import library
 
 def run(inputs: Inputs) -> Sequence[Tensor]:
     """Run the forward op and return its results."""
-    if torch.compiler.is_compiling() or _are_functorch_transforms_active():
+    if (
+        torch.compiler.is_compiling()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    ):
         return ops.forward(*inputs)
     return _DeltaRule.apply(*inputs)  # saves eager calls a trip through the dispatcher
 
@@ -42,7 +48,7 @@ class _DeltaRule(torch.autograd.Function):
             dout = inputs.v.new_zeros(inputs.v.shape)
         dfinal_state = rest[0] if ctx.has_final_state else None
         arguments = (list(tensors[TENSOR_INPUTS:]), dout, dfinal_state, *inputs)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             dq, dk, dv, dg, dbeta, *dstate = ops.backward(*arguments)
         else:
             with _AutoDispatchBelowAutograd():
@@ -55,11 +61,5 @@ def _forward_with_autograd(*arguments: Any) -> list[Tensor]:
     return list(_DeltaRule.apply(*arguments))
 
 
-def _refuse_double_backward(ctx: Any, gradients: list[Tensor]) -> NoReturn:
-    raise RuntimeError(
-        "gated_delta_rule has no double backward: its gradients cannot be differentiated again"
-    )
-
-
-library.impl("gated_delta_rule_forward", _forward_with_autograd, "Autograd")
-torch.library.register_autograd(ops.backward, _refuse_double_backward, lib=library)
+derivatives.register_kernel(library, ops.forward, "gated_delta_rule", _forward_with_autograd)
+derivatives.refuse_double_backward(library, ops.backward, "gated_delta_rule")

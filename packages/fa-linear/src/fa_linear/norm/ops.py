@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fa_core import derivatives
 from fa_linear import checks
 from fa_linear.library import library
 from fa_linear.norm import launch, reference
@@ -54,15 +55,9 @@ def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     return *norm_backward(dout, *ctx.saved_tensors, *ctx.options), None, None
 
 
-def _refuse_double_backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-    raise RuntimeError(
-        "gated_rms_norm has no double backward: its gradients cannot be differentiated again"
-    )
-
-
 library.impl("norm_forward", _forward, "CompositeExplicitAutograd")
 library.impl("norm_backward", _backward, "CompositeExplicitAutograd")
 torch.library.register_fake(norm_forward, _fake_forward, lib=library)
 torch.library.register_fake(norm_backward, _fake_backward, lib=library)
-torch.library.register_autograd(norm_forward, _differentiate, setup_context=_save, lib=library)
-torch.library.register_autograd(norm_backward, _refuse_double_backward, lib=library)
+derivatives.register_backward(library, norm_forward, "gated_rms_norm", _differentiate, _save)
+derivatives.refuse_double_backward(library, norm_backward, "gated_rms_norm")

@@ -66,7 +66,8 @@ def gated_delta_rule_step(
         beta=beta,
         state=state,
     )
-    out: Tensor = ops.delta_step(q, k, v, g, beta, state, state_indices, scale, normalize_qk)
+    tensors = (q, k, v, g, beta, state, state_indices)
+    out: Tensor = in_place.run(ops.delta_step, *tensors, scale, normalize_qk)
     return out.unsqueeze(1) if has_seq else out
 
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core import in_place
+from fa_core import derivatives, in_place
 from fa_linear.library import library
 from fa_linear.step import launch, reference
 from fa_linear.step.call import Call
+from fa_linear.streaming import pool
 
 library.define(
     "delta_step(Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor(a!) state, "
@@ -23,6 +24,7 @@ delta_step = torch.ops.fa_linear.delta_step.default
 def _step(*arguments: Any) -> Tensor:
     call = Call._make(arguments)
     in_place.check_writable("state", call.state)
+    pool.check_values(call.state, call.state_indices)
     return reference.step(call) if call.q.is_cpu else launch.step(call)
 
 
@@ -32,3 +34,4 @@ def _fake_step(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
 
 library.impl("delta_step", _step, "CompositeExplicitAutograd")
 torch.library.register_fake(delta_step, _fake_step, lib=library)
+derivatives.refuse_backward(library, delta_step, "gated_delta_rule_step")
