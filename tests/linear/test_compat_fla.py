@@ -211,3 +211,17 @@ def test_the_norm_with_a_residual(device, residual_dtype):
     case["x"] += 0 if residual is None else residual
     exact = test_norm.oracle(**case, weight=1, eps=1e-5, activation="sigmoid")
     compare.assert_matches({"out": out, "total": total}, {**exact, "total": case["x"]})
+
+
+@pytest.mark.parametrize("length", [1, 70])
+@torch.no_grad()
+def test_the_recurrent_call_takes_fp32_q_and_k_beside_bf16_v(device, length):
+    inputs = make_inputs(device, length=length)
+    out, state = recurrent(inputs.map(torch.Tensor.float, ("q", "k")))
+    on_cpu = inputs.map(torch.Tensor.cpu)
+    wide = on_cpu.map(torch.Tensor.double)
+    exact = delta_oracle.evaluate(delta_oracle.recurrence, wide, torch.float64)
+    plain = delta_oracle.evaluate(delta_oracle.chunked, on_cpu, torch.bfloat16)
+    assert (out.dtype, state.dtype) == (torch.bfloat16, torch.float32)
+    results = (dict(enumerate(x)) for x in ((out, state), exact, plain))
+    compare.assert_matches(*results, dtype=torch.bfloat16)

@@ -11,7 +11,7 @@ from fa_core.api import attention
 from fa_core.arguments import Window
 from fa_core.compat import kvcache, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
-from fa_core.compat.options import Options, translate
+from fa_core.compat.options import Options, plain, translate
 from fa_core.compat.padding import pad_input, unpad_input
 from fa_core.compat.varlen import Lengths
 
@@ -177,6 +177,8 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Append `k` and `v` in place and attend. Return `out`, or `(out, lse)`."""
     options = translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits)
+    if block_table is None and cache_batch_idx is None and k_cache.shape[0] > q.shape[0]:
+        k_cache, v_cache = k_cache[: q.shape[0]], v_cache[: q.shape[0]]
     out, lse = kvcache.attend(
         Rows(q),
         Cache(k_cache, v_cache, cache_seqlens, block_table, cache_batch_idx, cache_leftpad),
@@ -189,6 +191,7 @@ def flash_attn_with_kvcache(
 
 
 def _modifiers(dropout_p: float, alibi_slopes: Tensor | None, return_attn_probs: bool) -> Options:
+    dropout_p = plain("dropout_p", dropout_p)
     if dropout_p and return_attn_probs:
         raise NotImplementedError(
             "return_attn_probs is not supported with dropout_p: no dropout mask is stored"

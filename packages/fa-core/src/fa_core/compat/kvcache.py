@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fa_core import arguments, sequences
 from fa_core.backend import OPEN_SIDE
 from fa_core.compat.options import Options
 from fa_core.compat.rotary import Rotary
 from fa_core.kvcache.api import attention_with_kvcache
+from fa_core.ops import as_int32
 
 
 class Cache(NamedTuple):
@@ -20,6 +22,14 @@ class Cache(NamedTuple):
     page_table: Tensor | None = None
     batch_idx: Tensor | None = None
     leftpad: Tensor | None = None
+
+    @property
+    def capacity(self) -> int:
+        return self.k.shape[1] * (1 if self.page_table is None else self.page_table.shape[1])
+
+    def clamped(self, lengths: Tensor) -> Tensor:
+        """The lengths as `attention_with_kvcache` reads them."""
+        return lengths.long().clamp(0, self.capacity)
 
 
 class Rows(NamedTuple):
@@ -33,7 +43,9 @@ class Rows(NamedTuple):
         return self.tensor.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
 
     def counts(self) -> int | Tensor:
-        return self.tensor.shape[1] if self.cu_seqlens is None else self.cu_seqlens.diff()
+        if self.cu_seqlens is None:
+            return self.tensor.shape[1]
+        return sequences.boundaries(self.cu_seqlens, self.tensor.shape[0]).diff()
 
     def spread(self, values: Tensor, counting: bool = False) -> Tensor:
         """For each row its sequence's value, plus its index there if `counting`. Padding gets 0."""
@@ -41,8 +53,9 @@ class Rows(NamedTuple):
         if self.cu_seqlens is None:
             return values[:, None] + row * counting
         # Rows before the first sequence get the index 0, and rows after the last get batch + 1.
-        sequence = torch.searchsorted(self.cu_seqlens.long().contiguous(), row, right=True)
-        starts = torch.nn.functional.pad(values - self.cu_seqlens[:-1] * counting, (1, 1))
+        bounds = sequences.boundaries(self.cu_seqlens, self.tensor.shape[0])
+        sequence = torch.searchsorted(bounds, row, right=True)
+        starts = torch.nn.functional.pad(values - bounds[:-1] * counting, (1, 1))
         return (starts[sequence] + row * counting) * ((sequence > 0) & (sequence <= self.batch))
 
 
@@ -57,17 +70,18 @@ def attend(
     """Rotate, append and attend. Return `(out, lse)`."""
     if k is not None and cache.seqlens is None:
         raise ValueError("cache_seqlens must be given with k and v, got None")
+    _check_indices(cache)
     page_table = _page_table(cache)
     lengths = lengths_of(cache, q.batch)
     if rotary is not None:
-        q, k = _rotated(q, k, rotary, lengths, options)
+        q, k = _rotated(q, k, rotary, cache.clamped(lengths), options)
     new: Options = {"k": None if k is None else k.tensor, "v": v}
     if k is not None and k.cu_seqlens is not q.cu_seqlens:
         # The boundaries may differ, so a call without queries appends first.
         no_queries = k.tensor[..., :0, :]
         where: Options = {"page_table": page_table, "cu_seqlens_q": k.cu_seqlens}
         attention_with_kvcache(no_queries, cache.k, cache.v, lengths, **new, **where)
-        new, lengths = {}, lengths + k.counts()
+        new, lengths = {}, cache.clamped(lengths) + k.counts()
     return attention_with_kvcache(
         q.tensor,
         cache.k,
@@ -82,19 +96,29 @@ def attend(
     )
 
 
+def _check_indices(cache: Cache) -> None:
+    """Those that are converted here, before `attention_with_kvcache` could check them."""
+    if cache.batch_idx is not None:
+        arguments.check_indices(cache.k.device, "cache_batch_idx", cache.batch_idx)
+        if cache.page_table is not None:
+            arguments.check_indices(cache.k.device, "page_table", cache.page_table)
+
+
 def _page_table(cache: Cache) -> Tensor | None:
     if cache.batch_idx is None:
         return cache.page_table
     if cache.page_table is None:  # a dense cache is a paged one with one page for each sequence
         return cache.batch_idx[:, None]
-    return cache.page_table[cache.batch_idx]
+    # An entry outside the table gets no pages, as it does in a dense cache.
+    entries = cache.batch_idx.long()
+    within = entries.clamp(0, cache.page_table.shape[0] - 1)
+    return torch.where((entries == within)[:, None], as_int32(cache.page_table[within]), -1)
 
 
 def lengths_of(cache: Cache, batch: int) -> Tensor:
     if isinstance(cache.seqlens, Tensor):
         return cache.seqlens
-    pages = 1 if cache.page_table is None else cache.page_table.shape[1]
-    length = pages * cache.k.shape[1] if cache.seqlens is None else cache.seqlens
+    length = cache.capacity if cache.seqlens is None else cache.seqlens
     return cache.k.new_full((batch,), length, dtype=torch.int32)
 
 

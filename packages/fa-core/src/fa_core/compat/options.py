@@ -4,7 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fa_core.arguments import Window
+from fa_core.derivatives import has_tangent
 
 Options = dict[str, Any]
 
@@ -17,14 +21,34 @@ def translate(
     deterministic: bool = False,
     num_splits: int = 0,
 ) -> Options:
+    softcap, num_splits = plain("softcap", softcap), plain("num_splits", num_splits)
     options = {
-        "scale": softmax_scale,
+        "scale": plain("softmax_scale", softmax_scale),
         "causal": bool(causal),
-        "window": window_size,
+        "window": _window(window_size),
         "softcap": softcap if softcap is not None and softcap > 0 else None,
         "deterministic": bool(deterministic),
     }
     return {**options, "num_splits": num_splits} if num_splits > 0 else options
+
+
+def plain(name: str, value: Any) -> Any:
+    """FlashAttention reads a tensor of one element as a number, and waits for its device."""
+    if not isinstance(value, Tensor):
+        return value
+    if value.numel() != 1:
+        raise ValueError(f"{name} must be one number, got a tensor of shape {tuple(value.shape)}")
+    if (value.requires_grad and torch.is_grad_enabled()) or has_tangent(value):
+        raise ValueError(f"{name} has no derivative, but this tensor asks for one: detach it")
+    return value.item()
+
+
+def _window(sides: Any) -> Any:
+    if hasattr(sides, "tolist"):  # a tensor or an array
+        return sides.tolist()
+    if isinstance(sides, (tuple, list)):
+        return tuple(plain("window_size", side) for side in sides)
+    return sides
 
 
 def refuse(**arguments: object) -> None:

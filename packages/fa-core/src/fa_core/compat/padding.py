@@ -29,6 +29,8 @@ def unpad_input(
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
-    """Undo `unpad_input`, with zeros as the padding."""
-    padded = hidden_states.new_zeros((batch * seqlen, *hidden_states.shape[1:]))
-    return padded.index_copy_(0, indices.long(), hidden_states).unflatten(0, (batch, seqlen))
+    """Undo `unpad_input`, with zeros as the padding. Tokens indexed outside it are dropped."""
+    rows, indices = batch * seqlen, indices.long()
+    padded = hidden_states.new_zeros((rows + 1, *hidden_states.shape[1:]))  # one for the dropped
+    padded.index_copy_(0, indices.where((indices >= 0) & (indices < rows), rows), hidden_states)
+    return padded[:rows].unflatten(0, (batch, seqlen))

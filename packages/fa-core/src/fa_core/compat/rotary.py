@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fa_core import sequences
 from fa_core.precision import lse_dtype
 
 
@@ -24,11 +25,22 @@ class Rotary(NamedTuple):
                 f"rotary_cos must have at most half the head dim, {x.shape[-1]}, as columns, "
                 f"got {half}"
             )
+        positions = self._within_tables(positions)
         cos, sin = (table[positions].unsqueeze(-2).to(dtype) for table in (self.cos, self.sin))
         axis, pairs = (-1, (half, 2)) if self.interleaved else (-2, (2, half))
         real, imaginary = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
         turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
         return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * half :]], -1)
+
+    def _within_tables(self, positions: Tensor) -> Tensor:
+        within = positions.clamp(0, self.cos.shape[0] - 1)
+        if not torch.compiler.is_compiling() and sequences.checks_requested(positions):
+            if outside := positions[positions != within].tolist():
+                raise ValueError(
+                    "rotary_cos and rotary_sin must have a row for each position, "
+                    f"but have {self.cos.shape[0]} rows and one position is {outside[0]}"
+                )
+        return within
 
 
 def from_arguments(
@@ -36,7 +48,7 @@ def from_arguments(
 ) -> Rotary | None:
     if cos is None and sin is None:
         return None
-    if cos is None or sin is None or cos.ndim != 2 or sin.shape != cos.shape:
+    if cos is None or sin is None or cos.ndim != 2 or sin.shape != cos.shape or not len(cos):
         shapes = [None if x is None else tuple(x.shape) for x in (cos, sin)]
         raise ValueError(
             "rotary_cos and rotary_sin must both have shape (positions, rotary_dim / 2), "

@@ -3,6 +3,7 @@ be used only in part. Nothing here waits for the device."""
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -37,7 +38,11 @@ def attend(
         lengths = keys.used
         if lengths is None and keys.cu_seqlens is not None:
             lengths = keys.cu_seqlens.diff()
-        return _on_cache(q, Cache(k, v, lengths, page_table), rows, options)
+        cache, sinks = Cache(k, v, lengths, page_table), options.get("sinks")
+        if sinks is None or not _trains(sinks):
+            return _on_cache(q, cache, rows, options)
+        out, lse = _on_cache(q, cache, rows, {**options, "sinks": sinks.detach()})
+        return _with_gradient_for(sinks, out, lse)
     if rows.is_plain and keys.is_plain:
         return attention(q, k, v, return_lse=True, **options)
     if keys.cu_seqlens is None and rows.used is None and not _trains(q, k, v, options.get("sinks")):
@@ -64,6 +69,13 @@ def _on_cache(q: Tensor, cache: Cache, rows: Lengths, options: Options) -> tuple
     lengths = torch.stack([lengths, torch.zeros_like(lengths)], 1).flatten()
     doubled = Cache(cache.k, cache.v, lengths, cache.page_table.repeat_interleave(2, 0))
     return _shaped_like(q, *kvcache.attend(Rows(_packed(q, rows), cu_seqlens), doubled, options))
+
+
+def _with_gradient_for(sinks: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
+    """The same values. Raising a sink raises `lse` by its weight, and shrinks `out` as much."""
+    weights = (sinks[:, None] - lse.masked_fill(lse == -math.inf, math.inf)).exp()
+    rise = (weights - weights.detach()).to(lse.dtype)
+    return (out * (1 - rise.mT[..., None])).to(out.dtype), lse + rise
 
 
 def _trains(*tensors: Tensor | None) -> bool:

@@ -93,19 +93,38 @@ def fused_recurrent_gated_delta_rule(
     beta = v.new_ones(v.shape[:3]) if beta is None else beta
     beta = _strength(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = state_v_first or transpose_state_layout
+    checks.check_float("q", q)
+    checks.check_float("k", k)
+    q, k, v = checks.autocast(q, k, v)
     if v.shape[1] > 1 or initial_state is None or cu_seqlens is not None or torch.is_grad_enabled():
-        return chunk_gated_delta_rule(
-            *(q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel),
+        # The chunked kernels take only 16 bits.
+        out, final_state = chunk_gated_delta_rule(
+            *_in_one_dtype(q, k, v, narrowest=v.is_cuda),
+            *(g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel),
             state_v_first=v_first,
             cu_seqlens=cu_seqlens,
         )
-    state = initial_state.to(checks.state_dtype(v.dtype), copy=True)
+        return out.to(v.dtype), final_state
+    qkv = _in_one_dtype(q, k, v, narrowest=False)
+    state = initial_state.to(checks.state_dtype(qkv[0].dtype), copy=True)
     out = gated_delta_rule_step(
-        *(q, k, v, g, beta, state.mT if v_first else state),
+        *(*qkv, g, beta, state.mT if v_first else state),
         scale=scale,
         normalize_qk=bool(use_qk_l2norm_in_kernel),
     )
-    return out, state if output_final_state else None
+    return out.to(v.dtype), state if output_final_state else None
+
+
+def _in_one_dtype(
+    q: Tensor, k: Tensor, v: Tensor, *, narrowest: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    if q.dtype == k.dtype == v.dtype:
+        return q, k, v
+    dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
+    if narrowest:
+        for x in (v, k, q):
+            dtype = x.dtype if x.element_size() < dtype.itemsize else dtype
+    return q.to(dtype), k.to(dtype), v.to(dtype)
 
 
 def _log_decay(g: Tensor | None, A_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
