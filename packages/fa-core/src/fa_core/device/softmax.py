@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from fa_core.device import strip
@@ -130,7 +129,8 @@ class OnlineSoftmax:
 
         Returns `KEPT`, `OUTGROWN` or `LOST`.
         """
-        sums = self._to_weights(scores, self.score.to_exponent)
+        # Pinned, or LLVM would add them up again in each branch.
+        sums = [pinned(added) for added in self._to_weights(scores, self.score.to_exponent)]
         both = sums[0] + sums[1]
         is_minor = (sums[0] <= 4.0 * self.total[0]) & (sums[1] <= 4.0 * self.total[1])
         outcome = Int32(LOST)
@@ -196,8 +196,7 @@ class OnlineSoftmax:
         """Round each product as the shift was rounded. Returns the factor that is left."""
         factor = self.score.to_exponent
         if self._is_large():
-            for i in cutlass.range_constexpr(cute.size(scores)):
-                scores[i] = rounded_product(scores[i], factor)
+            _scale_rounding(scores, factor)
             factor = Float32(1)
         return factor
 
@@ -205,6 +204,11 @@ class OnlineSoftmax:
         """So that a thread can tell the row's total from its own part."""
         for half in range(2):
             self.total[half] = 0.25 * sum_across_quad(self.total[half])
+
+
+def _scale_rounding(scores: cute.Tensor, factor: Float32) -> None:
+    for i in range(cute.size(scores)):
+        scores[i] = rounded_product(scores[i], factor)
 
 
 def sum_across_quad(value: Float32) -> Float32:
