@@ -98,9 +98,9 @@ def fused_recurrent_gated_delta_rule(
     q, k, v = checks.autocast(q, k, v)
     if v.shape[1] > 1 or initial_state is None or cu_seqlens is not None or torch.is_grad_enabled():
         # The chunked kernels take only 16 bits.
+        qkv = _in_one_dtype(q, k, v, narrowest=v.is_cuda)
         out, final_state = chunk_gated_delta_rule(
-            *_in_one_dtype(q, k, v, narrowest=v.is_cuda),
-            *(g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel),
+            *(*qkv, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel),
             state_v_first=v_first,
             cu_seqlens=cu_seqlens,
         )
