@@ -63,13 +63,13 @@ class Block(QueryBlock):
             self.k.release(item)
             if outcome == LOST:
                 may_guess = self._weigh(rows, scores, first_key)
+            elif outcome == OUTGROWN:
+                rows.softmax.follow_largest(scores)
             # This also ends a basic block, or ptxas would hoist the next wait above the softmax.
             self.v.wait(item)
             wgmma.wait()
             self.v.release(item - 1)
             if outcome != KEPT:
-                if outcome == OUTGROWN:  # only now are there registers for this
-                    rows.softmax.follow_largest(scores)
                 rows.softmax.rescale(output)
             strip.narrow(scores, weights)
 
