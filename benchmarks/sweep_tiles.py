@@ -33,9 +33,9 @@ from timing import gpu_milliseconds
 
 from fa_core import dispatch
 from fa_core.backend import OPEN_SIDE, Call, Device, Problem
+from fa_core.backend.compiler import Kernel
 from fa_core.cli.precompile import parse_target
-from fa_core.kernels.cache import Kernel
-from fa_core.kernels.plan import KernelPlan
+from fa_sm90._toolkit.attention.plan import KernelPlan
 
 Group = tuple[str, str, int, int]  # backend, pass, head dim, head dim of v
 
@@ -52,7 +52,7 @@ def parse(candidates: Sequence[str]) -> dict[Group, list[str]]:
 
 def plan_of(group: Group, changes: str, causal: bool, device: Device) -> KernelPlan:
     backend, pass_name, dim, dim_v = group
-    problem = Problem(torch.bfloat16, dim, dim_v, banded=causal, needs_grad=pass_name != "forward")
+    problem = Problem.of(torch.bfloat16, dim, dim_v, window=causal, backward=pass_name != "forward")
     problem = replace(problem, deterministic=pass_name == "two_kernels")
     chosen: Any = dispatch.plan(problem, device, backend)
     # A plain plan, which has no other kernels to turn to for some sizes.

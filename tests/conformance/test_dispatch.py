@@ -42,7 +42,7 @@ def test_explain_names_the_forced_backend_and_its_rung(backend):
 
 
 def loaded_kernel_count():
-    from fa_core.kernels import cache  # needs the DSL, which the reference does without
+    from fa_core.backend import compiler as cache  # needs the DSL, which the reference does without
 
     return cache.loaded_kernel_count()
 

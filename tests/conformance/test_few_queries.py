@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fa_core.kernels.cache import loaded_kernel_count
-from fa_core.kernels.serving import ServingPlan
+from fa_core.backend.compiler import loaded_kernel_count
+from fa_sm90._toolkit.decode.plan import ServingPlan
 
 from .harness import (
     LAYOUTS,

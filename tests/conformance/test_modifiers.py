@@ -191,7 +191,7 @@ def test_dropout_under_checkpointing(backend):
 
 
 def saving_attention():
-    return create_selective_checkpoint_contexts([torch.ops.fa_core.modified_forward.default])
+    return create_selective_checkpoint_contexts([torch.ops.fa_core.attend.default])
 
 
 @pytest.mark.parametrize("preserve_rng_state", [False, True])

@@ -8,8 +8,9 @@ from types import SimpleNamespace
 
 import torch
 
-from fa_core import dispatch, gate, reference, registry, verdicts
+from fa_core import dispatch, reference
 from fa_core.backend import Device
+from fa_core.dispatch import gate, registry, verdicts
 
 HOPPER = Device("cuda", (9, 0))
 
@@ -87,8 +88,10 @@ class FakeBackend:
             return plain.backward(call, out, lse, dout, dlse)
 
         def kernels():
-            passes = ["forward", "backward"] if problem.needs_grad else ["forward"]
-            variant = f"{problem.head_dim}-{problem.packed:d}{problem.banded:d}-{device.arch}"
+            passes = ["forward", "backward"] if problem.has("backward") else ["forward"]
+            variant = (
+                f"{problem.head_dim}-{problem.has('packed'):d}{problem.banded:d}-{device.arch}"
+            )
             return [FakeKernel(f"{name}-{variant}", self.cache) for name in passes]
 
         return SimpleNamespace(
@@ -100,9 +103,9 @@ class FakeBackend:
 
         def attend(call):
             self.forwards.append(call)
-            return reference.backend.cache_plan(problem, device).attend(call)
+            return reference.backend.plan(problem, device).attend(call)
 
-        kernel = FakeKernel(f"cache-{problem.packed:d}{problem.paged:d}", self.cache)
+        kernel = FakeKernel(f"cache-{problem.has('packed'):d}{problem.has('paged'):d}", self.cache)
         return SimpleNamespace(
             attend=attend, kernels=lambda: [kernel], describe=lambda: "a fake cache plan"
         )

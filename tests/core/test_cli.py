@@ -60,7 +60,7 @@ def test_precompile_passes_its_flags_on(backend):
     flags = "--head-dim-v 64 --dtype fp16 --layout packed --mask causal --forward-only"
     switches = "--key-range --softcap --sinks --deterministic"
     assert main([*PRECOMPILE, *flags.split(), *switches.split()]) == 0
-    assert backend.problems == [Problem(torch.float16, 128, 64, *[True] * 6, needs_grad=False)]
+    assert backend.problems == [Problem.of(torch.float16, 128, 64, *[True] * 6, backward=False)]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_precompile_passes_its_flags_on(backend):
 def test_precompile_for_a_kv_cache(backend, flags, paged):
     assert main([*PRECOMPILE, *flags.split()]) == 0
     assert backend.cache == {f"cache-0{paged}", f"cache-1{paged}"}
-    assert not any(problem.needs_grad for problem in backend.problems)
+    assert not any(problem.has("backward") for problem in backend.problems)
 
 
 def test_precompile_writes_ptx_for_cached_kernels_too(backend, tmp_path):

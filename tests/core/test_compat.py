@@ -152,7 +152,7 @@ def test_q_k_and_v_in_one_tensor():
 @pytest.mark.parametrize("module", [fa2, fa3, fa4])
 def test_deterministic_reaches_the_backend(spy, module):
     module.flash_attn_func(*dense(), deterministic=True)
-    assert spy.problems[0].deterministic
+    assert spy.problems[0].has("deterministic")
 
 
 def test_the_lse_of_a_row_without_keys():

@@ -10,7 +10,7 @@ from fa_core.backend import Device, Problem
 
 from .helpers import HOPPER, FakeBackend, dense, int32, like_a_gpu_backend, packed, run_python
 
-PROBLEM = Problem(torch.bfloat16, 64, 64)
+PROBLEM = Problem.of(torch.bfloat16, 64, 64)
 
 
 def test_the_highest_priority_that_accepts_is_chosen(install):
@@ -103,7 +103,9 @@ print([name for name in heavy if name in set(sys.modules) - before], torch.cuda.
 
 
 def test_a_backend_without_a_backward_declines_before_the_forward(install, on_hopper):
-    fast = install("fast", FakeBackend(2, lambda problem, _: "no" if problem.needs_grad else None))
+    fast = install(
+        "fast", FakeBackend(2, lambda problem, _: "no" if problem.has("backward") else None)
+    )
     full = install("full", FakeBackend(1))
     inputs = dense(requires_grad=True)
     fa.attention(*inputs).sum().backward()
@@ -117,13 +119,13 @@ def test_a_backend_without_a_backward_declines_before_the_forward(install, on_ho
 def test_sizes_and_numbers_share_a_plan(spy):
     fa.attention(*dense(), causal=True)
     fa.attention(*dense(9, 3, batch=1, heads=6), window=(2, 1), scale=3.0)
-    assert spy.problems == [Problem(torch.float32, 8, 6, banded=True)]
+    assert spy.problems == [Problem.of(torch.float32, 8, 6, window=True)]
 
 
 @pytest.mark.parametrize(
     ("options", "field"),
     [
-        ({"window": (None, 4)}, "banded"),
+        ({"window": (None, 4)}, "window"),
         ({"key_range": torch.zeros(2, 5, 2, dtype=torch.int32)}, "key_range"),
         ({"softcap": 5.0}, "softcap"),
         ({"sinks": torch.zeros(4)}, "sinks"),
@@ -132,7 +134,7 @@ def test_sizes_and_numbers_share_a_plan(spy):
 )
 def test_each_option_sets_its_field_of_the_problem(spy, options, field):
     fa.attention(*dense(), **options)
-    assert spy.problems == [Problem(torch.float32, 8, 6, **{field: True})]
+    assert spy.problems == [Problem.of(torch.float32, 8, 6, **{field: True})]
 
 
 def test_the_global_switch_implies_deterministic(spy):
@@ -141,7 +143,7 @@ def test_the_global_switch_implies_deterministic(spy):
         fa.attention(*dense())
     finally:
         torch.use_deterministic_algorithms(False)
-    assert spy.problems[0].deterministic
+    assert spy.problems[0].has("deterministic")
 
 
 def test_explain_plans_without_running(install, spy):
@@ -149,7 +151,7 @@ def test_explain_plans_without_running(install, spy):
     explanation = fa.explain(*packed(), int32(0, 12), int32(0, 14))
     assert (explanation.backend, explanation.plan) == ("spy", "a fake plan")
     assert str(explanation).splitlines()[:2] == ["spy: a fake plan", "  picky declines: not today"]
-    assert spy.problems[0].packed
+    assert spy.problems[0].has("packed")
     assert not spy.forwards
     with pytest.raises(dataclasses.FrozenInstanceError):
         explanation.backend = "picky"

@@ -54,7 +54,7 @@ def test_a_ring_counts_the_keys_of_every_rank():
 def test_the_counter_may_be_imported_later():
     code = (
         "import torch, fa_core; from torch.utils.flop_counter import flop_registry; "
-        "print(torch.ops.fa_core.attention_forward in flop_registry)"
+        "print(torch.ops.fa_core.attend in flop_registry)"
     )
     assert run_python(code).strip() == "True"
 

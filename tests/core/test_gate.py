@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import fa_core as fa
-from fa_core import machine, selftest, verdicts
 from fa_core.cli import main
-from fa_core.selftest import Outcome, Suite, Verdict
+from fa_core.dispatch import machine, selftest, verdicts
+from fa_core.dispatch.selftest import Outcome, Suite, Verdict
 
 from .helpers import FakeBackend, cache_call, dense, forget
 

@@ -98,8 +98,8 @@ def test_what_a_plan_gets(spy):
     table = torch.tensor([[1, 7], [0, 7]])[:, :1]
     sinks = torch.zeros(4, dtype=torch.float16)
     fa.attention_with_kvcache(**given, page_table=table, sinks=sinks, causal=True, num_splits=2**40)
-    switches = {"banded": True, "sinks": True, "kv_cache": True, "paged": True}
-    assert spy.problems == [Problem(torch.float32, 8, 6, **switches)]
+    switches = {"window": True, "sinks": True, "kv_cache": True, "paged": True}
+    assert spy.problems == [Problem.of(torch.float32, 8, 6, **switches)]
     (call,) = spy.forwards
     assert call.k_cache is given["k_cache"] and call.v_cache is given["v_cache"]
     assert call.cache_seqlens.tolist() == [2**31 - 1, 1]
@@ -120,7 +120,7 @@ def test_what_a_plan_gets(spy):
 )
 def test_each_option_sets_its_field_of_the_problem(spy, changes, field):
     attend(**changes)
-    assert spy.problems == [Problem(torch.float32, 8, 6, kv_cache=True, **{field: True})]
+    assert spy.problems == [Problem.of(torch.float32, 8, 6, kv_cache=True, **{field: True})]
 
 
 def test_a_plan_gets_neither_empty_queries_nor_empty_rows_to_append(spy):
@@ -172,7 +172,7 @@ def test_explain(spy):
     q, k_cache, v_cache, lengths, *_ = cache_call().values()
     explanation = fa.explain(q, k_cache, v_cache, cache_seqlens=lengths, **PAGED)
     assert (explanation.backend, explanation.plan) == ("spy", "a fake cache plan")
-    assert spy.problems[0].paged and not spy.forwards
+    assert spy.problems[0].has("paged") and not spy.forwards
     with pytest.raises(ValueError, match="cache_seqlens must be given"):
         fa.explain(q, k_cache, v_cache, **PAGED)
 

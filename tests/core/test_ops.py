@@ -2,12 +2,12 @@ import math
 
 import pytest
 import torch
+from fa_core.modifiers import ops as modifier_ops
 from torch.autograd import forward_ad
 
 import fa_core as fa
 from fa_core import ops
 from fa_core.backend import OPEN_SIDE
-from fa_core.modifiers import ops as modifier_ops
 
 from .helpers import dense, int32, packed
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import fa_core as fa
-from fa_core import reference, selftest, selftest_cases
-from fa_core.cli import main
-from fa_core.selftest import Outcome, Suite
+from fa_core import reference
+from fa_core.cli import main, selftest_cases
+from fa_core.dispatch import selftest
+from fa_core.dispatch.selftest import Outcome, Suite
 
 from .helpers import FakeBackend, dense
 
@@ -101,7 +102,7 @@ def wrong_long_sequence(call, out):
 def test_a_small_fault_on_a_cache_is_a_mismatch(install, capsys, spoil):
     def cache_plan(problem, device):
         def attend(call):
-            out, lse = reference.backend.cache_plan(problem, device).attend(call)
+            out, lse = reference.backend.plan(problem, device).attend(call)
             spoil(call, out)
             return out, lse
 
@@ -114,7 +115,7 @@ def test_a_small_fault_on_a_cache_is_a_mismatch(install, capsys, spoil):
 
 def test_what_a_backend_declines_is_left_out(install, capsys):
     def decline(problem, device):
-        lacks_backward = problem.needs_grad and problem.head_dim > 128
+        lacks_backward = problem.has("backward") and problem.head_dim > 128
         return "no" if lacks_backward or problem.dtype == torch.float16 else None
 
     picky = install("picky", FakeBackend(decline=decline))

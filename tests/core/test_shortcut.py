@@ -9,7 +9,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_core as fa
-from fa_core import arguments, shortcut
+from fa_core.api import checks as arguments
+from fa_core.ops import fast_path as shortcut
 
 from .helpers import dense
 
@@ -69,7 +70,7 @@ def test_modes_see_the_op(base):
     fa.attention(*tensors)
     with type("Recorder", (base,), {method: record})():
         fa.attention(*tensors)
-    assert "fa_core.attention_forward.default" in seen
+    assert "fa_core.attend.default" in seen
 
 
 def test_the_profiler_sees_the_op():
@@ -77,7 +78,7 @@ def test_the_profiler_sees_the_op():
     fa.attention(*tensors)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         fa.attention(*tensors)
-    assert "fa_core::attention_forward" in {event.name for event in profile.events()}
+    assert "fa_core::attend" in {event.name for event in profile.events()}
 
 
 def test_autocast_applies_to_a_repeat():

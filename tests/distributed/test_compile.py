@@ -10,7 +10,8 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
 import fa_core as fa
-from fa_core.distributed import collectives, ring_ops
+from fa_core.backend import collectives
+from fa_core.distributed import ring_ops
 
 from . import calls
 from .calls import attention_call, conv_call, delta_call
@@ -21,7 +22,7 @@ CASES = {
     "ring": (
         attention_call,
         {"heads": (2, 1), "window": (9, 0), "sinks": True},
-        {"fa_core.ring_forward.default", "fa_core.ring_backward.default"},
+        {"fa_core.ring_attend.default", "fa_core.ring_attend_backward.default"},
     ),
     "delta": (delta_call, {}, RANKS_EXCHANGE),
     "conv": (conv_call, {}, RANKS_EXCHANGE),

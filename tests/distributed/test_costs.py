@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fa_core import ops
-from fa_core.backend import OPEN_SIDE
-from fa_core.distributed import collectives, schedule
-from fa_core.distributed.layout import Layout
+from fa_core.backend import OPEN_SIDE, collectives
+from fa_core.backend.sharding import Layout
+from fa_core.distributed import schedule
 
 from . import calls
 from .calls import attention_call, conv_call, delta_call

@@ -15,7 +15,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fa_core.kernels.cache import loaded_kernel_count
+from fa_core.backend.compiler import loaded_kernel_count
 
 # A CPU's ranks are forked from a process that has done the slow imports. CUDA forbids that.
 _START_METHODS = {"cpu": "forkserver", "cuda": "spawn"}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fa_core.kernels.cache import Kernel
+from fa_core.backend.compiler import Kernel
 
 compiled = []
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 
-from fa_core.kernels import cache
+from fa_core.backend import compiler as cache
 
 from .adder import Adder, add_to_ten
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from fa_core.backend import compiler as cache
+from fa_core.backend import store
 from fa_core.cli import main
-from fa_core.kernels import cache, store
 
 from . import adder
 from .adder import Adder, add_to_ten

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fa_core.kernels.layout import readable, trimmed
+from fa_sm90._toolkit.primitives.layout import readable, trimmed
 
 
 def rows(*shape):

@@ -8,13 +8,16 @@ from fa_core.backend import Device, Problem
 
 from ..machine_code import machine_code
 
-EVERY = {"bias": torch.float32, "bias_needs_grad": True, "alibi": True, "dropout": True}
+EVERY = {"bias": torch.float32, "bias_grad": True, "alibi": True, "dropout": True}
 CASES = [
-    ((9, 0), Problem(torch.float16, 128, 128, packed=True, softcap=True, needs_grad=True, **EVERY)),
-    ((9, 0), Problem(torch.bfloat16, 256, 256, softcap=True, needs_grad=True, **EVERY)),
-    ((12, 0), Problem(torch.bfloat16, 192, 192, needs_grad=True, bias=torch.bool, dropout=True)),
-    ((10, 0), Problem(torch.bfloat16, 64, 64, needs_grad=True, alibi=True)),
-    ((8, 0), Problem(torch.bfloat16, 64, 64, kv_cache=True, bias=torch.bfloat16, alibi=True)),
+    (
+        (9, 0),
+        Problem.of(torch.float16, 128, 128, packed=True, softcap=True, backward=True, **EVERY),
+    ),
+    ((9, 0), Problem.of(torch.bfloat16, 256, 256, softcap=True, backward=True, **EVERY)),
+    ((12, 0), Problem.of(torch.bfloat16, 192, 192, backward=True, bias=torch.bool, dropout=True)),
+    ((10, 0), Problem.of(torch.bfloat16, 64, 64, backward=True, alibi=True)),
+    ((8, 0), Problem.of(torch.bfloat16, 64, 64, kv_cache=True, bias=torch.bfloat16, alibi=True)),
 ]
 KERNELS = [
     kernel

@@ -8,8 +8,8 @@ import torch
 import fa_core as fa
 from fa_core import dispatch
 from fa_core.backend import OPEN_SIDE, CacheCall, Device, Problem
-from fa_core.kernels import serving
-from fa_core.kernels.serving import Limits, ServingPlan
+from fa_sm90._toolkit.decode import plan as serving
+from fa_sm90._toolkit.decode.plan import Limits, ServingPlan
 
 
 def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="meta", **fields):
@@ -61,7 +61,9 @@ def launches(monkeypatch):
 def test_an_append_reaches_the_cache_even_through_a_copy(launches, dim, in_place):
     call = cache_call(2, 1, 16, heads=2, kv_heads=2, dim=dim, device="cpu")
     call = call._replace(k=call.q, v=call.q)
-    plan = ServingPlan.of(Problem(torch.bfloat16, dim, dim, kv_cache=True), Device("cuda", (9, 0)))
+    plan = ServingPlan.of(
+        Problem.of(torch.bfloat16, dim, dim, kv_cache=True), Device("cuda", (9, 0))
+    )
     out, lse = plan.attend(call)
     assert (launches[0][1][1] is call.k_cache) == in_place
     assert (call.k_cache[0, 0] == 1).all() and (call.v_cache[0, 0] == 2).all()
@@ -75,7 +77,7 @@ def test_an_append_reaches_the_cache_even_through_a_copy(launches, dim, in_place
 def test_only_hopper_decoding_takes_one_block_a_multiprocessor(
     launches, capability, seq, dim, resident
 ):
-    problem = Problem(torch.bfloat16, dim, dim, kv_cache=True)
+    problem = Problem.of(torch.bfloat16, dim, dim, kv_cache=True)
     plan = ServingPlan.of(problem, Device("cuda", capability))
     plan.attend(cache_call(2, seq, 16, dim=dim, device="cpu"))
     *_, shared_among, _most_splits, _rounds, _round_rows, _deterministic = launches[0][1]
@@ -90,7 +92,7 @@ def test_the_launch_has_the_arguments_that_the_program_declares(launches, packed
         call = call._replace(q=call.q[:, 0], cu_seqlens_q=torch.arange(3).int())
     if appends:
         call = call._replace(k=call.q[..., :8, :], v=call.q[..., :8, :])
-    problem = Problem(torch.bfloat16, 64, 64, packed=packed, kv_cache=True, paged=True)
+    problem = Problem.of(torch.bfloat16, 64, 64, packed=packed, kv_cache=True, paged=True)
     plan = ServingPlan.of(problem, Device("cuda", (9, 0)))
     plan.attend(call)
 

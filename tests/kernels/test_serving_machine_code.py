@@ -12,15 +12,15 @@ from ..sm120.test_machine_code import NOT_BEFORE_SM90
 
 ALL = dict.fromkeys(("packed", "paged", "key_range", "softcap", "sinks"), True)
 CASES = [
-    (fa_sm90, (9, 0), Problem(torch.bfloat16, 128, 128, kv_cache=True)),
-    (fa_sm90, (9, 0), Problem(torch.float16, 192, 104, kv_cache=True, **ALL)),
-    (fa_sm120, (12, 0), Problem(torch.bfloat16, 256, 256, kv_cache=True, paged=True)),
-    (fa_sm120, (8, 0), Problem(torch.bfloat16, 1, 1, kv_cache=True, **ALL)),
+    (fa_sm90, (9, 0), Problem.of(torch.bfloat16, 128, 128, kv_cache=True)),
+    (fa_sm90, (9, 0), Problem.of(torch.float16, 192, 104, kv_cache=True, **ALL)),
+    (fa_sm120, (12, 0), Problem.of(torch.bfloat16, 256, 256, kv_cache=True, paged=True)),
+    (fa_sm120, (8, 0), Problem.of(torch.bfloat16, 1, 1, kv_cache=True, **ALL)),
 ]
 KERNELS = [
     kernel
     for package, capability, problem in CASES
-    for kernel in package.backend.cache_plan(problem, Device("cuda", capability)).kernels()
+    for kernel in package.backend.plan(problem, Device("cuda", capability)).kernels()
 ]
 
 

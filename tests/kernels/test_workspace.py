@@ -3,7 +3,7 @@ from itertools import accumulate, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fa_core.kernels.workspace import OCTET_BYTES, OCTET_ROWS, QueryGradientSums
+from fa_sm90._toolkit.attention.workspace import OCTET_BYTES, OCTET_ROWS, QueryGradientSums
 
 
 @settings(derandomize=True, database=None)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid, normalize
 
 import fa_linear
-from fa_core.kernels.cache import loaded_kernel_count
+from fa_core.backend.compiler import loaded_kernel_count
 
 from . import compare, delta_oracle
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from fa_core.kernels import cache
+from fa_core.backend import compiler as cache
 from fa_linear.delta import reference
 
 from ..conformance.harness import LAYOUTS

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fa_core.kernels.cache import Kernel
+from fa_core.backend.compiler import Kernel
 from fa_linear.conv.variants import ConvStepVariant, ConvVariant
 from fa_linear.norm.variants import NormVariant
 from fa_linear.step.variants import StepVariant

@@ -20,11 +20,11 @@ import sentryward
 from sentry_ptx import checkable, main_kernel, shifted, without, without_wait_before
 
 from fa_core.backend import OPEN_SIDE
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.kernels.cache import Kernel
-from fa_core.kernels.features import Features, round_up
-from fa_core.kernels.shared_memory import PANEL_COLUMNS, SharedMemory
-from fa_core.kernels.workspace import QueryGradientSums, RowRecord
+from fa_core.backend.compiler import Kernel
+from fa_sm100._toolkit.attention.features import Features, round_up
+from fa_sm100._toolkit.attention.workspace import QueryGradientSums, RowRecord
+from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm100._toolkit.primitives.shared_memory import PANEL_COLUMNS, SharedMemory
 from fa_sm100.variants import BackwardVariant, ForwardVariant
 
 SECONDS, MEBIBYTES = 900, 6000  # for one check
@@ -109,7 +109,7 @@ def forward(variant, tiles, steps):
     """Causal with few keys: the first tile takes `steps`, and each other one a single step."""
     queries, keys, dim = tiles * variant.rows, steps * variant.keys, variant.features.head_dim_v
     launch = Launch(variant)
-    launch.source("q", queries, STRIP_ROWS)
+    launch.source("q", queries, FRAGMENT_ROWS)
     launch.source("k", keys, variant.keys)
     launch.source("v", keys, variant.keys)
     launch.memory("out", (queries * dim, dim, dim))

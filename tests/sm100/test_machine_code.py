@@ -14,12 +14,12 @@ from ..machine_code import machine_code
 
 ALL = dict.fromkeys(("packed", "key_range", "softcap", "sinks", "deterministic"), True)
 ON_BOTH_TARGETS = [
-    Problem(torch.bfloat16, 104, 104, needs_grad=True),
-    Problem(torch.float16, 1, 1, needs_grad=True, **ALL),
-    Problem(torch.bfloat16, 256, 256, **ALL),
+    Problem.of(torch.bfloat16, 104, 104, backward=True),
+    Problem.of(torch.float16, 1, 1, backward=True, **ALL),
+    Problem.of(torch.bfloat16, 256, 256, **ALL),
 ]
 OTHER_TILES = [
-    Problem(torch.bfloat16, dim, dim_v)
+    Problem.of(torch.bfloat16, dim, dim_v)
     for dim, dim_v in ((192, 128), (192, 192), (128, 256), (192, 256))
 ]
 KERNELS = [
@@ -39,7 +39,7 @@ def test_the_set_covers_every_tile_shape():
         return {(v.rows, v.keys) for v in map(forward_variant, problems)}
 
     dims = itertools.product(range(64, 257, 64), repeat=2)
-    assert shapes(ON_BOTH_TARGETS + OTHER_TILES) == shapes(Problem(torch.half, *d) for d in dims)
+    assert shapes(ON_BOTH_TARGETS + OTHER_TILES) == shapes(Problem.of(torch.half, *d) for d in dims)
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)

@@ -13,10 +13,10 @@ import pytest
 from cutlass import BFloat16, Float16, Float32, Int32, cute
 from cutlass.cute.nvgpu import tcgen05
 
-from fa_core.device import symbolic
-from fa_core.device.memory import registers
-from fa_core.device.tile import Tile, Transposed
-from fa_core.kernels.cache import Kernel
+from fa_core.backend.compiler import Kernel
+from fa_sm100._toolkit.primitives import symbolic
+from fa_sm100._toolkit.primitives.memory import registers
+from fa_sm100._toolkit.primitives.tile import Tile, Transposed
 from fa_sm100.tcgen05 import LANE_STRIDE, Cells, TensorCore
 
 from .twin import TwinCore, block_of, cell_of
@@ -54,8 +54,8 @@ PRODUCTS = {
     "dk": Product(BFloat16, "cells", 0, "transposed", 64, 64, 64),
     "dq": Product(BFloat16, "transposed", 128, "tile", 64, 64, 128),
 }
-# The lane, the column, how many columns, and the type of a strip's values.
-STRIPS = [(48, 64, 104, Float32), (112, 128, 40, BFloat16)]
+# The lane, the column, how many columns, and the type of a fragment's values.
+FRAGMENTS = [(48, 64, 104, Float32), (112, 128, 40, BFloat16)]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Probe:
             core = TensorCore()
             for p in PRODUCTS.values():
                 core.multiply(Cells(Int32(RESULT), p.columns), *p.operands(Int32), p.depth)
-            for lane, column, columns, dtype in STRIPS:
+            for lane, column, columns, dtype in FRAGMENTS:
                 values = registers(columns * 16 // dtype.width, dtype, 1.0)
                 core.store(Cells(Int32(lane * LANE_STRIDE + column), columns), values)
 
@@ -79,7 +79,7 @@ class Probe:
         def launch(tensor, stream):
             probe().launch(grid=1, block=32, stream=stream)
 
-        return launch, (symbolic.workspace(), symbolic.stream())
+        return launch, (symbolic.scratch_bytes(), symbolic.current_stream())
 
 
 @pytest.fixture(scope="module")
@@ -141,7 +141,7 @@ def test_products_read_what_the_twin_reads(instructions):
     assert next(issued, None) is None
 
 
-def test_a_strip_is_cut_into_adjacent_pieces(instructions):
+def test_a_fragment_is_cut_into_adjacent_pieces(instructions):
     stores = [(opcode, operands[0]) for opcode, operands in instructions if ".st." in opcode]
     assert [(op.split(".")[4:6], *divmod(address, LANE_STRIDE)) for op, address in stores] == [
         (["16x256b", "x8"], 48, 64),
@@ -156,7 +156,7 @@ def test_a_strip_is_cut_into_adjacent_pieces(instructions):
     ("op", "is_result"),
     [(tcgen05.Ld16x256bOp, True), (tcgen05.St16x256bOp, True), (tcgen05.St16x128bOp, False)],
 )
-def test_the_twin_spreads_a_strip_over_threads_as_the_atoms_do(op, is_result):
+def test_the_twin_spreads_a_fragment_over_threads_as_the_atoms_do(op, is_result):
     columns, found = 32 if is_result else 16, {}
 
     def read_layout():

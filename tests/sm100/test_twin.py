@@ -8,8 +8,8 @@ import torch
 
 from fa_core import dispatch
 from fa_core.backend import Device, Problem
-from fa_core.device.channel import Channel
 from fa_sm100 import backward, forward
+from fa_sm100._toolkit.primitives.channel import Channel
 
 from ..conformance.harness import check, dense_inputs
 from ..conformance.harness.backends import BACKENDS
@@ -83,7 +83,7 @@ FAULTS = {
 
 
 def twin_kernel(direction, fault=""):
-    problem = Problem(torch.bfloat16, 64, 64, needs_grad=True)
+    problem = Problem.of(torch.bfloat16, 64, 64, backward=True)
     kernels = twin_backend.plan(problem, Device("cuda", (9, 0)), fault).kernels()
     return kernels[direction == "backward"]
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
-from fa_core.device import mma, strip
-from fa_core.device.memory import load, registers, store
-from fa_core.device.scalar import lane_index, select, warp_index
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
+from fa_sm100._toolkit.primitives import fragment, mma
+from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm100._toolkit.primitives.memory import load, registers, store
+from fa_sm100._toolkit.primitives.scalar import lane_index, select, warp_index
+from fa_sm100._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed
 from fa_sm100.tcgen05 import LANE_STRIDE, Cells, TensorCore
 from fa_sm100.variants import COLUMNS, LANES
 
@@ -71,7 +71,7 @@ class TwinCore(TensorCore):
         count = cute.size(values) * values.element_type.width // 32
         assert 2 * count <= cells.columns
         lane, column = cells.address >> 16, cells.address & 0xFFFF
-        _trap_unless((Uint32(lane) <= LANES - STRIP_ROWS) & (column + 2 * count <= COLUMNS))
+        _trap_unless((Uint32(lane) <= LANES - FRAGMENT_ROWS) & (column + 2 * count <= COLUMNS))
         is_result = values.element_type is Float32
         down, across = cell_of(lane_index(), 0, is_result)
         first = self._memory() + Int64(4 * ((lane + down) * COLUMNS + column + across))
@@ -83,9 +83,9 @@ class TwinCore(TensorCore):
 
 
 def cell_of(thread, word, is_result):
-    """The lane and column of a thread's word in a strip of a result or of a left operand."""
+    """The lane and column of a thread's word in a fragment of a result or of a left operand."""
     if is_result:
-        return (thread >> 2) + 8 * strip.half(word), 2 * (thread & 3) + strip.column(word)
+        return (thread >> 2) + 8 * fragment.half(word), 2 * (thread & 3) + fragment.column(word)
     return (thread >> 2) + 8 * (word & 1), (thread & 3) + 4 * (word >> 1)
 
 
@@ -124,8 +124,8 @@ def _product(core, result, left, right, depth, accumulate):
 
 @cute.jit
 def _by_blocks(columns, depth, start, add, finish):
-    total = strip.accumulator(16)
-    for row in cutlass.range(0, LANES, STRIP_ROWS, unroll=1):
+    total = fragment.accumulator(16)
+    for row in cutlass.range(0, LANES, FRAGMENT_ROWS, unroll=1):
         for column in cutlass.range(0, columns, 16, unroll=1):
             start(total, row, column)
             for term in cutlass.range(0, depth, PRODUCT_STEP, unroll=1):

@@ -7,8 +7,8 @@ import torch
 
 import fa_sm100
 from fa_core.backend import Device
-from fa_core.kernels import cache
-from fa_core.kernels.plan import KernelPlan
+from fa_core.backend import compiler as cache
+from fa_sm100._toolkit.attention.plan import KernelPlan
 from fa_sm100.variants import BackwardVariant, ForwardVariant
 from fa_sm120 import ladder
 
@@ -26,8 +26,8 @@ class _Twinned:
     def program(self):
         from cutlass import cute
 
-        from fa_core.device import symbolic
-        from fa_core.device.memory import address_of
+        from fa_sm100._toolkit.primitives import symbolic
+        from fa_sm100._toolkit.primitives.memory import address_of
 
         from .twin import TwinCore
 
@@ -39,7 +39,7 @@ class _Twinned:
             cores.append(TwinCore(address_of(scratch)))
             function(*rest)
 
-        return with_scratch, (symbolic.workspace(), *arguments)
+        return with_scratch, (symbolic.scratch_bytes(), *arguments)
 
 
 def _sources():
@@ -95,4 +95,4 @@ def plan(problem, device, fault=""):
         backward = TwinBackward(**vars(backward), fault=fault)
     if _Backend().decline(problem, BLACKWELL):
         backward = ladder.backward_variant(problem, device)
-    return TwinPlan(forward, backward, device.arch, problem.needs_grad)
+    return TwinPlan(forward, backward, device.arch, problem.has("backward"))

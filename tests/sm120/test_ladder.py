@@ -15,7 +15,7 @@ CAPABILITIES = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 
 SWITCHES = (
     "alibi",
     "packed",
-    "banded",
+    "window",
     "key_range",
     "softcap",
     "sinks",
@@ -25,7 +25,7 @@ SWITCHES = (
 
 
 def assert_fits(problem, device):
-    serving = backend.cache_plan(replace(problem, needs_grad=False, kv_cache=True), device)
+    serving = backend.plan(replace(problem, needs_grad=False, kv_cache=True), device)
     for kernel in (*backend.plan(problem, device).kernels(), *serving.kernels()):
         memory = kernel.variant.memory
         assert memory.size <= BUDGET, kernel.name
@@ -55,13 +55,13 @@ def test_every_accepted_problem_has_a_plan_within_the_budget(problem, capability
 
 def test_every_pair_of_padded_head_dims_fits():
     for dim, dim_v in itertools.product(range(8, 257, 8), repeat=2):
-        assert_fits(Problem(torch.float16, dim, dim_v, needs_grad=True), Device("cuda", (12, 0)))
+        assert_fits(Problem.of(torch.float16, dim, dim_v, backward=True), Device("cuda", (12, 0)))
 
 
 def test_every_rung_is_taken_by_some_head_dims():
     taken = set()
     for dim, dim_v in itertools.product((64, 128, 192, 256), repeat=2):
-        problem, device = Problem(torch.float16, dim, dim_v), Device("cuda", (12, 0))
+        problem, device = Problem.of(torch.float16, dim, dim_v), Device("cuda", (12, 0))
         plan = backend.plan(problem, device)
         for variant in (plan.forward_variant, plan.backward_variant):
             taken.add((max(dim, dim_v) // 64, astuple(variant)[-4:]))
@@ -79,18 +79,18 @@ def test_every_rung_is_taken_by_some_head_dims():
     ],
 )
 def test_explain_shows_the_rung(dim, capability, rung):
-    explanation = dispatch.explain(Problem(torch.bfloat16, dim, dim), Device("cuda", capability))
+    explanation = dispatch.explain(Problem.of(torch.bfloat16, dim, dim), Device("cuda", capability))
     assert explanation.backend == "sm120"
     assert rung in explanation.plan
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_it_ranks_below_a_gpus_own_package(capability):
-    choice = dispatch.choose(Problem(torch.bfloat16, 128, 128), Device("cuda", capability))
+    choice = dispatch.choose(Problem.of(torch.bfloat16, 128, 128), Device("cuda", capability))
     assert choice.backend == {9: "sm90", 10: "sm100"}.get(capability[0], "sm120")
     assert "sm120" not in choice.refusals
 
 
 def test_an_older_gpu_is_refused():
-    reason = backend.decline(Problem(torch.float16, 64, 64), Device("cuda", (7, 5)))
+    reason = backend.decline(Problem.of(torch.float16, 64, 64), Device("cuda", (7, 5)))
     assert "capability 7.5" in reason

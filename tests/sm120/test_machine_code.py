@@ -13,11 +13,11 @@ RESERVED_BY_DRIVER = 1024  # from SM90 on, the compiler's figure includes it; th
 TARGETS = [(12, 0), (12, 1), (8, 9), (8, 0)]
 ALL = dict.fromkeys(("packed", "key_range", "softcap", "sinks", "deterministic"), True)
 PROBLEMS = [
-    Problem(torch.float16, 40, 40, needs_grad=True, **ALL),
-    Problem(torch.bfloat16, 128, 128, needs_grad=True),
-    Problem(torch.bfloat16, 192, 192, packed=True, needs_grad=True),
-    Problem(torch.float16, 8, 136, deterministic=True, needs_grad=True),
-    Problem(torch.bfloat16, 256, 256, needs_grad=True, **ALL),
+    Problem.of(torch.float16, 40, 40, backward=True, **ALL),
+    Problem.of(torch.bfloat16, 128, 128, backward=True),
+    Problem.of(torch.bfloat16, 192, 192, packed=True, backward=True),
+    Problem.of(torch.float16, 8, 136, deterministic=True, backward=True),
+    Problem.of(torch.bfloat16, 256, 256, backward=True, **ALL),
 ]
 KERNELS = [
     kernel

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from fa_core import registry
 from fa_core.backend import Device, Problem
+from fa_core.dispatch import registry
 
-PLAIN = Problem(torch.bfloat16, 64, 64, needs_grad=True)
+PLAIN = Problem.of(torch.bfloat16, 64, 64, backward=True)
 HOPPER, B200 = Device("cuda", (9, 0)), Device("cuda", (10, 0))
 INFERENCE = {"needs_grad": False}
 LARGE = [{name: n} for n in range(129, 257) for name in ("head_dim", "head_dim_v")]
@@ -24,9 +24,9 @@ FEATURES = {
     "Head dims above 256": [{"head_dim": 257}, {"head_dim_v": 512}],
     "Another head dim for v": [{"head_dim": 96}, {"head_dim_v": 128}],
     "Packed sequences": [{"packed": True}],
-    "`causal` and `window`": [{"banded": True}],
+    "`causal` and `window`": [{"window": True}],
     **{f"`{name}`": [{name: True}] for name in ("key_range", "softcap", "sinks", "deterministic")},
-    "`bias`": [{"bias": torch.bool}, {"bias": torch.float32, "bias_needs_grad": True}],
+    "`bias`": [{"bias": torch.bool}, {"bias": torch.float32, "bias_grad": True}],
     "`alibi_slopes`": [{"alibi": True}],
     "`dropout_p`": [{"dropout": True}],
     "KV cache, dense or paged": [{"kv_cache": True, "paged": x} | INFERENCE for x in (False, True)],

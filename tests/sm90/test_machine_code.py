@@ -9,17 +9,17 @@ from fa_sm90 import backend
 from ..machine_code import machine_code
 
 HOPPER = Device("cuda", (9, 0))
-ALL = dict.fromkeys(("packed", "banded", "key_range", "softcap", "sinks", "deterministic"), True)
+ALL = dict.fromkeys(("packed", "window", "key_range", "softcap", "sinks", "deterministic"), True)
 PROBLEMS = [
-    *(Problem(torch.bfloat16, dim, dim, needs_grad=True) for dim in (64, 128, 192, 256)),
-    *(Problem(torch.float16, dim, dim, needs_grad=True, **ALL) for dim in (64, 128, 192, 256)),
-    *(Problem(torch.bfloat16, dim, dim, softcap=True, needs_grad=True) for dim in (64, 128)),
-    Problem(torch.bfloat16, 1, 1, packed=True, needs_grad=True),
-    Problem(torch.bfloat16, 104, 104, banded=True, needs_grad=True),
-    Problem(torch.bfloat16, 128, 128, packed=True, key_range=True, needs_grad=True),
-    Problem(torch.bfloat16, 192, 128, banded=True, deterministic=True, needs_grad=True),
-    Problem(torch.bfloat16, 64, 256, key_range=True, needs_grad=True),
-    Problem(torch.bfloat16, 256, 40, sinks=True, needs_grad=True),
+    *(Problem.of(torch.bfloat16, dim, dim, backward=True) for dim in (64, 128, 192, 256)),
+    *(Problem.of(torch.float16, dim, dim, backward=True, **ALL) for dim in (64, 128, 192, 256)),
+    *(Problem.of(torch.bfloat16, dim, dim, softcap=True, backward=True) for dim in (64, 128)),
+    Problem.of(torch.bfloat16, 1, 1, packed=True, backward=True),
+    Problem.of(torch.bfloat16, 104, 104, window=True, backward=True),
+    Problem.of(torch.bfloat16, 128, 128, packed=True, key_range=True, backward=True),
+    Problem.of(torch.bfloat16, 192, 128, window=True, deterministic=True, backward=True),
+    Problem.of(torch.bfloat16, 64, 256, key_range=True, backward=True),
+    Problem.of(torch.bfloat16, 256, 40, sinks=True, backward=True),
 ]
 KERNELS = [kernel for problem in PROBLEMS for kernel in backend.plan(problem, HOPPER).kernels()]
 

@@ -19,8 +19,8 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
     dims = (1, *range(8, 257, 8))
     switches = ({"packed": True}, {"softcap": True}, {"alibi": True})
     for dim, dim_v, switch, repeats in itertools.product(dims, dims, switches, (False, True)):
-        problem = Problem(
-            torch.float16, dim, dim_v, needs_grad=True, deterministic=repeats, **switch
+        problem = Problem.of(
+            torch.float16, dim, dim_v, backward=True, deterministic=repeats, **switch
         )
         assert backend.decline(problem, HOPPER) is None
         for kernel in backend.plan(problem, HOPPER).kernels():
@@ -33,7 +33,7 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
 
 @pytest.mark.parametrize("dim", [64, 128])
 def test_compute_sanitizer_finds_the_folded_operand_in_bounds(dim):
-    plan = backend.plan(Problem(torch.bfloat16, dim, dim, needs_grad=True), HOPPER)
+    plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, backward=True), HOPPER)
     for variant in (plan.backward_variant, plan.short.backward_variant):
         record, memory = variant.record, variant.memory
         last = memory.buffers["record"] + (variant.q_stages - 1) * record.size
@@ -42,7 +42,7 @@ def test_compute_sanitizer_finds_the_folded_operand_in_bounds(dim):
 
 
 def backward_names(dim, **fields):
-    plan = backend.plan(Problem(torch.bfloat16, dim, dim, needs_grad=True, **fields), HOPPER)
+    plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, backward=True, **fields), HOPPER)
     return [kernel.variant.name for kernel in plan.kernels()[1:]]
 
 
@@ -77,12 +77,12 @@ def test_typical_keys(queries, keys, window, sequences, expected):
 @pytest.mark.parametrize(
     ("problem", "device", "cause"),
     [
-        (Problem(torch.float32, 64, 64), HOPPER, "float32"),
-        (Problem(torch.bfloat16, 264, 64), HOPPER, "q and k is 264"),
-        (Problem(torch.bfloat16, 64, 257), HOPPER, "v is 257"),
-        (Problem(torch.bfloat16, 64, 64), Device("cuda", (8, 0)), "capability 8.0"),
-        (Problem(torch.bfloat16, 64, 64), Device("cuda", (10, 0)), "capability 10.0"),
-        (Problem(torch.bfloat16, 64, 64), Device("cpu"), "cpu"),
+        (Problem.of(torch.float32, 64, 64), HOPPER, "float32"),
+        (Problem.of(torch.bfloat16, 264, 64), HOPPER, "q and k is 264"),
+        (Problem.of(torch.bfloat16, 64, 257), HOPPER, "v is 257"),
+        (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (8, 0)), "capability 8.0"),
+        (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (10, 0)), "capability 10.0"),
+        (Problem.of(torch.bfloat16, 64, 64), Device("cpu"), "cpu"),
     ],
 )
 def test_refusals_name_their_cause(problem, device, cause):
@@ -101,19 +101,19 @@ def test_refusals_name_their_cause(problem, device, cause):
 def test_gating_of_causal_calls(length, kv_heads, left, expected):
     q, k = (torch.empty(1, length, heads, 64, device="meta") for heads in (2, kv_heads))
     call = Call(q, k, k, None, None, None, None, 1.0, 0.0, left, 0)
-    plan = backend.plan(Problem(torch.bfloat16, 64, 64, needs_grad=True), HOPPER)
+    plan = backend.plan(Problem.of(torch.bfloat16, 64, 64, backward=True), HOPPER)
     assert plan.gating(call) == expected
 
 
 def test_it_is_the_choice_on_hopper():
-    problem = Problem(torch.bfloat16, 128, 128, needs_grad=True)
+    problem = Problem.of(torch.bfloat16, 128, 128, backward=True)
     assert dispatch.choose(problem, HOPPER).backend == "sm90"
 
 
 def test_planning_does_not_load_the_dsl():
     code = (
         "import sys, torch, fa_sm90; from fa_core.backend import Device, Problem;"
-        "fa_sm90.backend.plan(Problem(torch.float16, 64, 64), Device('cuda', (9, 0))).describe();"
+        "fa_sm90.backend.plan(Problem.of(torch.float16, 64, 64), Device('cuda', (9, 0))).describe();"
         "print('cutlass' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

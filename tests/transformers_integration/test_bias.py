@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from fa_core import sequences
+from fa_core.backend import sequences
 
 from .families import build, language_model
 from .harness import DEVICE, DTYPE, VOCABULARY, check, padding_mask, tokens, variant, with_gradients

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._inductor import config as inductor_config
 
-from fa_core.modifiers import dropout
+from fa_core.backend import dropout
 
 from .families import language_model
 from .harness import DEVICE, check, tokens, variant, with_gradients

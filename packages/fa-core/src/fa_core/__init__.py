@@ -3,13 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fa_core import import_hook, linear_package
-from fa_core.api import attention, attention_varlen, explain
-from fa_core.explanation import Explanation
-from fa_core.kvcache.api import attention_with_kvcache
-from fa_core.merge import merge_attention
-
-__version__ = "0.2.0"
+from fa_core import linear_package
+from fa_core.api.attention import attention, attention_varlen, attention_with_kvcache, explain
+from fa_core.api.merge import merge_attention
+from fa_core.dispatch.explanation import Explanation
+from fa_core.version import __version__
 
 __all__ = [
     "Explanation",
@@ -20,9 +18,6 @@ __all__ = [
     "explain",
     "merge_attention",
 ]
-
-import_hook.import_after(import_hook.DTENSOR, "fa_core.dtensor.rules")
-import_hook.import_after(import_hook.FLOP_COUNTER, "fa_core.flops")
 
 if TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
     import fa_linear

@@ -5,9 +5,10 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
+from fa_core.dispatch import versions
+
 NAME = "fa_linear"
-# By path, because these names on PyPI are not ours.
-INSTALL_ADVICE = "run `pip install ./packages/fa-core ./packages/fa-linear` in a checkout of fa"
+INSTALL_ADVICE = versions.install_advice("fa-linear")
 
 
 def load() -> ModuleType | None:

@@ -3,14 +3,17 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from fa_core import import_hook
+from fa_linear import _toolkit  # noqa: F401 (first, as it checks the version of core)
+
+# isort: split
+from fa_core.backend import import_hook
 from fa_linear import nn
 from fa_linear.conv.api import causal_conv1d, causal_conv1d_step
 from fa_linear.delta.api import gated_delta_rule
 from fa_linear.norm.api import gated_rms_norm
 from fa_linear.step.api import gated_delta_rule_step
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "__version__",

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core import sequences
-from fa_core.arguments import INDEX_DTYPES, check_flag, check_tensor, finite_float
-from fa_core.ops import as_int32
+from fa_core.backend import sequences
+from fa_core.backend.checks import INDEX_DTYPES, check_flag, check_tensor, finite_float
+from fa_core.backend.sequences import as_int32
 
 __all__ = [
     "as_int32",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from string import ascii_lowercase
 
-from fa_core.dtensor.local import Arguments, Rule, present, register
+from fa_core.backend.dtensor.local import Arguments, Rule, present, register
 from fa_linear.conv import ops as conv
 from fa_linear.delta import ops as delta
 from fa_linear.library import library

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from fa_core.flops import Shapes, register
+from fa_core.backend.flops import Shapes, register
 
 
 def _delta_rule(shapes: Shapes) -> int:

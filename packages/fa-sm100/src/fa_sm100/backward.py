@@ -8,20 +8,22 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_core.device import roles, strip, tma
-from fa_core.device.backward_loads import BackwardLoads, Sources
-from fa_core.device.backward_pass import BackwardPass, Patch, Step, Work
-from fa_core.device.channel import Channel
-from fa_core.device.inputs import Inputs
-from fa_core.device.roles import WorkQueue
-from fa_core.device.scalar import lane_index, warp_index
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
-from fa_sm100.lease import ISSUING_WARP, STRIPS, Lease, own_strip
+from fa_sm100._toolkit.attention.backward_loads import BackwardLoads, Sources
+from fa_sm100._toolkit.attention.backward_pass import BackwardPass, Patch, Step, Work
+from fa_sm100._toolkit.attention.inputs import Inputs
+from fa_sm100._toolkit.primitives import fragment, roles, tma
+from fa_sm100._toolkit.primitives.channel import Channel
+from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm100._toolkit.primitives.roles import WorkQueue
+from fa_sm100._toolkit.primitives.scalar import lane_index, warp_index
+from fa_sm100._toolkit.primitives.tile import Tile, Transposed
+from fa_sm100.lease import FRAGMENTS, ISSUING_WARP, Lease, own_fragment
 from fa_sm100.tcgen05 import Cells, TensorCore
 from fa_sm100.variants import BackwardVariant
 
-_USERS = STRIPS + roles.WARPS  # of tensor memory: a warp for each strip of keys, and the adders
+_USERS = (
+    FRAGMENTS + roles.WARPS
+)  # of tensor memory: a warp for each fragment of keys, and the adders
 
 
 def launch(
@@ -58,8 +60,8 @@ def attention_backward(
             block.queue.drain(Issuer(block, lease).issue)
             lease.end()
     else:
-        if warp < roles.WARPS + STRIPS:
-            block.queue.drain(Keys(block, lease, own_strip((warp >> 2) - 1)).compute)
+        if warp < roles.WARPS + FRAGMENTS:
+            block.queue.drain(Keys(block, lease, own_fragment((warp >> 2) - 1)).compute)
         else:
             block.queue.drain(Adder(block, lease).add_tile)
         lease.leave()
@@ -84,8 +86,8 @@ class Block(BackwardLoads):
             WorkQueue.of(memory, readers=_USERS + 2, stop=Work.stop()),
             dq=Channel.of(memory, "dq", readers=roles.WARPS),
             **{name: Channel.of(memory, name, 1) for name in ("k", "v", "q", "record", "dout")},
-            **{name: Channel.of(memory, name, STRIPS) for name in ("scores", "dweights")},
-            **{name: Channel.of(memory, name, 1, STRIPS) for name in ("weights", "dscores")},
+            **{name: Channel.of(memory, name, FRAGMENTS) for name in ("scores", "dweights")},
+            **{name: Channel.of(memory, name, 1, FRAGMENTS) for name in ("weights", "dscores")},
         )
 
     @property
@@ -147,7 +149,7 @@ class Issuer:
 
 @dataclass(frozen=True)
 class Keys:
-    """The warp of one strip of keys."""
+    """The warp of one fragment of keys."""
 
     block: Block
     lease: Lease
@@ -156,7 +158,7 @@ class Keys:
     @cute.jit
     def compute(self, work: Work, turn: Int32, first: Int32) -> None:
         backward, features = self.block.backward, self.block.variant.features
-        first_key = work.first_key + STRIP_ROWS * self.index
+        first_key = work.first_key + FRAGMENT_ROWS * self.index
         for step in cutlass.range(work.steps, unroll=1):
             record = self.block.record.buffer(first + step)
             self._step(Patch(work, step, record, first_key), first + step)
@@ -167,7 +169,7 @@ class Keys:
 
     def _step(self, patch: Patch, item: Int32) -> None:
         block, core = self.block, self.lease.core
-        scores, dweights = (strip.accumulator(block.variant.rows) for _ in range(2))
+        scores, dweights = (fragment.accumulator(block.variant.rows) for _ in range(2))
 
         block.q.wait(item)  # for the record, which stays until dK's product has used this dS
         block.scores.wait(item)
@@ -184,19 +186,19 @@ class Keys:
         dscores = block.backward.dscores(scores, dweights, patch)
         shared = block.query_tile(block.dscores.acquire(item))
         core.store(self._own("dscores"), dscores)
-        shared.from_column(STRIP_ROWS * self.index).store_transposed(dscores)
+        shared.from_column(FRAGMENT_ROWS * self.index).store_transposed(dscores)
         tma.make_visible_to_async_readers()
         block.dscores.publish(item)
 
     @cute.jit
     def _gradient(self, work: Work, name: Constexpr[str], dim: Constexpr[int]) -> cute.Tensor:
-        gradient = strip.accumulator(dim, 0.0)
+        gradient = fragment.accumulator(dim, 0.0)
         if work.steps > 0:
             self.lease.core.load(self._own(name), gradient)
         return gradient
 
     def _own(self, name: str) -> Cells:
-        return self.lease.cells(name).moved(lanes=STRIP_ROWS * self.index)
+        return self.lease.cells(name).moved(lanes=FRAGMENT_ROWS * self.index)
 
 
 @dataclass(frozen=True)
@@ -214,7 +216,7 @@ class Adder:
     @cute.jit
     def _add_step(self, work: Work, step: Step, item: Int32) -> None:
         backward, variant = self.block.backward, self.block.variant
-        strips = self._take(item)
+        fragments = self._take(item)
         if cutlass.const_expr(variant.deterministic):
             turn = backward.turn(work, step, warp_index() & 3)
             keeps_order = turn.exists & (lane_index() == 0)
@@ -222,19 +224,19 @@ class Adder:
                 turn.wait()
             cute.arch.sync_warp()
         for half in cutlass.range_constexpr(2):
-            column = STRIP_ROWS * own_strip(half)
+            column = FRAGMENT_ROWS * own_fragment(half)
             if column < variant.features.head_dim:
-                backward.add_dq(work, strips[half], step.head, step.first_row, column)
+                backward.add_dq(work, fragments[half], step.head, step.first_row, column)
         if cutlass.const_expr(variant.deterministic):
             cute.arch.sync_warp()
             if keeps_order:
                 turn.pass_on()
 
     def _take(self, item: Int32) -> list[cute.Tensor]:
-        strips = [strip.accumulator(self.block.variant.rows) for _ in range(2)]
+        fragments = [fragment.accumulator(self.block.variant.rows) for _ in range(2)]
         self.block.dq.wait(item)
-        for half, dq in enumerate(strips):
-            cells = self.lease.cells("dq").moved(lanes=STRIP_ROWS * own_strip(half))
+        for half, dq in enumerate(fragments):
+            cells = self.lease.cells("dq").moved(lanes=FRAGMENT_ROWS * own_fragment(half))
             self.lease.core.load(cells, dq)
         self.block.dq.release(item)
-        return strips
+        return fragments

@@ -1,4 +1,4 @@
-"""The forward kernel: two warps copy, one issues the products, and each other one has a strip."""
+"""The forward kernel: two warps copy, one issues the products, and each other one has a fragment."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,17 +6,17 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_core.device import roles, strip
-from fa_core.device.channel import Channel
-from fa_core.device.forward_loads import ForwardLoads, Sources
-from fa_core.device.forward_pass import ForwardPass, Rows, Work
-from fa_core.device.inputs import Inputs
-from fa_core.device.memory import registers
-from fa_core.device.roles import WorkQueue
-from fa_core.device.scalar import divide, warp_index
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
-from fa_sm100.lease import ISSUING_WARP, STRIPS, Lease, own_strip
+from fa_sm100._toolkit.attention.forward_loads import ForwardLoads, Sources
+from fa_sm100._toolkit.attention.forward_pass import ForwardPass, Rows, Work
+from fa_sm100._toolkit.attention.inputs import Inputs
+from fa_sm100._toolkit.primitives import fragment, roles
+from fa_sm100._toolkit.primitives.channel import Channel
+from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm100._toolkit.primitives.memory import registers
+from fa_sm100._toolkit.primitives.roles import WorkQueue
+from fa_sm100._toolkit.primitives.scalar import divide, warp_index
+from fa_sm100._toolkit.primitives.tile import Tile, Transposed
+from fa_sm100.lease import FRAGMENTS, ISSUING_WARP, Lease, own_fragment
 from fa_sm100.tcgen05 import Cells, TensorCore
 from fa_sm100.variants import LANES, ForwardVariant
 
@@ -33,7 +33,7 @@ def launch(
 ) -> None:
     attention_forward(core, variant, Sources.of(variant, inputs), forward).launch(
         grid=blocks,
-        block=roles.THREADS + 32 * STRIPS * variant.tiles,
+        block=roles.THREADS + 32 * FRAGMENTS * variant.tiles,
         smem=variant.memory.size,
         min_blocks_per_mp=1,
         use_pdl=True,
@@ -46,7 +46,7 @@ def attention_forward(
     core: TensorCore, variant: Constexpr[ForwardVariant], sources: Sources, forward: ForwardPass
 ) -> None:
     block = Block.of(variant, sources, forward)
-    users = STRIPS * variant.tiles
+    users = FRAGMENTS * variant.tiles
     lease = Lease.take(core, variant.memory, variant.columns, users, block.channels)
     copying, computing = variant.registers
     warp = warp_index()
@@ -63,7 +63,7 @@ def attention_forward(
     else:
         cute.arch.setmaxregister_increase(computing)
         warpgroup = (warp >> 2) - 1
-        block.queue.drain(Softmax(block, lease, warpgroup >> 1, own_strip(warpgroup & 1)).attend)
+        block.queue.drain(Softmax(block, lease, warpgroup >> 1, own_fragment(warpgroup & 1)).attend)
         lease.leave()
 
 
@@ -74,7 +74,7 @@ class Block(ForwardLoads):
     @staticmethod
     def of(variant: ForwardVariant, sources: Sources, forward: ForwardPass) -> "Block":
         memory = variant.memory
-        queue = WorkQueue.of(memory, readers=STRIPS * variant.tiles + 2, stop=Work.stop())
+        queue = WorkQueue.of(memory, readers=FRAGMENTS * variant.tiles + 2, stop=Work.stop())
         channels = (Channel.of(memory, name, readers=1) for name in ("q", "k", "v"))
         return Block(variant, sources, forward, queue, variant.q_stages == 1, *channels)
 
@@ -85,12 +85,12 @@ class Block(ForwardLoads):
         return (self.q, self.k, self.v, *signals, *self.queue.channels)
 
     def scores(self, tile: Int32 | int) -> Channel:
-        both = Channel.of(self.variant.memory, "scores", readers=STRIPS)
+        both = Channel.of(self.variant.memory, "scores", readers=FRAGMENTS)
         return both.part(tile, self.variant.tiles)
 
     def weights(self, tile: Int32 | int) -> Channel:
         """Its release also says that the tile's output is at rest."""
-        both = Channel.of(self.variant.memory, "weights", readers=1, writers=STRIPS)
+        both = Channel.of(self.variant.memory, "weights", readers=1, writers=FRAGMENTS)
         return both.part(tile, self.variant.tiles)
 
 
@@ -142,16 +142,16 @@ class Softmax:
     block: Block
     lease: Lease
     tile: Int32
-    index: Int32  # of this warp's strip in the tile
+    index: Int32  # of this warp's fragment in the tile
 
     @cute.jit
     def attend(self, work: Work, turn: Int32, first: Int32) -> None:
         forward, variant = self.block.forward, self.block.variant
-        rows = forward.rows(work, STRIPS * self.tile + self.index)
+        rows = forward.rows(work, FRAGMENTS * self.tile + self.index)
         for step in cutlass.range(work.steps, unroll=1):
             self._step(rows, work.first_key + step * variant.keys, first + step, step > 0)
         factors = forward.store_lse(work, rows)
-        output = strip.accumulator(variant.features.head_dim_v)
+        output = fragment.accumulator(variant.features.head_dim_v)
         self.block.weights(self.tile).acquire(first + work.steps)
         # The next tile cannot overwrite it: its first product waits for this warp's weights.
         self.lease.core.load(self._own("output", self.tile), output)
@@ -159,14 +159,14 @@ class Softmax:
 
     def _step(self, rows: Rows, first_key: Int32, item: Int32, has_output: Boolean) -> None:
         block, core, keys = self.block, self.lease.core, self.block.variant.keys
-        scores = strip.accumulator(keys)
+        scores = fragment.accumulator(keys)
         weights = registers(keys // 2, block.forward.out.element_type)
 
         block.scores(self.tile).wait(item)
         core.load(self._own("scores"), scores)
         block.scores(self.tile).release(item)
         rows.weigh(scores, first_key)
-        strip.narrow(scores, weights)
+        fragment.narrow(scores, weights)
         block.weights(self.tile).acquire(item)
         core.store(self._own("weights", self.tile), weights)
         self._rescale(rows, has_output)
@@ -179,10 +179,10 @@ class Softmax:
         if has_output & softmax.has_moved():
             for column in cutlass.range_constexpr(0, dim, _RESCALED_AT_ONCE):
                 cells = self._own("output", self.tile).moved(columns=column)
-                part = strip.accumulator(_RESCALED_AT_ONCE)
+                part = fragment.accumulator(_RESCALED_AT_ONCE)
                 self.lease.core.load(cells, part)
-                strip.scale_rows(part, [softmax.decay[0], softmax.decay[1]])
+                fragment.scale_rows(part, [softmax.decay[0], softmax.decay[1]])
                 self.lease.core.store(cells, part)
 
     def _own(self, name: str, tile: Int32 | None = None) -> Cells:
-        return self.lease.cells(name, tile).moved(lanes=STRIP_ROWS * self.index)
+        return self.lease.cells(name, tile).moved(lanes=FRAGMENT_ROWS * self.index)

@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 from cutlass import Int32, cute
 
-from fa_core.device.channel import Channel, open_channels
-from fa_core.device.memory import load
-from fa_core.device.scalar import warp_index
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.kernels.shared_memory import SharedMemory
+from fa_sm100._toolkit.primitives.channel import Channel, open_channels
+from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm100._toolkit.primitives.memory import load
+from fa_sm100._toolkit.primitives.scalar import warp_index
+from fa_sm100._toolkit.primitives.shared_memory import SharedMemory
 from fa_sm100.tcgen05 import Cells, TensorCore
 from fa_sm100.variants import LANES, ColumnMap
 
 ISSUING_WARP = 2  # starts every product, and allocates and frees
-STRIPS = LANES // STRIP_ROWS
+FRAGMENTS = LANES // FRAGMENT_ROWS
 
 
-def own_strip(half: Int32 | int) -> Int32:
+def own_fragment(half: Int32 | int) -> Int32:
     """A warp reaches only the quarter of the lanes that its place in its warpgroup gives it."""
     return 2 * (warp_index() & 3) + half
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeAlias
 from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
-from fa_core.device.memory import pointer
-from fa_core.device.scalar import ptx
-from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed, by_step
+from fa_sm100._toolkit.primitives.memory import pointer
+from fa_sm100._toolkit.primitives.scalar import ptx
+from fa_sm100._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed, by_step
 from fa_sm100.variants import COLUMNS, LANES
 
 LANE_STRIDE = 1 << 16  # an address is a lane and a column, 16 bits each (9.7.16.1.1)
@@ -46,20 +46,20 @@ class TensorCore:
         _fence_after_sync()
         cute.arch.dealloc_tmem(_pointer(address, Float32), COLUMNS)
 
-    def load(self, source: Cells, strip: cute.Tensor) -> None:
-        """Read 16 lanes, which must be among the 32 of this warp (9.7.16.8.1), as a strip."""
+    def load(self, source: Cells, fragment: cute.Tensor) -> None:
+        """Read 16 lanes, which must be among the 32 of this warp (9.7.16.8.1), as a fragment."""
         _fence_after_sync()
-        for atom, cells, values in _pieces(tcgen05.Ld16x256bOp, 8, source, strip):
+        for atom, cells, values in _pieces(tcgen05.Ld16x256bOp, 8, source, fragment):
             cute.copy(atom, cells, values)
         cute.arch.fence_view_async_tmem_load()
         _fence_before_sync()
 
-    def store(self, target: Cells, strip: cute.Tensor) -> None:
-        """Write a strip of an fp32 result, or of a 16-bit left operand."""
-        is_result = strip.element_type is Float32
+    def store(self, target: Cells, fragment: cute.Tensor) -> None:
+        """Write a fragment of an fp32 result, or of a 16-bit left operand."""
+        is_result = fragment.element_type is Float32
         shape = (tcgen05.St16x256bOp, 8) if is_result else (tcgen05.St16x128bOp, 4)
         _fence_after_sync()
-        for atom, cells, values in _pieces(*shape, target, cute.recast_tensor(strip, Float32)):
+        for atom, cells, values in _pieces(*shape, target, cute.recast_tensor(fragment, Float32)):
             cute.copy(atom, values, cells)
         cute.arch.fence_view_async_tmem_store()
         _fence_before_sync()

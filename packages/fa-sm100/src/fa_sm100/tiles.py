@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fa_core.backend import Problem
-from fa_core.kernels.features import Features
+from fa_sm100._toolkit.attention.features import Features
 from fa_sm100.variants import BackwardVariant, ForwardVariant
 
 # Above this, dK and dV leave too little tensor memory for a useful tile of scores.
@@ -22,4 +22,4 @@ def forward_variant(problem: Problem) -> ForwardVariant:
 
 
 def backward_variant(problem: Problem) -> BackwardVariant:
-    return BackwardVariant(Features.of(problem), problem.deterministic)
+    return BackwardVariant(Features.of(problem), problem.has("deterministic"))

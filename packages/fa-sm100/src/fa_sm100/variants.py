@@ -5,9 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fa_core.kernels.features import Features, round_up
-from fa_core.kernels.shared_memory import PANEL_COLUMNS, WORK_QUEUE, SharedMemory, tile_bytes
-from fa_core.kernels.workspace import RowRecord
+from fa_sm100._toolkit.attention.features import Features
+from fa_sm100._toolkit.attention.workspace import RowRecord
+from fa_sm100._toolkit.primitives.shared_memory import (
+    PANEL_COLUMNS,
+    WORK_QUEUE,
+    SharedMemory,
+    tile_bytes,
+)
+from fa_sm100._toolkit.primitives.sizes import round_up
 
 SHARED_MEMORY_LIMIT = 227 * 1024
 LANES, COLUMNS = 128, 512  # of tensor memory. A product has a row for each lane.
@@ -80,7 +86,7 @@ class ForwardVariant:
 
     def program(self, core: Any = None) -> tuple[Any, tuple[Any, ...]]:
         """`core` makes the tensor core that the kernel drives: by default, the real one."""
-        from fa_core.device.forward_pass import forward_program
+        from fa_sm100._toolkit.attention.forward_pass import forward_program
         from fa_sm100.forward import launch
 
         return forward_program(self, _driving(core, launch), starts_early=True)
@@ -133,7 +139,7 @@ class BackwardVariant:
         )
 
     def program(self, core: Any = None) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.backward_program import backward_program
+        from fa_sm100._toolkit.attention.backward_program import backward_program
         from fa_sm100.backward import launch
 
         return backward_program(self, _driving(core, launch))

@@ -1,6 +1,6 @@
 """The backward kernel: a block for each key tile, with V, dK and dV in registers throughout.
 
-dS goes to shared memory, where all warps read it for their strips of the transposed dQ.
+dS goes to shared memory, where all warps read it for their fragments of the transposed dQ.
 """
 
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_core.device import mma, strip
-from fa_core.device.backward_pass import BackwardPass, Patch
-from fa_core.device.inputs import Inputs
-from fa_core.device.memory import load, store
-from fa_core.device.scalar import warp_index
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Transposed
+from fa_sm120._toolkit.attention.backward_pass import BackwardPass, Patch
+from fa_sm120._toolkit.attention.inputs import Inputs
+from fa_sm120._toolkit.primitives import fragment, mma
+from fa_sm120._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm120._toolkit.primitives.memory import load, store
+from fa_sm120._toolkit.primitives.scalar import warp_index
+from fa_sm120._toolkit.primitives.tile import Transposed
 from fa_sm120.backward_block import Block, Sources, buffer
 from fa_sm120.variants import THREADS, WARPS, BackwardVariant
 
@@ -67,7 +67,7 @@ def _run_by_role(block: Block) -> None:
 
 @dataclass(frozen=True)
 class Warp:
-    """One strip of keys. `v` and `dk`, or `dv`, are None in a warp that has the other role."""
+    """One fragment of keys. `v` and `dk`, or `dv`, are None in a warp that has the other role."""
 
     block: Block
     row: Int32  # in the key tile
@@ -78,13 +78,13 @@ class Warp:
     @staticmethod
     def of(block: Block, *, keeps_dk: bool, keeps_dv: bool) -> "Warp":
         features, span = block.variant.features, block.work.keys
-        row = (STRIP_ROWS * warp_index()) & (block.variant.keys - 1)
+        row = (FRAGMENT_ROWS * warp_index()) & (block.variant.keys - 1)
         v = dk = None
         if keeps_dk:
             first, head = span.start + block.work.first_key + row, block.kv_head
-            v = strip.load_rows(block.sources.v, span.batch, first, head, span.end)
-            dk = strip.accumulator(features.head_dim, 0.0)
-        dv = strip.accumulator(features.head_dim_v, 0.0) if keeps_dv else None
+            v = fragment.load_rows(block.sources.v, span.batch, first, head, span.end)
+            dk = fragment.accumulator(features.head_dim, 0.0)
+        dv = fragment.accumulator(features.head_dim_v, 0.0) if keeps_dv else None
         return Warp(block, row, v, dk, dv)
 
     @cute.jit
@@ -118,19 +118,19 @@ class Warp:
         """Larger head dims, first four warps: S, P and dV. They pass P on to the others."""
         slopes = self._scores(step, 0)
         weights = self._weights(slopes, step, 0)
-        strip.spill(slopes, buffer(self.block.variant, "slopes"))
+        fragment.spill(slopes, buffer(self.block.variant, "slopes"))
         cute.arch.barrier_arrive(barrier_id=1, number_of_threads=THREADS)
         self._add_to_dv(weights, step, 0)
 
     def _step_for_dk(self, step: Int32) -> None:
         """Larger head dims, last four warps: dP, dS and dK."""
-        dweights, slopes = self._dweights(step, 0), strip.accumulator(self.block.variant.rows)
+        dweights, slopes = self._dweights(step, 0), fragment.accumulator(self.block.variant.rows)
         cute.arch.barrier(barrier_id=1, number_of_threads=THREADS)
-        strip.unspill(slopes, buffer(self.block.variant, "slopes"))
+        fragment.unspill(slopes, buffer(self.block.variant, "slopes"))
         self._add_to_dk(slopes, dweights, step, 0)
 
     def _scores(self, step: Int32, first: Int32 | int) -> cute.Tensor:
-        block, scores = self.block, strip.accumulator(self.block.variant.rows_at_once)
+        block, scores = self.block, fragment.accumulator(self.block.variant.rows_at_once)
         k, q = block.keys.view(row=self.row), block.rows("q", step).view(row=first)
         mma.multiply([scores], [k], q, block.variant.features.head_dim)
         return scores
@@ -143,7 +143,7 @@ class Warp:
         return Patch(self.block.work, step, record, self._first_key, first)
 
     def _dweights(self, step: Int32, first: Int32 | int) -> cute.Tensor:
-        block, dweights = self.block, strip.accumulator(self.block.variant.rows_at_once)
+        block, dweights = self.block, fragment.accumulator(self.block.variant.rows_at_once)
         dout = block.rows("dout", step).view(row=first)
         mma.multiply([dweights], [self.v], dout, block.variant.features.head_dim_v)
         return dweights
@@ -157,7 +157,7 @@ class Warp:
     ) -> None:
         block, variant = self.block, self.block.variant
         dscores = block.backward.dscores(slopes, dweights, self._patch(step, first))
-        block.dscores.view(row=self.row).from_column(first).store_strip(dscores)
+        block.dscores.view(row=self.row).from_column(first).store_fragment(dscores)
         q = Transposed(block.rows("q", step).view(row=first))
         mma.multiply([self.dk], [dscores], q, variant.rows_at_once, accumulate=True)
 

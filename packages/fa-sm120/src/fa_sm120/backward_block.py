@@ -6,13 +6,13 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from fa_core.device import async_copy, mma, strip
-from fa_core.device.backward_pass import BackwardPass, Step, Work
-from fa_core.device.channel import Channel
-from fa_core.device.scalar import thread_index, warp_index
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
-from fa_core.kernels.shared_memory import PANEL_COLUMNS
+from fa_sm120._toolkit.attention.backward_pass import BackwardPass, Step, Work
+from fa_sm120._toolkit.primitives import async_copy, fragment, mma
+from fa_sm120._toolkit.primitives.channel import Channel
+from fa_sm120._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm120._toolkit.primitives.scalar import thread_index, warp_index
+from fa_sm120._toolkit.primitives.shared_memory import PANEL_COLUMNS
+from fa_sm120._toolkit.primitives.tile import Tile, Transposed
 from fa_sm120.variants import THREADS, WARPS, BackwardVariant
 
 
@@ -92,14 +92,14 @@ class Block:
 
     @cute.jit
     def _add_dq(self, step: Step) -> None:
-        """Warps take strips of 16 dims. With only four of those, they also halve the rows."""
+        """Warps take fragments of 16 dims. With only four of those, they also halve the rows."""
         variant, dim = self.variant, self.variant.features.head_dim
         parts = 2 if cutlass.const_expr(dim <= PANEL_COLUMNS) else 1
         rows, warps = variant.rows // parts, WARPS // parts
         first_row = (warp_index() >> 2) * rows * (parts - 1)
-        first_column = STRIP_ROWS * (warp_index() & (warps - 1))
-        for column in cutlass.range(first_column, dim, STRIP_ROWS * warps, unroll=1):
-            dq, keys = strip.accumulator(rows), Transposed(self.keys.from_column(column))
+        first_column = FRAGMENT_ROWS * (warp_index() & (warps - 1))
+        for column in cutlass.range(first_column, dim, FRAGMENT_ROWS * warps, unroll=1):
+            dq, keys = fragment.accumulator(rows), Transposed(self.keys.from_column(column))
             dscores = Transposed(self.dscores.from_column(first_row))
             mma.multiply([dq], [keys], dscores, variant.keys)
             self.backward.add_dq(self.work, dq, step.head, step.first_row + first_row, column)

@@ -10,12 +10,12 @@ from typing import Any
 
 from cutlass import Constexpr, Int32, cute
 
-from fa_core.device import async_copy
-from fa_core.device.channel import Channel, open_channels
-from fa_core.device.forward_pass import Work
-from fa_core.device.scalar import warp_index
-from fa_core.device.sequences import Span
-from fa_core.device.tile import Tile
+from fa_sm120._toolkit.attention.forward_pass import Work
+from fa_sm120._toolkit.primitives import async_copy
+from fa_sm120._toolkit.primitives.channel import Channel, open_channels
+from fa_sm120._toolkit.primitives.scalar import warp_index
+from fa_sm120._toolkit.primitives.sequences import Span
+from fa_sm120._toolkit.primitives.tile import Tile
 from fa_sm120.variants import THREADS, WARPS, ForwardVariant
 
 K, V = 0, 1

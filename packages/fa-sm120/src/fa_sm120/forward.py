@@ -5,13 +5,13 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_core.device import mma, strip
-from fa_core.device.forward_pass import ForwardPass, Rows, Work
-from fa_core.device.inputs import Inputs
-from fa_core.device.memory import registers
-from fa_core.device.scalar import warp_index
-from fa_core.device.tile import Transposed
-from fa_core.device.tma import RowSource
+from fa_sm120._toolkit.attention.forward_pass import ForwardPass, Rows, Work
+from fa_sm120._toolkit.attention.inputs import Inputs
+from fa_sm120._toolkit.primitives import fragment, mma
+from fa_sm120._toolkit.primitives.memory import registers
+from fa_sm120._toolkit.primitives.scalar import warp_index
+from fa_sm120._toolkit.primitives.tile import Transposed
+from fa_sm120._toolkit.primitives.tma import RowSource
 from fa_sm120.feeds import AsyncCopyFeed, Feed, K, TmaFeed, V
 from fa_sm120.variants import THREADS, ForwardVariant
 
@@ -41,8 +41,8 @@ def attention_forward(
         work = forward.describe(number)
         feed = _open_feed(variant, sources, work, q.element_type)
         span, rows = work.queries, forward.rows(work, warp_index())
-        queries = strip.load_rows(q, span.batch, span.start + rows.first, rows.head, span.end)
-        output = strip.accumulator(variant.features.head_dim_v, 0.0)
+        queries = fragment.load_rows(q, span.batch, span.start + rows.first, rows.head, span.end)
+        output = fragment.accumulator(variant.features.head_dim_v, 0.0)
         for step in cutlass.range(work.steps, unroll=1):
             _attend(feed, step, rows, queries, output)
         forward.store_out(work, rows, output, forward.store_lse(work, rows))
@@ -56,7 +56,7 @@ def _open_feed(variant: ForwardVariant, sources: Any, work: Work, dtype: Any) ->
 
 def _attend(feed: Feed, step: Int32, rows: Rows, queries: cute.Tensor, output: cute.Tensor) -> None:
     keys = feed.variant.keys
-    scores, weights = strip.accumulator(keys), registers(keys // 2, feed.dtype)
+    scores, weights = fragment.accumulator(keys), registers(keys // 2, feed.dtype)
 
     mma.multiply([scores], [queries], feed.take(K, step), feed.variant.features.head_dim)
     feed.release(K, step)
@@ -67,7 +67,7 @@ def _attend(feed: Feed, step: Int32, rows: Rows, queries: cute.Tensor, output: c
     if feed.variant.interleaves:
         feed.take(V, step)
     rows.exponentiate(scores, factor, first_key)
-    strip.narrow(scores, weights)
+    fragment.narrow(scores, weights)
     values = feed.tile(V, step) if feed.variant.interleaves else feed.take(V, step)
     mma.multiply([output], [weights], Transposed(values), keys, accumulate=True)
     feed.release(V, step)

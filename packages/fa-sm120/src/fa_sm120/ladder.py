@@ -10,8 +10,8 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 from fa_core.backend import Device, Problem
-from fa_core.kernels.features import Features
-from fa_core.kernels.shared_memory import panel_count
+from fa_sm120._toolkit.attention.features import Features
+from fa_sm120._toolkit.primitives.shared_memory import panel_count
 from fa_sm120.variants import SHARED_MEMORY_LIMIT, BackwardVariant, ForwardVariant
 
 Variant = TypeVar("Variant", ForwardVariant, BackwardVariant)
@@ -53,7 +53,7 @@ def forward_variant(problem: Problem, device: Device) -> ForwardVariant:
 def backward_variant(problem: Problem, device: Device) -> BackwardVariant:
     features, floats_at_once = Features.of(problem), 4 if has_bulk_instructions(device) else 1
     return _first_fit(
-        BackwardVariant(features, problem.deterministic, floats_at_once, *rung)
+        BackwardVariant(features, problem.has("deterministic"), floats_at_once, *rung)
         for rung in (_MODIFIED_BACKWARD if features.modified else _BACKWARD)[_panels(features)]
     )
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fa_core.kernels.features import Features
-from fa_core.kernels.shared_memory import SharedMemory, tile_bytes
-from fa_core.kernels.workspace import RowRecord
+from fa_sm120._toolkit.attention.features import Features
+from fa_sm120._toolkit.attention.workspace import RowRecord
+from fa_sm120._toolkit.primitives.shared_memory import SharedMemory, tile_bytes
 
 SHARED_MEMORY_LIMIT = 99 * 1024
 WARPS = 8
@@ -40,7 +40,7 @@ class ForwardVariant:
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.forward_pass import forward_program
+        from fa_sm120._toolkit.attention.forward_pass import forward_program
         from fa_sm120.forward import launch
 
         return forward_program(self, launch)
@@ -88,7 +88,7 @@ class BackwardVariant:
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.backward_program import backward_program
+        from fa_sm120._toolkit.attention.backward_program import backward_program
         from fa_sm120.backward import launch
 
         return backward_program(self, launch, floats_at_once=self.floats_at_once)

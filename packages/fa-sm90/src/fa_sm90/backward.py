@@ -5,12 +5,12 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_core.device import roles
-from fa_core.device.backward_loads import Sources
-from fa_core.device.backward_pass import BackwardPass
-from fa_core.device.channel import open_channels
-from fa_core.device.inputs import Inputs
-from fa_core.device.scalar import warp_index
+from fa_sm90._toolkit.attention.backward_loads import Sources
+from fa_sm90._toolkit.attention.backward_pass import BackwardPass
+from fa_sm90._toolkit.attention.inputs import Inputs
+from fa_sm90._toolkit.primitives import roles
+from fa_sm90._toolkit.primitives.channel import open_channels
+from fa_sm90._toolkit.primitives.scalar import warp_index
 from fa_sm90.backward_block import Block, Targets
 from fa_sm90.backward_by_keys import ByKeys
 from fa_sm90.backward_by_role import KeyGradients, ValueGradients

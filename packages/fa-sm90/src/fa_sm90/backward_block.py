@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32
 
-from fa_core.device.backward_loads import BackwardLoads, Sources
-from fa_core.device.backward_pass import BackwardPass, Patch, Work
-from fa_core.device.channel import Channel
-from fa_core.device.roles import WARPS, WorkQueue
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tma import RowTarget
+from fa_sm90._toolkit.attention.backward_loads import BackwardLoads, Sources
+from fa_sm90._toolkit.attention.backward_pass import BackwardPass, Patch, Work
+from fa_sm90._toolkit.primitives.channel import Channel
+from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm90._toolkit.primitives.roles import WARPS, WorkQueue
+from fa_sm90._toolkit.primitives.tma import RowTarget
 from fa_sm90.variants import BackwardVariant
 
 
@@ -70,5 +70,7 @@ class Block(BackwardLoads):
         self.load_key_tile(self.v, self.sources.v, work, turn)
         self.load_key_tile(self.k, self.sources.k, work, turn)
 
-    def patch(self, work: Work, strip: Int32, step: Int32, item: Int32) -> Patch:
-        return Patch(work, step, self.record.buffer(item), work.first_key + STRIP_ROWS * strip)
+    def patch(self, work: Work, fragment: Int32, step: Int32, item: Int32) -> Patch:
+        return Patch(
+            work, step, self.record.buffer(item), work.first_key + FRAGMENT_ROWS * fragment
+        )

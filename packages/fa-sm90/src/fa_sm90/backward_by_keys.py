@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from fa_core.device import strip, wgmma
-from fa_core.device.backward_pass import Patch, Work
-from fa_core.device.channel import Channel, pass_over
-from fa_core.device.mask import Interval
-from fa_core.device.memory import registers
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
+from fa_sm90._toolkit.attention.backward_pass import Patch, Work
+from fa_sm90._toolkit.attention.mask import Interval
+from fa_sm90._toolkit.primitives import fragment, wgmma
+from fa_sm90._toolkit.primitives.channel import Channel, pass_over
+from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm90._toolkit.primitives.memory import registers
+from fa_sm90._toolkit.primitives.tile import Tile, Transposed
 from fa_sm90.backward_block import Block
 
 _MOST_OVERLAPPED_ROWS = 112  # beyond, the registers cannot hold all of P beside S and dP
@@ -33,7 +33,7 @@ class KeyTile:
 @dataclass(frozen=True)
 class ByKeys:
     block: Block
-    index: Int32  # of this warp, and of its strip of keys
+    index: Int32  # of this warp, and of its fragment of keys
 
     @cute.jit
     def compute(self, work: Work, turn: Int32, first: Int32) -> None:
@@ -70,7 +70,7 @@ class ByKeys:
     ) -> tuple[cute.Tensor, cute.Tensor, Patch]:
         """S and dP."""
         block, rows, features = self.block, self.block.variant.rows, self.block.variant.features
-        scores, dweights = strip.accumulator(rows), strip.accumulator(rows)
+        scores, dweights = fragment.accumulator(rows), fragment.accumulator(rows)
         patch = block.patch(keys.work, self.index, step, item)
         k, v = (tile.view(row=self._warpgroup * wgmma.ROWS) for tile in (keys.k, keys.v))
 
@@ -132,19 +132,21 @@ class ByKeys:
     def _store(self, keys: KeyTile) -> None:
         block = self.block
         if not block.variant.staged:
-            first_key = keys.work.first_key + STRIP_ROWS * self.index
+            first_key = keys.work.first_key + FRAGMENT_ROWS * self.index
             block.backward.store(keys.work, first_key, keys.dk, keys.dv)
             return
-        strip.scale_rows(keys.dk, 2 * [block.backward.scale])
+        fragment.scale_rows(keys.dk, 2 * [block.backward.scale])
         for gradient, operand in ((keys.dv, keys.v), (keys.dk, keys.k)):
             rounded = registers(cute.size(gradient), operand.dtype)
-            strip.narrow(gradient, rounded)
-            operand.view(row=STRIP_ROWS * self.index).store_strip(rounded)
+            fragment.narrow(gradient, rounded)
+            operand.view(row=FRAGMENT_ROWS * self.index).store_fragment(rounded)
         block.results.publish(keys.turn)
 
     def _take_keys(self, work: Work, turn: Int32) -> KeyTile:
         block, features = self.block, self.block.variant.features
-        dk, dv = (strip.accumulator(dim, 0.0) for dim in (features.head_dim, features.head_dim_v))
+        dk, dv = (
+            fragment.accumulator(dim, 0.0) for dim in (features.head_dim, features.head_dim_v)
+        )
         k, v = (block.key_tile(channel.wait(turn)) for channel in (block.k, block.v))
         return KeyTile(work, turn, k, v, dk, dv)
 

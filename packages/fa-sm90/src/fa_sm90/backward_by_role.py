@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from fa_core.device import strip, wgmma
-from fa_core.device.backward_pass import Work
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
+from fa_sm90._toolkit.attention.backward_pass import Work
+from fa_sm90._toolkit.primitives import fragment, wgmma
+from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm90._toolkit.primitives.tile import Tile, Transposed
 from fa_sm90.backward_block import Block
 
 
@@ -17,23 +17,23 @@ class ValueGradients:
     """S, P and dV. It passes P on to the other warpgroup."""
 
     block: Block
-    index: Int32  # of this warp's strip of keys
+    index: Int32  # of this warp's fragment of keys
 
     @cute.jit
     def compute(self, work: Work, turn: Int32, first: Int32) -> None:
         block = self.block
-        dv = strip.accumulator(block.variant.features.head_dim_v, 0.0)
+        dv = fragment.accumulator(block.variant.features.head_dim_v, 0.0)
         k = block.key_tile(block.k.wait(turn))
         block.k.release_if(work.steps == 0, turn)
         for step in cutlass.range(work.steps, unroll=1):
             self._step(work, k, dv, turn, step, first + step)
-        block.backward.store(work, work.first_key + STRIP_ROWS * self.index, None, dv)
+        block.backward.store(work, work.first_key + FRAGMENT_ROWS * self.index, None, dv)
 
     def _step(
         self, work: Work, k: Tile, dv: cute.Tensor, turn: Int32, step: Int32, item: Int32
     ) -> None:
         block, rows = self.block, self.block.variant.rows
-        scores, patch = strip.accumulator(rows), block.patch(work, self.index, step, item)
+        scores, patch = fragment.accumulator(rows), block.patch(work, self.index, step, item)
 
         q = block.query_tile(block.q.wait(item))
         if block.variant.reads_ahead:
@@ -43,7 +43,7 @@ class ValueGradients:
         wgmma.wait()
         block.k.release_if(step == work.steps - 1, turn)
         weights = block.backward.weights(scores, patch)
-        strip.spill(scores, slopes)
+        fragment.spill(scores, slopes)
         block.slopes.publish(item)
         block.q.release(item)
         dout = block.query_tile(block.dout.wait(item))
@@ -62,18 +62,18 @@ class KeyGradients:
     @cute.jit
     def compute(self, work: Work, turn: Int32, first: Int32) -> None:
         block = self.block
-        dk = strip.accumulator(block.variant.features.head_dim, 0.0)
+        dk = fragment.accumulator(block.variant.features.head_dim, 0.0)
         v = block.key_tile(block.v.wait(turn))
         block.v.release_if(work.steps == 0, turn)
         for step in cutlass.range(work.steps, unroll=1):
             self._step(work, v, dk, turn, step, first + step)
-        block.backward.store(work, work.first_key + STRIP_ROWS * self.index, dk, None)
+        block.backward.store(work, work.first_key + FRAGMENT_ROWS * self.index, dk, None)
 
     def _step(
         self, work: Work, v: Tile, dk: cute.Tensor, turn: Int32, step: Int32, item: Int32
     ) -> None:
         block, rows = self.block, self.block.variant.rows
-        slopes, dweights = strip.accumulator(rows), strip.accumulator(rows)
+        slopes, dweights = fragment.accumulator(rows), fragment.accumulator(rows)
         patch = block.patch(work, self.index, step, item)
 
         dout = block.query_tile(block.dout.wait(item))
@@ -81,7 +81,7 @@ class KeyGradients:
         q = block.query_tile(block.q.wait(item))
         if block.variant.reads_ahead:
             patch = block.backward.fetch(patch, slopes, "delta")
-        strip.unspill(slopes, block.slopes.wait(item))
+        fragment.unspill(slopes, block.slopes.wait(item))
         block.slopes.release(item)
         wgmma.wait()
         block.dout.release(item)

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from fa_core.device import roles, strip, tma, wgmma
-from fa_core.device.backward_pass import Work
-from fa_core.device.memory import registers
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
+from fa_sm90._toolkit.attention.backward_pass import Work
+from fa_sm90._toolkit.primitives import fragment, roles, tma, wgmma
+from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm90._toolkit.primitives.memory import registers
+from fa_sm90._toolkit.primitives.tile import Tile, Transposed
 from fa_sm90.backward_by_keys import ByKeys, KeyTile
 
 _COMPUTING_BARRIER = 1
@@ -51,7 +51,7 @@ class Summing(ByKeys):
     def _share(self, dscores: cute.Tensor, item: Int32) -> None:
         block = self.block
         shared = block.query_tile(block.dscores.buffer(item)).view(panel=self._warpgroup)
-        shared.from_column(STRIP_ROWS * (self.index & 3)).store_transposed(dscores)
+        shared.from_column(FRAGMENT_ROWS * (self.index & 3)).store_transposed(dscores)
         block.dscores.publish(item)
 
     def _step(self, keys: KeyTile, step: Int32, item: Int32) -> None:
@@ -83,14 +83,14 @@ class Summing(ByKeys):
         variant = self.block.variant
         dscores = self.block.query_tile(self.block.dscores.wait(item))
         tma.make_visible_to_async_readers()
-        dq, (panel, row) = strip.accumulator(variant.dq_rows), variant.dq_block(self._warpgroup)
+        dq, (panel, row) = fragment.accumulator(variant.dq_rows), variant.dq_block(self._warpgroup)
         wgmma.multiply(dq, Transposed(k.view(panel=panel)), dscores.view(row=row), variant.keys)
         return dq
 
     def _hand_over(self, dq: cute.Tensor, item: Int32) -> None:
         channel = self.block.dq(self._warpgroup)
         self.block.dscores.release(item)
-        strip.spill(dq, channel.acquire(item))
+        fragment.spill(dq, channel.acquire(item))
         channel.publish(item)
 
     def _used_values(self, keys: KeyTile, step: Int32) -> None:

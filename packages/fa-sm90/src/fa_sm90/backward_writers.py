@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from fa_core.device import tma
-from fa_core.device.backward_pass import Work
-from fa_core.device.gradient_workspace import octets_within
-from fa_core.device.scalar import divide, lane_index, ptx, smaller
-from fa_core.kernels.workspace import OCTET_BYTES, RowRecord
+from fa_sm90._toolkit.attention.backward_pass import Work
+from fa_sm90._toolkit.attention.gradient_workspace import octets_within
+from fa_sm90._toolkit.attention.workspace import OCTET_BYTES, RowRecord
+from fa_sm90._toolkit.primitives import tma
+from fa_sm90._toolkit.primitives.scalar import divide, lane_index, ptx, smaller
 from fa_sm90.backward_block import Block
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_core.device import mma, strip, wgmma
-from fa_core.device.forward_loads import Sources
-from fa_core.device.forward_pass import ForwardPass, Rows, Work
-from fa_core.device.inputs import Inputs
-from fa_core.device.memory import registers
-from fa_core.device.scalar import warp_index
-from fa_core.device.softmax import KEPT, LOST, OUTGROWN
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import PRODUCT_STEP, Tile, Transposed
+from fa_sm90._toolkit.attention.forward_loads import Sources
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, Rows, Work
+from fa_sm90._toolkit.attention.inputs import Inputs
+from fa_sm90._toolkit.attention.softmax import KEPT, LOST, OUTGROWN
+from fa_sm90._toolkit.primitives import fragment, mma, wgmma
+from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm90._toolkit.primitives.memory import registers
+from fa_sm90._toolkit.primitives.scalar import warp_index
+from fa_sm90._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed
 from fa_sm90.query_block import QueryBlock, launch_blocks
 from fa_sm90.variants import ForwardVariant
 
@@ -40,16 +40,16 @@ class Block(QueryBlock):
         """The softmax of a step runs while the step before multiplies its values."""
         features, keys = self.variant.features, self.variant.keys
         rows = self.rows(work, warp)
-        scores = strip.accumulator(keys)
+        scores = fragment.accumulator(keys)
         weights = registers(keys // 2, self.forward.out.element_type)
-        output = strip.accumulator(features.head_dim_v, 0.0)
+        output = fragment.accumulator(features.head_dim_v, 0.0)
 
         q = self.tile(self.q.wait(turn), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
         wgmma.multiply(scores, q, self.tile(self.k.wait(first), keys), features.head_dim)
         wgmma.wait()
         self.k.release(first)
         may_guess = self._weigh(rows, scores, work.first_key)
-        strip.narrow(scores, weights)
+        fragment.narrow(scores, weights)
         self.v.wait(first)
 
         first_key, last = work.first_key, first + work.steps - 1
@@ -71,7 +71,7 @@ class Block(QueryBlock):
             self.v.release(item - 1)
             if outcome != KEPT:
                 rows.softmax.rescale(output)
-            strip.narrow(scores, weights)
+            fragment.narrow(scores, weights)
 
         self.q.release(turn)
         wgmma.multiply(output, weights, self._values(last), keys, accumulate=True)
@@ -110,7 +110,7 @@ class Block(QueryBlock):
     @cute.jit
     def _score_again(self, scores: cute.Tensor, q: Tile, k: Tile) -> None:
         """By this warp alone: the others of its warpgroup have moved on."""
-        own = q.view(row=STRIP_ROWS * (warp_index() & 3))
+        own = q.view(row=FRAGMENT_ROWS * (warp_index() & 3))
         scores.fill(0.0)
         for term in cutlass.range(0, self.variant.features.head_dim, PRODUCT_STEP, unroll=1):
             left, right = own.from_column(term), k.from_column(term)

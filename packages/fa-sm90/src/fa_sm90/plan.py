@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fa_core.backend import OPEN_SIDE, Call, Gradients
-from fa_core.kernels.cache import Kernel
-from fa_core.kernels.plan import Gating, KernelPlan
+from fa_core.backend import OPEN_SIDE, Call, Gradients, Kernel, Results
+from fa_sm90._toolkit.attention.plan import Gating, KernelPlan
 from fa_sm90.tiles import MOST_GATED_KEYS, MOST_SHORT_KEYS
 
 
@@ -25,17 +24,12 @@ class TwoWayPlan(KernelPlan):
         return f"{super().describe()}; for few keys a query, {self.short.backward_variant.name}"
 
     def backward(
-        self,
-        call: Call,
-        out: torch.Tensor,
-        lse: torch.Tensor,
-        dout: torch.Tensor,
-        dlse: torch.Tensor | None,
+        self, call: Call, results: Results, dout: torch.Tensor, dlse: torch.Tensor | None
     ) -> Gradients:
         _ = self._backward, self.short._backward  # so that a new length never compiles
         if typical_keys(call) <= MOST_SHORT_KEYS:
-            return self.short.backward(call, out, lse, dout, dlse)
-        return super().backward(call, out, lse, dout, dlse)
+            return self.short.backward(call, results, dout, dlse)
+        return super().backward(call, results, dout, dlse)
 
     def gating(self, call: Call) -> Gating:
         gated = typical_keys(call) <= MOST_GATED_KEYS

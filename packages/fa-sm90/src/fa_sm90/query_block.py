@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 from cutlass import Int32, cute
 
-from fa_core.device import roles
-from fa_core.device.channel import Channel, open_channels, pass_over
-from fa_core.device.forward_loads import ForwardLoads, Sources
-from fa_core.device.forward_pass import ForwardPass, Rows, Work
-from fa_core.device.memory import shared_base
-from fa_core.device.roles import WorkQueue
-from fa_core.device.scalar import warp_index
+from fa_sm90._toolkit.attention.forward_loads import ForwardLoads, Sources
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, Rows, Work
+from fa_sm90._toolkit.primitives import roles
+from fa_sm90._toolkit.primitives.channel import Channel, open_channels, pass_over
+from fa_sm90._toolkit.primitives.memory import shared_base
+from fa_sm90._toolkit.primitives.roles import WorkQueue
+from fa_sm90._toolkit.primitives.scalar import warp_index
 from fa_sm90.variants import QueryTiles
 
 Subclass = TypeVar("Subclass", bound="QueryBlock")
@@ -71,7 +71,7 @@ class QueryBlock(ForwardLoads):
     def _take_tile(self, work: Work, turn: Int32, first: Int32) -> None:
         """Along a diagonal or past the last row, a warpgroup needs only some steps."""
         warp = warp_index() - roles.WARPS
-        own = self.forward.steps_of_strips(work, warp & -roles.WARPS, roles.WARPS)
+        own = self.forward.steps_of_fragments(work, warp & -roles.WARPS, roles.WARPS)
         first_key = work.first_key + own.lo * self.variant.keys
         pass_over((self.k, self.v), first, first + own.lo)
         self.attend(

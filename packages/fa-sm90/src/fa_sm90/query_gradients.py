@@ -6,16 +6,16 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_core.device import strip, wgmma
-from fa_core.device.forward_loads import Sources
-from fa_core.device.forward_pass import Work
-from fa_core.device.inputs import Inputs
-from fa_core.device.memory import registers
-from fa_core.device.query_gradient_pass import Queries, QueryGradientPass
-from fa_core.device.strip import STRIP_ROWS
-from fa_core.device.tile import Tile, Transposed
-from fa_core.device.tma import RowSource
-from fa_core.kernels.shared_memory import tile_bytes
+from fa_sm90._toolkit.attention.forward_loads import Sources
+from fa_sm90._toolkit.attention.forward_pass import Work
+from fa_sm90._toolkit.attention.inputs import Inputs
+from fa_sm90._toolkit.attention.query_gradient_pass import Queries, QueryGradientPass
+from fa_sm90._toolkit.primitives import fragment, wgmma
+from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm90._toolkit.primitives.memory import registers
+from fa_sm90._toolkit.primitives.shared_memory import tile_bytes
+from fa_sm90._toolkit.primitives.tile import Tile, Transposed
+from fa_sm90._toolkit.primitives.tma import RowSource
 from fa_sm90.query_block import QueryBlock, launch_blocks
 from fa_sm90.variants import QueryGradientVariant
 
@@ -28,7 +28,7 @@ def launch(
     stream: Any,
 ) -> None:
     out, dout = (
-        RowSource.of(t, STRIP_ROWS, variant.features.packed) for t in gradients.results[:2]
+        RowSource.of(t, FRAGMENT_ROWS, variant.features.packed) for t in gradients.results[:2]
     )
     kernel = query_gradients(variant, Sources.of(variant, inputs), out, dout, gradients)
     launch_blocks(kernel, variant, blocks, stream)
@@ -72,9 +72,9 @@ class Block(QueryBlock):
 
         scores = self._start_scores(q, first)
         dweights = self._start_dweights(dout, first)
-        queries = gradients.queries(work, rows, fetched, dout.view(row=STRIP_ROWS * (warp & 3)))
+        queries = gradients.queries(work, rows, fetched, dout.view(row=FRAGMENT_ROWS * (warp & 3)))
         self._differentiate(queries, scores, dweights, dscores, first, work.first_key)
-        dq = strip.accumulator(self.variant.features.head_dim, 0.0)
+        dq = fragment.accumulator(self.variant.features.head_dim, 0.0)
         first_key, last = work.first_key, first + work.steps - 1
         for item in cutlass.range(first + 1, last + 1, unroll=1):
             first_key += keys
@@ -123,13 +123,13 @@ class Block(QueryBlock):
         cute.recast_tensor(dscores, Int32).store(words.load())
 
     def _start_scores(self, q: Tile, item: Int32) -> cute.Tensor:
-        scores, k = strip.accumulator(self.variant.keys), self.k.wait(item)
+        scores, k = fragment.accumulator(self.variant.keys), self.k.wait(item)
         wgmma.multiply(scores, q, self.tile(k, self.variant.keys), self.variant.features.head_dim)
         return scores
 
     def _start_dweights(self, dout: Tile, item: Int32) -> cute.Tensor:
         keys, dim_v = self.variant.keys, self.variant.features.head_dim_v
-        dweights = strip.accumulator(keys)
+        dweights = fragment.accumulator(keys)
         wgmma.multiply(dweights, dout, self.tile(self.v.wait(item), keys), dim_v)
         return dweights
 

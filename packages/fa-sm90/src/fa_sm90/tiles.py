@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from fa_core.backend import Problem
-from fa_core.kernels.features import Features
-from fa_core.kernels.shared_memory import panel_count
+from fa_sm90._toolkit.attention.features import Features
+from fa_sm90._toolkit.primitives.shared_memory import panel_count
 from fa_sm90.variants import BackwardVariant, ForwardVariant
 
 _FORWARD: dict[int, dict[str, Any]] = {
@@ -60,7 +60,7 @@ def forward_variant(problem: Problem) -> ForwardVariant:
 
 def backward_variant(problem: Problem) -> BackwardVariant:
     features = Features.of(problem)
-    if problem.deterministic or _panels(features) not in _SUMMING:
+    if problem.has("deterministic") or _panels(features) not in _SUMMING:
         return two_kernel_variant(problem)
     return _suited(BackwardVariant(features, **_SUMMING[_panels(features)]))
 
@@ -68,7 +68,7 @@ def backward_variant(problem: Problem) -> BackwardVariant:
 def two_kernel_variant(problem: Problem) -> BackwardVariant:
     features = Features.of(problem)
     dq = _MODIFIED_DQ if features.modified else _SOFTCAP_DQ if features.softcap else _DQ
-    panels, repeats = _panels(features), problem.deterministic or not features.dbias
+    panels, repeats = _panels(features), problem.has("deterministic") or not features.dbias
     return _suited(
         BackwardVariant(
             features, deterministic=repeats, dq_tiles=dq[panels], **_TWO_KERNELS[panels]

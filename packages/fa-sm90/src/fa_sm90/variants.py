@@ -5,9 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fa_core.kernels.features import Features
-from fa_core.kernels.shared_memory import WORK_QUEUE, SharedMemory, panel_count, tile_bytes
-from fa_core.kernels.workspace import OCTET_BYTES, OCTET_ROWS, RowRecord
+from fa_sm90._toolkit.attention.features import Features
+from fa_sm90._toolkit.attention.workspace import OCTET_BYTES, OCTET_ROWS, RowRecord
+from fa_sm90._toolkit.primitives.shared_memory import (
+    WORK_QUEUE,
+    SharedMemory,
+    panel_count,
+    tile_bytes,
+)
 
 SHARED_MEMORY_LIMIT = 227 * 1024
 
@@ -52,7 +57,7 @@ class ForwardVariant(QueryTiles):
         return f"forward-{self.features.name}-{self.rows}x{self.keys}"
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.forward_pass import forward_program
+        from fa_sm90._toolkit.attention.forward_pass import forward_program
         from fa_sm90.forward import launch
 
         return forward_program(self, launch, starts_early=True)
@@ -150,8 +155,8 @@ class BackwardVariant:
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_core.device.backward_program import QueryKernel, backward_program
         from fa_sm90 import backward, query_gradients
+        from fa_sm90._toolkit.attention.backward_program import QueryKernel, backward_program
 
         apart = self.dq_variant
         dq_kernel = None if apart is None else QueryKernel(apart, query_gradients.launch)

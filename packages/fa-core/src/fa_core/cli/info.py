@@ -8,12 +8,13 @@ import traceback
 import torch
 
 import fa_core
-from fa_core import dispatch, linear_package, machine, registry
-from fa_core.backend import Problem
-from fa_core.kernels.cache import cache_directory
+from fa_core import dispatch, linear_package
+from fa_core.backend import Device, Problem
+from fa_core.backend.store import cache_directory
+from fa_core.dispatch import machine, registry
 
 _TOOLCHAIN = ("nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-python")
-_TYPICAL = Problem(torch.bfloat16, head_dim=128, head_dim_v=128, banded=True, needs_grad=True)
+_TYPICAL = Problem.of(torch.bfloat16, 128, 128, window=True, backward=True)
 
 
 def run() -> int:
@@ -23,7 +24,7 @@ def run() -> int:
     print("GPUs")
     gpus = _gpus()
     for label, gpu in gpus.items():
-        device = dispatch.describe_device(gpu)
+        device = Device.of(gpu)
         _print_row(label, device.arch)
         if healthy:
             print("    a causal bf16 training call at head dim 128:")

@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from fa_core import dispatch
-from fa_core.backend import Device, Problem
-from fa_core.kernels.cache import Kernel, cache_directory
+from fa_core.backend import Device, Kernel, Problem
+from fa_core.backend.store import cache_directory
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _BIASES = {**_DTYPES, "fp32": torch.float32, "bool": torch.bool}
@@ -75,22 +75,22 @@ def _problems(options: argparse.Namespace) -> Iterator[Problem]:
     for dtype, head_dim, layout, mask, needs_grad in itertools.product(
         options.dtype, options.head_dim, options.layout, options.mask, gradients
     ):
-        yield Problem(
+        yield Problem.of(
             dtype=_DTYPES[dtype],
             head_dim=head_dim,
             head_dim_v=options.head_dim_v or head_dim,
             packed=_LAYOUTS[layout],
-            banded=_MASKS[mask],
+            window=_MASKS[mask],
             key_range=options.key_range,
             softcap=options.softcap,
             sinks=options.sinks,
             deterministic=options.deterministic,
-            needs_grad=needs_grad,
+            backward=needs_grad,
             kv_cache=kv_cache,
             paged=options.paged,
             bias=bias if bias in (None, torch.bool, _DTYPES[dtype]) else torch.float32,
             alibi=options.alibi,
-            bias_needs_grad=needs_grad and options.bias_grad and bias not in (None, torch.bool),
+            bias_grad=needs_grad and options.bias_grad and bias not in (None, torch.bool),
             dropout=options.dropout and not kv_cache,
         )
 

@@ -9,11 +9,12 @@ import textwrap
 
 import torch
 
-from fa_core import dispatch, registry, selftest
-from fa_core.backend import Problem
+from fa_core import dispatch
+from fa_core.backend import Device, Problem
 from fa_core.cli import info
-from fa_core.selftest import TIME_LIMIT, Outcome, Suite, Verdict
-from fa_core.verdicts import Record
+from fa_core.dispatch import registry, selftest
+from fa_core.dispatch.selftest import TIME_LIMIT, Outcome, Suite, Verdict
+from fa_core.dispatch.verdicts import Record
 
 _TYPICAL = Problem(torch.bfloat16, head_dim=128, head_dim_v=128)
 
@@ -59,7 +60,7 @@ def _test(backend: str, device: str, suite: Suite, time_limit: float) -> Verdict
 def _accepting(device: str) -> list[str]:
     if device == "cpu":
         return [registry.REFERENCE]
-    gpu = dispatch.describe_device(torch.device(device))
+    gpu = Device.of(torch.device(device))
     return [
         name for name in registry.entry_points() if dispatch.choose(_TYPICAL, gpu, name).backend
     ]

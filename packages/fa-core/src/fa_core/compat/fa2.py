@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fa_core.api import attention
-from fa_core.arguments import Window
+from fa_core.api.attention import attention
+from fa_core.api.options import Window
 from fa_core.compat import kvcache, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
 from fa_core.compat.options import Options, plain, translate

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core.api import attention
-from fa_core.arguments import Window
+from fa_core.api.attention import attention
+from fa_core.api.merge import merge_attention
+from fa_core.api.options import Window
 from fa_core.compat import kvcache, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
 from fa_core.compat.options import refuse, translate
 from fa_core.compat.varlen import Lengths
-from fa_core.merge import merge_attention
 
 __all__ = [
     "flash_attn_combine",

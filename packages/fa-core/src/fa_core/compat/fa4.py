@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fa_core.api import attention
-from fa_core.arguments import Window
+from fa_core.api.attention import attention
+from fa_core.api.options import Window
 from fa_core.compat import varlen
 from fa_core.compat.options import refuse, translate
 from fa_core.compat.varlen import Lengths

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core import arguments, sequences
-from fa_core.backend import OPEN_SIDE
+from fa_core.api import checks
+from fa_core.api.attention import attention_with_kvcache
+from fa_core.backend import OPEN_SIDE, sequences
+from fa_core.backend.sequences import as_int32
 from fa_core.compat.options import Options
 from fa_core.compat.rotary import Rotary
-from fa_core.kvcache.api import attention_with_kvcache
-from fa_core.ops import as_int32
 
 
 class Cache(NamedTuple):
@@ -99,9 +99,9 @@ def attend(
 def _check_indices(cache: Cache) -> None:
     """Those that are converted here, before `attention_with_kvcache` could check them."""
     if cache.batch_idx is not None:
-        arguments.check_indices(cache.k.device, "cache_batch_idx", cache.batch_idx)
+        checks.check_indices(cache.k.device, "cache_batch_idx", cache.batch_idx)
         if cache.page_table is not None:
-            arguments.check_indices(cache.k.device, "page_table", cache.page_table)
+            checks.check_indices(cache.k.device, "page_table", cache.page_table)
 
 
 def _page_table(cache: Cache) -> Tensor | None:

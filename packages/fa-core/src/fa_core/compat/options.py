@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core.arguments import Window
-from fa_core.derivatives import has_tangent
+from fa_core.api.options import Window
+from fa_core.backend.derivatives import has_tangent
 
 Options = dict[str, Any]
 

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core import sequences
-from fa_core.precision import lse_dtype
+from fa_core.backend import lse_dtype, sequences
 
 
 class Rotary(NamedTuple):

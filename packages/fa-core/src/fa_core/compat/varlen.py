@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core.api import attention, attention_varlen
+from fa_core.api.attention import attention, attention_varlen
 from fa_core.compat import kvcache
 from fa_core.compat.kvcache import Cache, Rows
 from fa_core.compat.options import Options

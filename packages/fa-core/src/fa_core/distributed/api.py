@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fa_core import arguments
-from fa_core.arguments import Window
-from fa_core.distributed import collectives, heads, ring_ops
-from fa_core.distributed.agreement import agreed
-from fa_core.distributed.layout import named
-from fa_core.ops import Inputs
+from fa_core.api import checks
+from fa_core.api.options import Window, make_call
+from fa_core.backend import Call, collectives
+from fa_core.backend.agreement import agreed
+from fa_core.backend.checks import check_flag, check_tensor, is_integer
+from fa_core.backend.sharding import named
+from fa_core.distributed import heads, ring_ops
 
 
 @overload
@@ -139,20 +140,31 @@ def attention(
         return_lse=return_lse,
         backend=backend,
     )
-    inputs = arguments.prepare(
-        q, k, v, None, key_range, sinks, scale, softcap, causal, window, deterministic, backend
+    call = make_call(
+        q,
+        k,
+        v,
+        causal=causal,
+        window=window,
+        key_range=key_range,
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
+        deterministic=deterministic,
+        backend=backend,
     )
+    call = checks.checked(call)
     if cu_seqlens is not None:
-        inputs = _with_documents(inputs, cu_seqlens)
-    arguments.check_flag("return_lse", return_lse)
+        call = _with_documents(call, cu_seqlens)
+    check_flag("return_lse", return_lse)
     placed = named(layout, ranks)
     placed.check_shard("q", q.shape[1])
     placed.check_shard("k", k.shape[1])
 
     if _exchanges_heads(method, k.shape[2], ranks.size):
-        out, lse = heads.attend(inputs, placed, return_lse)
+        out, lse = heads.attend(call, placed, return_lse)
     else:
-        out, lse = ring_ops.attend(inputs, placed)
+        out, lse = ring_ops.attend(call, placed)
     return (out, lse) if return_lse and lse is not None else out
 
 
@@ -193,22 +205,22 @@ def unshard(
 
 
 def _axis(x: Tensor, dim: int) -> int:
-    arguments.check_tensor("x", x)
-    if not arguments.is_integer(dim):
+    check_tensor("x", x)
+    if not is_integer(dim):
         raise TypeError(f"dim must be an integer, got {type(dim).__name__}")
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim must be an axis of x, which has shape {tuple(x.shape)}, got {dim}")
     return range(x.ndim)[dim]
 
 
-def _with_documents(inputs: Inputs, cu_seqlens: Tensor) -> Inputs:
-    q, k = inputs.q, inputs.k
-    arguments.check_boundaries(q.device, "cu_seqlens", cu_seqlens)
+def _with_documents(call: Call, cu_seqlens: Tensor) -> Call:
+    q, k = call.q, call.k
+    checks.check_boundaries(q.device, "cu_seqlens", cu_seqlens)
     if q.shape[0] != 1:
         raise ValueError(f"with cu_seqlens the batch size must be 1, got {q.shape[0]}")
     if k.shape[1] != q.shape[1]:
         raise ValueError(f"with cu_seqlens k must have q's {q.shape[1]} tokens, got {k.shape[1]}")
-    return inputs._replace(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
+    return call._replace(cu_seqlens_q=cu_seqlens, cu_seqlens_k=cu_seqlens)
 
 
 def _exchanges_heads(method: object, kv_heads: int, ranks: int) -> bool:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core import ops, sequences
-from fa_core.backend import OPEN_SIDE
+from fa_core.backend import OPEN_SIDE, Call, sequences
+from fa_core.dispatch.registry import REFERENCE
 from fa_core.distributed.schedule import Block
-from fa_core.ops import Inputs
-from fa_core.registry import REFERENCE
+from fa_core.ops.attention import attention
 
 
-class Results(NamedTuple):
+class Outputs(NamedTuple):
     """The results over all keys, and their gradients."""
 
     out: Tensor
@@ -23,40 +22,40 @@ class Results(NamedTuple):
     dout: Tensor
     dlse: Tensor | None
 
-    def of_rows(self, rows: slice) -> Results:
+    def of_rows(self, rows: slice) -> Outputs:
         dlse = None if self.dlse is None else self.dlse[..., rows]
-        return Results(self.out[:, rows], self.lse[..., rows], self.dout[:, rows], dlse)
+        return Outputs(self.out[:, rows], self.lse[..., rows], self.dout[:, rows], dlse)
 
 
 class Blocks:
-    """A rank's queries and masks. `inputs` has shards, but the whole sequence's `cu_seqlens`."""
+    """A rank's queries and masks. `call` has shards, but the whole sequence's `cu_seqlens`."""
 
-    def __init__(self, inputs: Inputs, ranks: int) -> None:
-        self.inputs = inputs
-        self.key_range = None if inputs.key_range is None else inputs.key_range.long()
+    def __init__(self, call: Call, ranks: int) -> None:
+        self.call = call
+        self.key_range = None if call.key_range is None else call.key_range.long()
         if self.key_range is not None:
             self.key_range = self.key_range.clamp(0, OPEN_SIDE)  # so that moving it cannot wrap
         self.bounds = None
-        if inputs.cu_seqlens_q is not None:
-            self.bounds = sequences.boundaries(inputs.cu_seqlens_q, inputs.q.shape[1] * ranks)
+        if call.cu_seqlens_q is not None:
+            self.bounds = sequences.boundaries(call.cu_seqlens_q, call.q.shape[1] * ranks)
 
     def forward(self, block: Block, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = ops.attention_forward(*self._call(block, k, v))
+        out, lse = forward_of(self._call(block, k, v))
         return (out, lse) if self.bounds is None else (out[None], lse[None])
 
-    def backward(self, block: Block, results: Results, k: Tensor, v: Tensor) -> list[Tensor]:
+    def backward(self, block: Block, results: Outputs, k: Tensor, v: Tensor) -> list[Tensor]:
         """The block's terms of dq, dk and dv."""
         call, results = self._call(block, k, v), results.of_rows(block.rows)
         if self.bounds is not None:
-            results = Results._make(None if x is None else x[0] for x in results)
+            results = Outputs._make(None if x is None else x[0] for x in results)
         if runs_reference(call):
             call, results = _for_reference(call, results)
-        gradients: list[Tensor] = ops.attention_backward(*results, *call)
+        gradients: list[Tensor] = attention.backward(*results[:2], None, *results[2:], *call)
         return gradients if self.bounds is None else [x[None] for x in gradients]
 
-    def _call(self, block: Block, k: Tensor, v: Tensor) -> Inputs:
-        q, k, v = self.inputs.q[:, block.rows], k[:, block.keys], v[:, block.keys]
-        call = self.inputs._replace(q=q, k=k, v=v, sinks=None)
+    def _call(self, block: Block, k: Tensor, v: Tensor) -> Call:
+        q, k, v = self.call.q[:, block.rows], k[:, block.keys], v[:, block.keys]
+        call = self.call._replace(q=q, k=k, v=v, sinks=None)
         key_range = None if self.key_range is None else self.key_range[:, block.rows]
         if self.bounds is not None:
             return _packed(call, block, self.bounds, key_range)
@@ -67,11 +66,15 @@ class Blocks:
         )
 
 
-def runs_reference(inputs: Inputs) -> bool:
-    return inputs.q.is_cpu if inputs.backend is None else inputs.backend == REFERENCE
+def forward_of(call: Call) -> tuple[Tensor, Tensor]:
+    return attention.forward(*call)[:2]
 
 
-def _packed(call: Inputs, block: Block, bounds: Tensor, key_range: Tensor | None) -> Inputs:
+def runs_reference(call: Call) -> bool:
+    return call.q.is_cpu if call.backend is None else call.backend == REFERENCE
+
+
+def _packed(call: Call, block: Block, bounds: Tensor, key_range: Tensor | None) -> Call:
     """The documents' parts as a packed call, which keeps one's NaN from another.
 
     Only the device knows where a part lies in its document, so the window becomes a `key_range`.
@@ -95,7 +98,7 @@ def _packed(call: Inputs, block: Block, bounds: Tensor, key_range: Tensor | None
     )
 
 
-def _for_reference(call: Inputs, results: Results) -> tuple[Inputs, Results]:
+def _for_reference(call: Call, results: Outputs) -> tuple[Call, Outputs]:
     """Kernels take the softmax's weights from `lse`, which gives a block its terms as they are.
 
     The reference normalises over the block's keys instead, so it needs the gradients of the
@@ -103,12 +106,12 @@ def _for_reference(call: Inputs, results: Results) -> tuple[Inputs, Results]:
     """
     dtype = results.lse.dtype
     call = call._replace(q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
-    out, lse = ops.attention_forward(*call)
+    out, lse = forward_of(call)
     weight, dout = share(lse, results.lse), results.dout.to(dtype)
     dlse = (dout * (out - results.out)).sum(-1).mT
     if results.dlse is not None:
         dlse += results.dlse
-    return call, Results(out, lse, dout * weight.mT[..., None], dlse * weight)
+    return call, Outputs(out, lse, dout * weight.mT[..., None], dlse * weight)
 
 
 def share(part: Tensor, lse: Tensor) -> Tensor:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from fa_core import flops
+from fa_core.backend.flops import register
+from fa_core.ops import flops
 
-flops.register(torch.ops.fa_core.ring_forward, lambda call: call["size"] * flops.forward(call))
-flops.register(torch.ops.fa_core.ring_backward, lambda call: call["size"] * flops.backward(call))
+register(torch.ops.fa_core.ring_attend, lambda call: call["size"] * flops.forward(call))
+register(torch.ops.fa_core.ring_attend_backward, lambda call: call["size"] * flops.backward(call))

@@ -12,27 +12,26 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from fa_core import ops, sequences
-from fa_core.distributed import collectives, schedule
-from fa_core.distributed.blocks import Blocks, Results, share
-from fa_core.distributed.layout import Layout
+from fa_core.backend import Call, collectives, sequences
+from fa_core.backend.sharding import Layout
+from fa_core.distributed import schedule
+from fa_core.distributed.blocks import Blocks, Outputs, forward_of, share
 from fa_core.distributed.schedule import Geometry, Step
-from fa_core.ops import Inputs
 
 
-def forward(inputs: Inputs, layout: Layout) -> tuple[Tensor, Tensor]:
-    blocks = Blocks(inputs, layout.group.size)
-    out, lse = _without_keys(inputs, layout)
-    for step, kv, _ in _visits(inputs, layout):
+def forward(call: Call, layout: Layout) -> tuple[Tensor, Tensor]:
+    blocks = Blocks(call, layout.group.size)
+    out, lse = _without_keys(call, layout)
+    for step, kv, _ in _visits(call, layout):
         for block in step.blocks:
             _merge_into(out[:, block.rows], lse[..., block.rows], *blocks.forward(block, *kv))
-    return out.to(inputs.q.dtype), lse
+    return out.to(call.q.dtype), lse
 
 
-def backward(inputs: Inputs, layout: Layout, results: Results) -> list[Tensor]:
-    blocks = Blocks(inputs, layout.group.size)
-    dq, *sums = (x.new_zeros(x.shape, dtype=results.lse.dtype) for x in inputs[:3])
-    for step, kv, onward in _visits(inputs, layout):
+def backward(call: Call, layout: Layout, results: Outputs) -> list[Tensor]:
+    blocks = Blocks(call, layout.group.size)
+    dq, *sums = (x.new_zeros(x.shape, dtype=results.lse.dtype) for x in call[:3])
+    for step, kv, onward in _visits(call, layout):
         terms = []
         for block in step.blocks:
             dq_term, *kv_terms = blocks.backward(block, results, *kv)
@@ -45,16 +44,16 @@ def backward(inputs: Inputs, layout: Layout, results: Results) -> list[Tensor]:
                 total[:, keys] += term
         if onward:
             sums = [collectives.start_shift(x, onward, layout.group) for x in sums]
-    gradients = [dq.to(inputs.q.dtype), *(collectives.wait(x).to(inputs.q.dtype) for x in sums)]
-    return gradients if inputs.sinks is None else [*gradients, _dsinks(inputs.sinks, results)]
+    gradients = [dq.to(call.q.dtype), *(collectives.wait(x).to(call.q.dtype) for x in sums)]
+    return gradients if call.sinks is None else [*gradients, _dsinks(call.sinks, results)]
 
 
-def _visits(inputs: Inputs, layout: Layout) -> Iterator[tuple[Step, list[Tensor], int]]:
+def _visits(call: Call, layout: Layout) -> Iterator[tuple[Step, list[Tensor], int]]:
     """Each step, its K and V, and the distance to their next stop, which at last is home."""
-    if not inputs.q.numel():
+    if not call.q.numel():
         return
-    shards = [inputs.k, inputs.v]
-    sizes = inputs.q.shape[1], inputs.k.shape[1], inputs.window_left, inputs.window_right
+    shards = [call.k, call.v]
+    sizes = call.q.shape[1], call.k.shape[1], call.window_left, call.window_right
     *steps, last = schedule.steps(Geometry(layout, *sizes))
     for step, following in zip(steps, [*steps, last][1:], strict=True):
         onward = following.distance - step.distance
@@ -65,18 +64,16 @@ def _visits(inputs: Inputs, layout: Layout) -> Iterator[tuple[Step, list[Tensor]
     yield last, shards, -last.distance
 
 
-def _without_keys(inputs: Inputs, layout: Layout) -> tuple[Tensor, Tensor]:
+def _without_keys(call: Call, layout: Layout) -> tuple[Tensor, Tensor]:
     """The results before any key, in the dtype of `lse`.
 
     They come from the op so that, if no backend accepts the call, nothing has been sent yet.
     """
-    k, v = inputs.k[:, :0], inputs.v[:, :0]
-    out, lse = ops.attention_forward(
-        *inputs._replace(k=k, v=v, cu_seqlens_q=None, cu_seqlens_k=None)
-    )
-    if inputs.cu_seqlens_q is not None and inputs.sinks is not None:
+    k, v = call.k[:, :0], call.v[:, :0]
+    out, lse = forward_of(call._replace(k=k, v=v, cu_seqlens_q=None, cu_seqlens_k=None))
+    if call.cu_seqlens_q is not None and call.sinks is not None:
         rows = lse.shape[-1]
-        bounds = sequences.boundaries(inputs.cu_seqlens_q, rows * layout.group.size)
+        bounds = sequences.boundaries(call.cu_seqlens_q, rows * layout.group.size)
         chunks = layout.chunks(layout.group.rank, rows)
         row = torch.cat([torch.arange(c.start, c.stop, device=lse.device) for c in chunks])
         lse.masked_fill_((row < bounds[:1]) | (row >= bounds[-1:]), -math.inf)
@@ -91,7 +88,7 @@ def _merge_into(out: Tensor, lse: Tensor, part_out: Tensor, part_lse: Tensor) ->
     lse.copy_(total)
 
 
-def _dsinks(sinks: Tensor, results: Results) -> Tensor:
+def _dsinks(sinks: Tensor, results: Outputs) -> Tensor:
     out, lse, dout, dlse = results
     delta = (out.to(lse.dtype) * dout).sum(-1).mT
     if dlse is not None:

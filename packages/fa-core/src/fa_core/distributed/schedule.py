@@ -6,7 +6,7 @@ import functools
 from typing import NamedTuple
 
 from fa_core.backend import OPEN_SIDE
-from fa_core.distributed.layout import Chunk, Layout
+from fa_core.backend.sharding import Chunk, Layout
 
 
 class Block(NamedTuple):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, Gradients
+from fa_core.backend import Call, Gradients, is_modified
 from fa_core.reference.groups import BLOCK_ROWS, Group
 from fa_core.reference.modifiers import BlockModifiers
 
@@ -34,6 +34,8 @@ class _Softmax(NamedTuple):
 class BlockedAttention:
     def __init__(self, call: Call, group: Group, dtype: torch.dtype) -> None:
         self.call, self.group, self.dtype = call, group, dtype
+        assert call.scale is not None
+        self.scale = call.scale
         self.kv_heads = call.k.shape[-2]
         self.q = self._split_heads(group.queries.take(call.q))
         self.k = group.keys.take(call.k).to(dtype).transpose(1, 2).contiguous()
@@ -74,7 +76,7 @@ class BlockedAttention:
                 softmax.modifiers.add_gradient(dbias, dscores.masked_fill(softmax.hidden, 0))
             if softmax.tanh is not None:
                 dscores *= 1 - softmax.tanh.square()
-            dscores.mul_(self.call.scale).masked_fill_(softmax.hidden, 0)
+            dscores.mul_(self.scale).masked_fill_(softmax.hidden, 0)
 
             dq[..., rows, :] = _per_row(dscores, self.k[..., keys, :])
             dk[..., keys, :] += _per_key(dscores, self.q[..., rows, :])
@@ -118,7 +120,7 @@ class BlockedAttention:
         return slice(int(lo[sees].min()), int(hi[sees].max())) if sees.any() else slice(0, 0)
 
     def _softmax(self, rows: slice, keys: slice) -> _Softmax:
-        scores = _per_row(self.q[..., rows, :], self.k[..., keys, :].mT).mul_(self.call.scale)
+        scores = _per_row(self.q[..., rows, :], self.k[..., keys, :].mT).mul_(self.scale)
         tanh = None
         if self.call.softcap:
             tanh = scores.div_(self.call.softcap).tanh_()
@@ -126,8 +128,8 @@ class BlockedAttention:
         key = torch.arange(keys.start, keys.stop, device=scores.device)
         hidden = (key < self.lo[..., rows, :]) | (key >= self.hi[..., rows, :])
         modifiers = None
-        if self.call.modifiers is not None:
-            modifiers = BlockModifiers(self.call.modifiers, self.call, self.group, rows, keys)
+        if is_modified(self.call):
+            modifiers = BlockModifiers(self.call, self.group, rows, keys)
             hidden = modifiers.add_to(scores, hidden)
         scores.masked_fill_(hidden, -math.inf)
 

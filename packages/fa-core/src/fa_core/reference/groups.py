@@ -12,8 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core import sequences
-from fa_core.backend import Call
+from fa_core.backend import Call, sequences
 
 BLOCK_ROWS = 128
 

@@ -5,18 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_core.backend import MASKING_BIAS, Call, Modifiers
-from fa_core.modifiers import dropout
+from fa_core.backend import MASKING_BIAS, Call, dropout
 from fa_core.reference.groups import Group
 
 
 class BlockModifiers:
     """Its indices broadcast against scores of shape `(batch, kv_heads, group, rows, keys)`."""
 
-    def __init__(
-        self, modifiers: Modifiers, call: Call, group: Group, rows: slice, keys: slice
-    ) -> None:
-        self.modifiers, device = modifiers, call.q.device
+    def __init__(self, call: Call, group: Group, rows: slice, keys: slice) -> None:
+        self.call, device = call, call.q.device
         self.token = group.queries.take(_numbered(call.q))[:, None, None, rows, None]
         self.head = torch.arange(call.q.shape[-2], device=device).view(call.k.shape[-2], -1, 1, 1)
         self.key = torch.arange(keys.start, keys.stop, device=device)
@@ -29,7 +26,7 @@ class BlockModifiers:
 
     def add_to(self, scores: Tensor, hidden: Tensor) -> Tensor:
         """Change the scores in place. Return the mask, with what the bias hides too."""
-        bias, slopes = self.modifiers.bias, self.modifiers.alibi_slopes
+        bias, slopes = self.call.bias, self.call.alibi_slopes
         if slopes is not None:
             entry, head, row, _ = self.place
             scores -= slopes[entry, row, head] * (self.position - self.key).abs()
@@ -45,7 +42,7 @@ class BlockModifiers:
         dbias.index_put_(self._within(dbias), dscores, accumulate=True)
 
     def drop(self, weights: Tensor) -> Tensor:
-        seed, probability = self.modifiers.dropout_seed, self.modifiers.dropout_p
+        seed, probability = self.call.dropout_seed, self.call.dropout_p
         if seed is None:
             return weights
         row = dropout.row_bits(seed.long(), self.token, self.head, _wrap)

@@ -5,42 +5,41 @@ from __future__ import annotations
 import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, Device, Gradients, Problem
-from fa_core.precision import lse_dtype
+from fa_core.backend import (
+    API_VERSION,
+    Backend,
+    Call,
+    Device,
+    Gradients,
+    Plan,
+    Problem,
+    Results,
+    lse_dtype,
+)
+from fa_core.backend.call import FEATURES
 from fa_core.reference.blocks import BlockedAttention
 from fa_core.reference.cache import ReferenceCachePlan
 from fa_core.reference.groups import BLOCK_ROWS, groups
 
-if TYPE_CHECKING:
-    from fa_core.kernels.cache import Kernel
 
+class ReferenceBackend(Backend):
+    api_version = API_VERSION
+    features = FEATURES
 
-class ReferenceBackend:
-    priority = 0
-
-    def decline(self, problem: Problem, device: Device) -> str | None:
-        return None
-
-    def plan(self, problem: Problem, device: Device) -> ReferencePlan:
-        return ReferencePlan(lse_dtype(problem.dtype))
-
-    def cache_plan(self, problem: Problem, device: Device) -> ReferenceCachePlan:
-        return ReferenceCachePlan(self.plan(problem, device))
-
-    def is_proven(self, problem: Problem, device: Device) -> bool:
-        return True
+    def plan(self, problem: Problem, device: Device) -> Plan:
+        plain = ReferencePlan(lse_dtype(problem.dtype))
+        return ReferenceCachePlan(plain) if problem.has("kv_cache") else plain
 
 
 @dataclass(frozen=True)
-class ReferencePlan:
+class ReferencePlan(Plan):
     dtype: torch.dtype  # of the arithmetic
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(self, call: Call) -> Results:
         q = call.q
         *batch, rows, heads, _ = q.shape
         out = q.new_zeros((*batch, rows, heads, call.v.shape[-1]))
@@ -50,17 +49,17 @@ class ReferencePlan:
                 group_out, group_lse = BlockedAttention(call, group, self.dtype).forward()
                 group.queries.put(out, group_out)
                 group.queries.put(lse.mT, group_lse)
-        return out, lse
+        return Results(out, lse)
 
     def backward(
-        self, call: Call, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+        self, call: Call, results: Results, dout: Tensor, dlse: Tensor | None
     ) -> Gradients:
         # The softmax is recomputed without `out`, whose rounding would reach the gradients.
         dq, dk, dv = (x.new_zeros(x.shape) for x in (call.q, call.k, call.v))
         dsinks = None if call.sinks is None else torch.zeros_like(call.sinks)
-        dbias, modifiers = None, call.modifiers
-        if modifiers is not None and modifiers.bias is not None and modifiers.bias_needs_grad:
-            dbias = lse.new_zeros(modifiers.bias.shape)
+        dbias = None
+        if call.bias is not None and call.bias_needs_grad:
+            dbias = results.lse.new_zeros(call.bias.shape)
         with _without_autocast(call.q.device.type):
             for group in groups(call):
                 part = BlockedAttention(call, group, self.dtype).backward(
@@ -74,9 +73,6 @@ class ReferencePlan:
                 if dsinks is not None and part.dsinks is not None:
                     dsinks += part.dsinks
         return Gradients(dq, dk, dv, dsinks, dbias)
-
-    def kernels(self) -> list[Kernel]:
-        return []
 
     def describe(self) -> str:
         return f"plain PyTorch in {self.dtype}, {BLOCK_ROWS} query rows at a time"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_core import sequence_starts
+from fa_core.backend import sequence_starts
 from fa_linear import checks
 from fa_linear.compat.unsupported import refuse
 from fa_linear.conv import api

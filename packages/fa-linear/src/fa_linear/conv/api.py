@@ -6,7 +6,7 @@ from typing import Any, Literal, overload
 
 from torch import Tensor
 
-from fa_core import in_place
+from fa_core.backend import in_place
 from fa_linear import checks
 from fa_linear.conv import ops
 from fa_linear.conv.call import Call

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device.scalar import INT_MAX, larger, select, smaller
-from fa_core.device.symbolic import stream
+from fa_linear._toolkit.primitives.scalar import INT_MAX, larger, select, smaller
+from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.conv.column import (
     Column,
     Filter,
@@ -63,7 +63,7 @@ def program(variant: ConvVariant) -> tuple[Any, tuple[Any, ...]]:
 
     tensors = (symbolic.rows(variant.dtype) for _ in range(2))
     addresses = (Int64(0) for _ in range(3))
-    return backward, (*Inputs.symbolic(variant), *tensors, *addresses, stream())
+    return backward, (*Inputs.symbolic(variant), *tensors, *addresses, current_stream())
 
 
 @cute.kernel

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device.memory import address_of
-from fa_core.device.scalar import ceil_div, divide, thread_index
+from fa_linear._toolkit.primitives.memory import address_of
+from fa_linear._toolkit.primitives.scalar import ceil_div, divide, thread_index
 from fa_linear.conv.tiles import Tile, Tiles
 from fa_linear.conv.variants import ConvVariant
 from fa_linear.streaming import symbolic

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device.symbolic import stream
+from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.conv.column import (
     Column,
     Filter,
@@ -42,7 +42,12 @@ def program(variant: ConvVariant) -> tuple[Any, tuple[Any, ...]]:
         inputs, rest = Inputs.split(arguments)
         launch(conv_forward(variant, inputs, Outputs(*rest[:-1])), variant, inputs, rest[-1])
 
-    return forward, (*Inputs.symbolic(variant), symbolic.rows(variant.dtype), Int64(0), stream())
+    return forward, (
+        *Inputs.symbolic(variant),
+        symbolic.rows(variant.dtype),
+        Int64(0),
+        current_stream(),
+    )
 
 
 @cute.kernel

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core.kernels.layout import readable, trimmed
 from fa_linear import checks
+from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear.conv.call import Call, Gradients, StepCall
 from fa_linear.conv.variants import MAX_WIDTH, ConvStepVariant, ConvVariant
 from fa_linear.streaming import host, tuning

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core import derivatives, in_place
+from fa_core.backend import derivatives, in_place
 from fa_linear import checks
 from fa_linear.conv import launch, reference
 from fa_linear.conv.call import Call, Gradients, StepCall

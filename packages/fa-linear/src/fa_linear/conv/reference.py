@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fa_core.sequences import boundaries
+from fa_core.backend.sequences import boundaries
 from fa_linear.checks import state_dtype
 from fa_linear.conv.call import Call, Gradients, StepCall
 from fa_linear.streaming.host import dense_copy

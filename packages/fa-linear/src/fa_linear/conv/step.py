@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device.memory import address_of, load, store
-from fa_core.device.scalar import ceil_div, divide, thread_index
-from fa_core.device.symbolic import stream
+from fa_linear._toolkit.primitives.memory import address_of, load, store
+from fa_linear._toolkit.primitives.scalar import ceil_div, divide, thread_index
+from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.conv.variants import ConvStepVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate
@@ -41,7 +41,7 @@ def program(variant: ConvStepVariant) -> tuple[Any, tuple[Any, ...]]:
         symbolic.strided(variant.dtype, 2),
         Int64(0),
         Int64(0),
-        stream(),
+        current_stream(),
     )
 
 

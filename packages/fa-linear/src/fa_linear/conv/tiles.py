@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Int32, Int64, cute
 
-from fa_core.device.memory import load
-from fa_core.device.scalar import clamp, divide, select
+from fa_linear._toolkit.primitives.memory import load
+from fa_linear._toolkit.primitives.scalar import clamp, divide, select
 
 
 class Tiles(NamedTuple):

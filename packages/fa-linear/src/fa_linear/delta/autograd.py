@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
 
-from fa_core import derivatives
+from fa_core.backend import derivatives
 from fa_linear.delta import ops
 from fa_linear.delta.ops import TENSOR_INPUTS, Inputs
 from fa_linear.library import library

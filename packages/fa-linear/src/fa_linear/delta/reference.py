@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core.sequences import boundaries
+from fa_core.backend.sequences import boundaries
 from fa_linear.delta.call import Call, Gradients
 
 CHUNK = 64

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional
 
-from fa_core.distributed import collectives
-from fa_core.distributed.agreement import agreed
-from fa_core.distributed.layout import named
+from fa_core.backend import collectives
+from fa_core.backend.agreement import agreed
+from fa_core.backend.sharding import named
 from fa_linear.conv import api, ops
 from fa_linear.conv.call import Call
 from fa_linear.distributed.pieces import Piece, Pieces, delayed, joined, only

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from fa_core.distributed import collectives
-from fa_core.distributed.agreement import agreed
-from fa_core.distributed.layout import named
+from fa_core.backend import collectives
+from fa_core.backend.agreement import agreed
+from fa_core.backend.sharding import named
 from fa_linear import checks
 from fa_linear.delta import api, autograd
 from fa_linear.delta.ops import Inputs

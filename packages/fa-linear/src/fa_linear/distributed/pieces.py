@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fa_core.distributed import collectives
-from fa_core.distributed.layout import Chunk, Layout
-from fa_core.sequences import boundaries
+from fa_core.backend import collectives
+from fa_core.backend.sequences import boundaries
+from fa_core.backend.sharding import Chunk, Layout
 
 
 def only(mask: Tensor, x: Tensor) -> Tensor:

@@ -6,9 +6,17 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device.memory import address_of, shared_base
-from fa_core.device.scalar import INT_MAX, ceil_div, divide, lane_index, ptx, select, thread_index
-from fa_core.device.symbolic import stream
+from fa_linear._toolkit.primitives.memory import address_of, shared_base
+from fa_linear._toolkit.primitives.scalar import (
+    INT_MAX,
+    ceil_div,
+    divide,
+    lane_index,
+    ptx,
+    select,
+    thread_index,
+)
+from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.norm.variants import WARP, NormVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate, activate_with_slope
@@ -66,7 +74,7 @@ def program(variant: NormVariant) -> tuple[Any, tuple[Any, ...]]:
 
     tensors = (symbolic.rows(variant.dtype) for _ in range(inputs))
     addresses = (Int64(0) for _ in range(outputs + 3))
-    return norm, (*tensors, *addresses, Float32(1), Float32(0), Int32(0), stream())
+    return norm, (*tensors, *addresses, Float32(1), Float32(0), Int32(0), current_stream())
 
 
 @cute.kernel

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_core.kernels.layout import readable, trimmed
+from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear.norm.variants import NormVariant
 from fa_linear.streaming import host
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core import derivatives
+from fa_core.backend import derivatives
 from fa_linear import checks
 from fa_linear.library import library
 from fa_linear.norm import launch, reference

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fa_core import in_place
+from fa_core.backend import in_place
 from fa_linear import checks
 from fa_linear.step import ops
 from fa_linear.streaming import pool

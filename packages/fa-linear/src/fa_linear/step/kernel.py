@@ -10,9 +10,17 @@ import cutlass
 import torch
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device.memory import address_of, shared_base, store
-from fa_core.device.scalar import LOG2_E, ceil_div, divide, exp2, select, smaller, thread_index
-from fa_core.device.symbolic import stream
+from fa_linear._toolkit.primitives.memory import address_of, shared_base, store
+from fa_linear._toolkit.primitives.scalar import (
+    LOG2_E,
+    ceil_div,
+    divide,
+    exp2,
+    select,
+    smaller,
+    thread_index,
+)
+from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.step.call import NORM_EPS
 from fa_linear.step.variants import StepVariant
 from fa_linear.streaming import symbolic
@@ -74,7 +82,7 @@ def program(variant: StepVariant) -> tuple[Any, tuple[Any, ...]]:
         Int64(0),
         Float32(1),
         Int32(0),
-        stream(),
+        current_stream(),
     )
 
 

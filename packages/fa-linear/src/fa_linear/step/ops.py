@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core import derivatives, in_place
+from fa_core.backend import derivatives, in_place
 from fa_linear.library import library
 from fa_linear.step import launch, reference
 from fa_linear.step.call import Call

@@ -2,7 +2,7 @@
 
 from cutlass import Float32, cute
 
-from fa_core.device.scalar import LOG2_E, exp2
+from fa_linear._toolkit.primitives.scalar import LOG2_E, exp2
 
 
 def activate(activation: str | None, value: Float32) -> Float32:

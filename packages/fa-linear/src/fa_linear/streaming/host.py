@@ -7,8 +7,7 @@ import functools
 import torch
 from torch import Tensor
 
-from fa_core.dispatch import describe_device
-from fa_core.kernels.cache import Kernel, Launcher, Variant
+from fa_core.backend import Device, Kernel, Launcher, Variant
 from fa_linear.streaming.tuning import Tuning
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -59,7 +58,7 @@ def address(tensor: Tensor | None) -> int:
 
 @functools.cache
 def launcher(variant: Variant, device: torch.device) -> Launcher:
-    return Kernel(variant, describe_device(device).arch).launcher()
+    return Kernel(variant, Device.of(device).arch).launcher()
 
 
 @functools.cache

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_core import sequences
+from fa_core.backend import sequences
 from fa_linear import checks
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from fa_core.device.memory import shared_base
-from fa_core.device.scalar import divide, ptx, select, thread_index
+from fa_linear._toolkit.primitives.memory import shared_base
+from fa_linear._toolkit.primitives.scalar import divide, ptx, select, thread_index
 from fa_linear.streaming.tuning import Tuning
 from fa_linear.streaming.vectors import Floats, load_floats, size_of
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from fa_core import api
+from fa_core.api import attention as api
 from fa_core.integrations.transformers import dense, encoding, packing
 from fa_core.integrations.transformers.intervals import Intervals
 

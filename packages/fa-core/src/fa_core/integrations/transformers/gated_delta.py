@@ -13,7 +13,7 @@ from torch.nn.functional import pad, softplus
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 import fa_linear
-from fa_core.sequence_starts import as_cu_seqlens
+from fa_core.backend.sequence_starts import as_cu_seqlens
 from fa_linear.checks import state_dtype
 
 # A log decay whose exponential is 0 even in float64.

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fa_core import sequence_starts, sequences
-from fa_core.backend import OPEN_SIDE
+from fa_core.backend import OPEN_SIDE, sequence_starts, sequences
 from fa_core.integrations.transformers import dense
 from fa_core.integrations.transformers.checks import require
 from fa_core.integrations.transformers.intervals import Intervals

@@ -11,8 +11,8 @@ from typing import Any
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from fa_core.device.memory import load, registers, shared_base, store, store_if
-from fa_core.device.scalar import divide, select, thread_index
+from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store, store_if
+from fa_linear._toolkit.primitives.scalar import divide, select, thread_index
 from fa_linear.delta.kernels.lanes import load_or_zero
 from fa_linear.delta.kernels.layouts import Cut
 from fa_linear.delta.kernels.problem import Problem

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from cutlass import Float32, Int32, cute
 
-from fa_core.device.memory import load
-from fa_core.device.scalar import exp2, lane_index
+from fa_linear._toolkit.primitives.memory import load
+from fa_linear._toolkit.primitives.scalar import exp2, lane_index
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.lanes import sum_of_higher_lanes, sum_of_lower_lanes
 from fa_linear.delta.kernels.layouts import CHUNK_SQUARES, VECTOR_BYTES, Record

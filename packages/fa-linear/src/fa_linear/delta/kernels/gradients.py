@@ -10,10 +10,16 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from fa_core.device import async_copy, strip, tma, wgmma
-from fa_core.device.memory import shared_base, store_if
-from fa_core.device.scalar import divide, lane_index, select, thread_index, warp_index
-from fa_core.device.sequences import Span
+from fa_linear._toolkit.primitives import async_copy, fragment, tma, wgmma
+from fa_linear._toolkit.primitives.memory import shared_base, store_if
+from fa_linear._toolkit.primitives.scalar import (
+    divide,
+    lane_index,
+    select,
+    thread_index,
+    warp_index,
+)
+from fa_linear._toolkit.primitives.sequences import Span
 from fa_linear.delta.kernels.gate_gradients import gate_gradients
 from fa_linear.delta.kernels.head_gradients import HeadGradients, Products
 from fa_linear.delta.kernels.lanes import (
@@ -142,7 +148,7 @@ class _Block:
 
     def _start(self, panel: Int32) -> HeadGradients:
         problem, warp, width = self.problem, warp_index(), self.problem.variant.tuning.panel
-        sums = (strip.accumulator(width // 2, 0.0) for _ in range(2))
+        sums = (fragment.accumulator(width // 2, 0.0) for _ in range(2))
         own = HeadGradients(problem.variant, problem.arithmetic, warp & 3, warp >> 2, *sums)
         for name, tensor in (("q", problem.q), ("k", problem.k)):
             source = _columns(tensor, panel * width, width)
@@ -204,7 +210,7 @@ class _Block:
         row = span.start + SIDE * own.rows
         for sums, tensor in ((own.dq, self.results.dq), (own.dk, self.results.dk)):
             target = _columns(tensor, (2 * panel + own.side) * width, width)
-            strip.store_rows(sums, target, span.batch, row, self.head, span.end)
+            fragment.store_rows(sums, target, span.batch, row, self.head, span.end)
 
     @property
     def _lot(self) -> Int32:

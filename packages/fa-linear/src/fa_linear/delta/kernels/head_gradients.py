@@ -10,10 +10,10 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from fa_core.device import strip, wgmma
-from fa_core.device.memory import load, registers, shared_base, store_if
-from fa_core.device.scalar import exp2, lane_index, select, thread_index
-from fa_core.device.tile import Tile
+from fa_linear._toolkit.primitives import fragment, wgmma
+from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store_if
+from fa_linear._toolkit.primitives.scalar import exp2, lane_index, select, thread_index
+from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.lanes import ALONG_COLUMN, ALONG_ROW, WHOLE_WARP, sum_across
 from fa_linear.delta.kernels.layouts import (
@@ -49,7 +49,7 @@ class Products(NamedTuple):
     def zeros(panel: int) -> "Products":
         widths = 3 * [panel // 2] + 2 * [SIDE * _PAIR_SQUARES]
         return Products._make(
-            [*(strip.accumulator(width, 0.0) for width in widths), registers(1, Float32, 0.0)]
+            [*(fragment.accumulator(width, 0.0) for width in widths), registers(1, Float32, 0.0)]
         )
 
 
@@ -113,7 +113,7 @@ class HeadGradients:
             self._share_pairs(products, with_keys, sums, i)
         for name, parts in zip(sums._fields, sums, strict=True):
             for half in range(2):
-                row = SIDE * self.rows + strip.own_row(half)
+                row = SIDE * self.rows + fragment.own_row(half)
                 address = self.shared(name) + self.side * VECTOR_BYTES + 4 * row
                 store_if((lane_index() & 3) == 0, address, [sum_across(parts[half], ALONG_ROW)])
         address = self.shared("carried") + 4 * (thread_index() >> 5)
@@ -165,7 +165,7 @@ class HeadGradients:
                 for name in ("q", "k")
             )
             for j in range(8):
-                half, at = strip.half(j), 8 * i + j
+                half, at = fragment.half(j), 8 * i + j
                 queried = query[half] * products.dout_state[at]
                 recalled = read[half] * products.dv_state[at]
                 self.dq[at] += queried
@@ -177,7 +177,7 @@ class HeadGradients:
 
     def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
         """This warp's queries and keys times the earlier keys, over the panel."""
-        results = [strip.accumulator(SIDE * _PAIR_SQUARES, 0.0) for _ in range(2)]
+        results = [fragment.accumulator(SIDE * _PAIR_SQUARES, 0.0) for _ in range(2)]
         for term in range(self.variant.tuning.panel // SIDE):
             own = [squares.left(square_of(self.tile(name), self.rows, term)) for name in ("q", "k")]
             for i, square in enumerate(self._earlier_squares):
@@ -199,7 +199,7 @@ class HeadGradients:
         if earlier <= self.rows:
             self._weigh_pairs(products, with_keys, sums, leaving, index)
         address = self.shared("leaving") + self.rows * VECTOR_BYTES
-        address += 4 * (SIDE * earlier + strip.own_column())
+        address += 4 * (SIDE * earlier + fragment.own_column())
         store_if(lane_index() < 4, address, [leaving[0], leaving[1]])
         store_if(lane_index() < 4, address + 32, [leaving[2], leaving[3]])
 
@@ -216,11 +216,11 @@ class HeadGradients:
         gate, beta, earlier_norm = (
             squares.by_column(self._vector(name), earlier) for name in ("gate", "beta", "key_norm")
         )
-        gap = SIDE * (self.rows - earlier) + strip.own_row(0) - strip.own_column()
+        gap = SIDE * (self.rows - earlier) + fragment.own_row(0) - fragment.own_column()
         dscores, dsystem = [], []
         for j in range(8):
-            half, at = strip.half(j), 8 * index + j
-            on_diagonal = strip.column(j) - 8 * half
+            half, at = fragment.half(j), 8 * index + j
+            on_diagonal = fragment.column(j) - 8 * half
             weight = exp2(row_gate[half] - gate[j]) * earlier_norm[j]
             dscore = products.dout_errors[at] * query_norm[half] * weight
             dentry = -products.dv_errors[at] * key_norm[half] * weight

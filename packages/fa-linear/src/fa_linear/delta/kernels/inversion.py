@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from cutlass import BFloat16, Float32, Int32, cute
 
-from fa_core.device import strip
-from fa_core.device.memory import load, store
-from fa_core.device.scalar import lane_index, select
+from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.memory import load, store
+from fa_linear._toolkit.primitives.scalar import lane_index, select
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.layouts import CHUNK_SQUARES, SIDE
 from fa_linear.delta.kernels.squares import Arithmetic, Words
@@ -38,9 +38,11 @@ def invert_diagonal(system: Int32, first: Int32) -> None:
 
 def row_of_inverse(system: Int32, earlier: int) -> Iterator[tuple[int, list[Float32]]]:
     """After `invert_diagonal`, a warp finds one row's squares. Each comes with its column."""
-    own = _corner(system, earlier, earlier) + strip.own_row(0) * SOLVE_PITCH
-    own += 4 * strip.own_column()
-    places = (own + 8 * strip.half(i) * SOLVE_PITCH + 4 * strip.column(i) for i in range(0, 8, 2))
+    own = _corner(system, earlier, earlier) + fragment.own_row(0) * SOLVE_PITCH
+    own += 4 * fragment.own_column()
+    places = (
+        own + 8 * fragment.half(i) * SOLVE_PITCH + 4 * fragment.column(i) for i in range(0, 8, 2)
+    )
     values = [value for place in places for value in load(place, Float32, 2)]
     yield earlier, values
     found = []
@@ -53,7 +55,7 @@ def row_of_inverse(system: Int32, earlier: int) -> Iterator[tuple[int, list[Floa
 
 
 def _sum_of_products(pairs: list[tuple[Operand, Operand]]) -> list[Float32]:
-    total = strip.accumulator(SIDE, 0.0)
+    total = fragment.accumulator(SIDE, 0.0)
     for left_part, right_part in ((1, 0), (0, 1), (0, 0)):
         for left, right in pairs:
             _TERMS.multiply(total, 0, left[left_part], right[right_part])
@@ -61,7 +63,11 @@ def _sum_of_products(pairs: list[tuple[Operand, Operand]]) -> list[Float32]:
 
 
 def _right(system: Int32, earlier: int, later: int) -> Operand:
-    own = _corner(system, earlier, later) + strip.own_column() * SOLVE_PITCH + 4 * strip.own_row(0)
+    own = (
+        _corner(system, earlier, later)
+        + fragment.own_column() * SOLVE_PITCH
+        + 4 * fragment.own_row(0)
+    )
     offsets = [row * SOLVE_PITCH + 4 * column for column in (0, 8) for row in (0, 1, 8, 9)]
     return _split([load(own + offset, Float32)[0] for offset in offsets])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from fa_core.device.scalar import lane_index, ptx, select
+from fa_linear._toolkit.primitives.scalar import lane_index, ptx, select
 
 ALONG_ROW = (1, 2)
 ALONG_COLUMN = (4, 8, 16)

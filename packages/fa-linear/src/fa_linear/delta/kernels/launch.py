@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core.backend import Device
-from fa_core.kernels.cache import Kernel, Launcher
-from fa_core.kernels.layout import readable, trimmed
-from fa_core.kernels.workspace import SequenceTable
+from fa_core.backend import Device, Kernel, Launcher
+from fa_linear._toolkit.primitives.layout import readable, trimmed
+from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear.delta.call import Call, Gradients
 from fa_linear.delta.kernels.cuts import cut_spacing
 from fa_linear.delta.kernels.layouts import CHUNK, SIDE, Checkpoint, Cut, Record

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from cutlass import Int32, Int64, cute
 
-from fa_core.device.memory import load, store_if
-from fa_core.device.scalar import lane_index, thread_index
+from fa_linear._toolkit.primitives.memory import load, store_if
+from fa_linear._toolkit.primitives.scalar import lane_index, thread_index
 from fa_linear.delta.kernels.variants import PARKING_BYTES
 
 

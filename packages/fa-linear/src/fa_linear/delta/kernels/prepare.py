@@ -11,11 +11,19 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device import async_copy, strip
-from fa_core.device.memory import load, shared_base, store, store_if
-from fa_core.device.scalar import LOG2_E, divide, exp2, lane_index, select, smaller, warp_index
-from fa_core.device.tile import Tile
-from fa_core.kernels.shared_memory import tile_bytes
+from fa_linear._toolkit.primitives import async_copy, fragment
+from fa_linear._toolkit.primitives.memory import load, shared_base, store, store_if
+from fa_linear._toolkit.primitives.scalar import (
+    LOG2_E,
+    divide,
+    exp2,
+    lane_index,
+    select,
+    smaller,
+    warp_index,
+)
+from fa_linear._toolkit.primitives.shared_memory import tile_bytes
+from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse
 from fa_linear.delta.kernels.lanes import NORM_EPSILON, load_or_zero, sum_of_lower_lanes
@@ -104,8 +112,8 @@ class _Block:
         async_copy.commit()
         async_copy.wait()
 
-        with_keys, with_queries = (strip.accumulator(CHUNK, 0.0) for _ in range(2))
-        with_self = strip.accumulator(2 * SIDE, 0.0)
+        with_keys, with_queries = (fragment.accumulator(CHUNK, 0.0) for _ in range(2))
+        with_self = fragment.accumulator(2 * SIDE, 0.0)
 
         def add(term: Int32) -> None:
             own = [squares.left(square_of(tile, self.warp, term)) for tile in (k, q)]
@@ -137,7 +145,7 @@ class _Block:
             total = select((lane & 4) == 0, products[6 * half], products[6 * half + 1])
             factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
             factor = select(self.problem.normalize != 0, factor, 1.0) * scale
-            row = SIDE * self.warp + strip.own_row(half)
+            row = SIDE * self.warp + fragment.own_row(half)
             store_if(on_diagonal, self._shared(name) + 4 * row, [factor])
 
     def _write_vectors(self, head: Int32, slot: Int32) -> None:
@@ -191,25 +199,25 @@ class _Block:
             squares.by_row(self._shared("key_norm"), earlier),
         )
         gate = squares.by_column(self._shared("gate", slot), later)
-        weights = [exp2(gate[i] - row_gate[strip.half(i)]) for i in range(8)]
-        weights = [weight * row_factor[strip.half(i)] for i, weight in enumerate(weights)]
+        weights = [exp2(gate[i] - row_gate[fragment.half(i)]) for i in range(8)]
+        weights = [weight * row_factor[fragment.half(i)] for i, weight in enumerate(weights)]
 
         def weighed(name: str, norm: str) -> list[Float32]:
             factors = squares.times(weights, squares.by_column(self._shared(norm), later))
             places = self._products(name, earlier, later)
             return squares.times([x for at in places for x in load(at, Float32, 4)], factors)
 
-        row = SIDE * earlier + strip.own_row(0)
-        column = SIDE * later + strip.own_column()
+        row = SIDE * earlier + fragment.own_row(0)
+        column = SIDE * later + fragment.own_column()
         # The substitution reads only what lies above the diagonal, so the system needs no mask.
         system = weighed("with_keys", "key_norm")
         corner = self._system(slot) + row * SOLVE_PITCH + 4 * column
         for i in range(0, 8, 2):
-            offset = 8 * strip.half(i) * SOLVE_PITCH + 4 * strip.column(i)
+            offset = 8 * fragment.half(i) * SOLVE_PITCH + 4 * fragment.column(i)
             store(corner + offset, system[i : i + 2])
 
         scores = [
-            select(row - column <= strip.column(i) - 8 * strip.half(i), score, 0.0)
+            select(row - column <= fragment.column(i) - 8 * fragment.half(i), score, 0.0)
             for i, score in enumerate(weighed("with_queries", "query_norm"))
         ]
         address = self.problem.record(self.chunk.number, head) + Record.SCORES

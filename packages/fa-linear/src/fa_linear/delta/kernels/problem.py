@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from fa_core.device.memory import address_of
-from fa_core.device.scalar import ceil_div, clamp, divide, larger, select, smaller
-from fa_core.device.sequences import KEYS, Sequence, Sequences, Span
+from fa_linear._toolkit.primitives.memory import address_of
+from fa_linear._toolkit.primitives.scalar import ceil_div, clamp, divide, larger, select, smaller
+from fa_linear._toolkit.primitives.sequences import KEYS, Sequence, Sequences, Span
 from fa_linear.delta.kernels.layouts import CHUNK, SIDE, Checkpoint, Cut, Record
 from fa_linear.delta.kernels.parking import anchored
 from fa_linear.delta.kernels.squares import Arithmetic

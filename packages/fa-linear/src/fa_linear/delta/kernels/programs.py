@@ -6,10 +6,10 @@ import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_tensor
 
-from fa_core.device import symbolic
-from fa_core.device.sequence_index import index_sequences
-from fa_core.device.sequences import Sequences
-from fa_core.kernels.workspace import SequenceTable
+from fa_linear._toolkit.primitives import symbolic
+from fa_linear._toolkit.primitives.sequence_index import index_sequences
+from fa_linear._toolkit.primitives.sequence_table import SequenceTable
+from fa_linear._toolkit.primitives.sequences import Sequences
 from fa_linear.delta.kernels.combine import combine
 from fa_linear.delta.kernels.gradients import Results, gradients
 from fa_linear.delta.kernels.layouts import CHUNK
@@ -46,7 +46,7 @@ def forward_program(variant: DeltaVariant) -> Program:
         _scan(problem, Streams(out, None, Int64(0)), Ends(initial, Int64(0), final), stream)
 
     own = (_rows(variant, variant.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
-    return forward, (*_common(variant), *own, symbolic.stream())
+    return forward, (*_common(variant), *own, symbolic.current_stream())
 
 
 def backward_program(variant: DeltaVariant) -> Program:
@@ -60,7 +60,7 @@ def backward_program(variant: DeltaVariant) -> Program:
 
     tensors = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv, variant.dv))
     addresses = (Int64(0) for _ in range(6))
-    return backward, (*_common(variant), *tensors, *addresses, symbolic.stream())
+    return backward, (*_common(variant), *tensors, *addresses, symbolic.current_stream())
 
 
 def _begin(variant: DeltaVariant, arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:

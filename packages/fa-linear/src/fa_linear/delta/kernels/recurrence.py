@@ -1,6 +1,6 @@
 """One chunk of the recurrence, and of its transpose, for one warp.
 
-The warp keeps 16 value columns of the state, transposed, as a strip over the key columns. Every
+The warp keeps 16 value columns of the state, transposed, as a fragment over the key columns. Every
 product then has the warp's own registers on the left, and no warp needs another's results.
 """
 
@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from fa_core.device import strip
-from fa_core.device.memory import load, registers, store_if
-from fa_core.device.scalar import exp2, lane_index, ptx, select
-from fa_core.device.tile import Tile
+from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.memory import load, registers, store_if
+from fa_linear._toolkit.primitives.scalar import exp2, lane_index, ptx, select
+from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.lanes import copy_if, load_or_zero
 from fa_linear.delta.kernels.layouts import (
@@ -32,11 +32,11 @@ Factors = list[list[Float32]]  # for each element of each square of tokens
 
 
 def value_column(half: int) -> Int32:
-    """Which of the warp's value columns a row of its strip stands for.
+    """Which of the warp's value columns a row of its fragment stands for.
 
     In this order, a thread's share of a token is 8 contiguous bytes.
     """
-    row = strip.own_row(0)
+    row = fragment.own_row(0)
     return 4 * (row >> 1) + 2 * half + (row & 1)
 
 
@@ -70,10 +70,12 @@ class Slice:
             store_if(self._has(octet), self._own(octet), pair)
 
     def _has(self, octet: int) -> Boolean:
-        return self.length - strip.own_row(0) > 8 * octet
+        return self.length - fragment.own_row(0) > 8 * octet
 
     def _own(self, octet: int) -> Int64:
-        first = self.address + Int64(strip.own_row(0)) * self.pitch + Int64(8 * (lane_index() & 3))
+        first = (
+            self.address + Int64(fragment.own_row(0)) * self.pitch + Int64(8 * (lane_index() & 3))
+        )
         return first + 8 * octet * self.pitch
 
 
@@ -99,7 +101,7 @@ class Step:
 
     def project(self, tiles: list[Tile], checkpoint: Int64 | None) -> list[cute.Tensor]:
         """The state's product with each token of each tile."""
-        results = [strip.accumulator(CHUNK, 0.0) for _ in tiles]
+        results = [fragment.accumulator(CHUNK, 0.0) for _ in tiles]
         for term in range(cute.size(self.state) // 8):
             self._limit_loads_ahead()
             state = self.arithmetic.narrow(squares.elements(self.state, term))
@@ -125,7 +127,7 @@ class Step:
             held = self._scaled(squares.elements(recalled, t), "read", t)
             pairs = zip(self.arithmetic.widen(values[t]), held, strict=True)
             residuals.append(self.arithmetic.narrow([value - other for value, other in pairs]))
-        errors = strip.accumulator(CHUNK, 0.0)
+        errors = fragment.accumulator(CHUNK, 0.0)
         self._to_later(errors, residuals, Record.INVERSE)
         return errors
 
@@ -138,13 +140,13 @@ class Step:
         """Here the state is the gradient of the state after the chunk."""
         self._scale(recalled, "write")
         self._to_earlier(recalled, dout, Record.SCORES)
-        dv = strip.accumulator(CHUNK, 0.0)
+        dv = fragment.accumulator(CHUNK, 0.0)
         self._to_earlier(dv, self.rounded(recalled), Record.INVERSE)
         return dv
 
     def decay(self) -> None:
         (gate,) = load(self._vector("gate") + 4 * (CHUNK - 1), Float32)
-        strip.scale_rows(self.state, 2 * [exp2(gate)])
+        fragment.scale_rows(self.state, 2 * [exp2(gate)])
 
     def factors(self, name: str) -> Factors:
         return [squares.by_column(self._vector(name), t) for t in _TOKENS]

@@ -12,7 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Int32, cute
 
-from fa_core.device.scalar import divide, select, warp_index
+from fa_linear._toolkit.primitives.scalar import divide, select, warp_index
 from fa_linear.delta.kernels.layouts import SIDE
 from fa_linear.delta.kernels.problem import Problem
 from fa_linear.delta.kernels.walk import Ends, Streams, Walk

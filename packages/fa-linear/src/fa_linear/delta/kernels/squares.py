@@ -1,6 +1,6 @@
 """Products of 16 x 16 squares, the grain at which causal matrices skip their empty half.
 
-In registers a square is four words a thread. Square `i` of a strip is its elements from `8 * i`.
+In registers a square is four words a thread. Square `i` of a fragment is its elements from `8 * i`.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,10 @@ from typing import Any
 
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
-from fa_core.device import strip
-from fa_core.device.memory import load, registers, store
-from fa_core.device.scalar import lane_index, ptx
-from fa_core.device.tile import Tile
+from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.memory import load, registers, store
+from fa_linear._toolkit.primitives.scalar import lane_index, ptx
+from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels.layouts import SIDE, SQUARE_BYTES
 
 Words = list[Int32]
@@ -72,13 +72,13 @@ def transposed_quarter(word: Int32) -> Int32:
 
 def by_column(vector: Int32, square: Int32 | int) -> list[Float32]:
     """For each of this thread's elements of a square, its column's float in shared memory."""
-    own = vector + 4 * (SIDE * square + strip.own_column())
+    own = vector + 4 * (SIDE * square + fragment.own_column())
     return [value for ahead in (0, 32) for value in 2 * load(own + ahead, Float32, 2)]
 
 
 def by_row(vector: Int32, square: Int32 | int) -> list[Float32]:
     """The floats of this thread's two rows."""
-    return [load(vector + 4 * (SIDE * square + strip.own_row(h)), Float32)[0] for h in range(2)]
+    return [load(vector + 4 * (SIDE * square + fragment.own_row(h)), Float32)[0] for h in range(2)]
 
 
 def elements(accumulator: cute.Tensor, square: int) -> list[Float32]:
@@ -101,7 +101,7 @@ class Arithmetic:
     dtype: Any
 
     def multiply(self, accumulator: cute.Tensor, square: int, a: Words, b: Words) -> None:
-        """Add the product of a left and a right operand to a square of a strip."""
+        """Add the product of a left and a right operand to a square of a fragment."""
         code = (
             f"mma.sync.aligned.m16n8k16.row.col.f32.{self._name}.{self._name}.f32 "
             "{{$w0}, {$w1}, {$w2}, {$w3}}, {{$r0}, {$r1}, {$r2}, {$r3}}, {{$r4}, {$r5}}, "

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
 
-from fa_core.device import strip
-from fa_core.device.memory import load, store
-from fa_core.device.scalar import exp2, lane_index, select
+from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.memory import load, store
+from fa_linear._toolkit.primitives.scalar import exp2, lane_index, select
 from fa_linear.delta.kernels.lanes import ALONG_ROW, sum_across
 from fa_linear.delta.kernels.layouts import Record
 from fa_linear.delta.kernels.problem import Chunk, Problem, row_address
@@ -19,10 +19,10 @@ from fa_linear.delta.kernels.recurrence import value_column
 
 
 def finite_rows(state: cute.Tensor) -> list[Boolean]:
-    """For each of this thread's two rows of the strip."""
+    """For each of this thread's two rows of the fragment."""
     zeros = [Float32(0), Float32(0)]
     for i in range(cute.size(state)):
-        zeros[strip.half(i)] = cute.math.fma(state[i], Float32(0), zeros[strip.half(i)])
+        zeros[fragment.half(i)] = cute.math.fma(state[i], Float32(0), zeros[fragment.half(i)])
     return [sum_across(zero, ALONG_ROW) == 0.0 for zero in zeros]
 
 
@@ -55,13 +55,13 @@ class TokenByToken:
         v, out = (row_address(t, chunk.inputs, row, self.head) for t in (problem.v, self.out))
         columns = [Int64(2 * (self.column + value_column(half))) for half in range(2)]
 
-        strip.scale_rows(state, 2 * [exp2(gate - last_gate)])
+        fragment.scale_rows(state, 2 * [exp2(gate - last_gate)])
         errors = [
             (Float32(load(v + column, dtype)[0]) - key_norm * recalled) * beta * key_norm
             for column, recalled in zip(columns, self._project(k), strict=True)
         ]
         for i in range(cute.size(state)):
-            state[i] += errors[strip.half(i)] * self._element(k, i)
+            state[i] += errors[fragment.half(i)] * self._element(k, i)
         half = lane_index() & 1  # each value is stored by two lanes of its quad
         results = self._project(q)
         result = select(half == 0, *results) * query_norm
@@ -71,10 +71,10 @@ class TokenByToken:
     def _project(self, token: Int64) -> list[Float32]:
         sums = [Float32(0), Float32(0)]
         for i in range(cute.size(self.state)):
-            sums[strip.half(i)] += self.state[i] * self._element(token, i)
+            sums[fragment.half(i)] += self.state[i] * self._element(token, i)
         return [sum_across(total, ALONG_ROW) for total in sums]
 
     def _element(self, token: Int64, i: int) -> Float32:
         """The entry of a key or a query that meets element `i` of the state."""
-        pair = token + Int64(2 * strip.own_column()) + 2 * strip.column(i & ~1)
+        pair = token + Int64(2 * fragment.own_column()) + 2 * fragment.column(i & ~1)
         return Float32(load(pair, self.out.element_type, 2)[i & 1])

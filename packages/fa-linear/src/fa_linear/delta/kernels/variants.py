@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fa_core.kernels.shared_memory import SharedMemory, tile_bytes
+from fa_linear._toolkit.primitives.shared_memory import SharedMemory, tile_bytes
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     CHUNK_SQUARES,
@@ -17,7 +17,7 @@ from fa_linear.delta.kernels.layouts import (
     Record,
 )
 
-SOLVE_PITCH = 4 * (CHUNK + 8)  # the padding spreads a strip's rows over the banks
+SOLVE_PITCH = 4 * (CHUNK + 8)  # the padding spreads a fragment's rows over the banks
 GRADIENT_WARPS = 2 * CHUNK_SQUARES
 PARKING_BYTES = 48  # for each warp
 

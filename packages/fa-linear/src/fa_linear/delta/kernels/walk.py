@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from fa_core.device import strip
-from fa_core.device.memory import load, store
-from fa_core.device.scalar import divide, select
-from fa_core.device.sequences import Span
+from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.memory import load, store
+from fa_linear._toolkit.primitives.scalar import divide, select
+from fa_linear._toolkit.primitives.sequences import Span
 from fa_linear.delta.kernels.layouts import Cut
 from fa_linear.delta.kernels.parking import anchored
 from fa_linear.delta.kernels.problem import Chunk, Problem, Run, row_address, row_bytes
@@ -59,16 +59,16 @@ class Walk:
 
     def summarize(self) -> None:
         dk, dv = self.problem.variant.dk, self.problem.variant.dv
-        state = strip.accumulator(dk)
+        state = fragment.accumulator(dk)
         for i in range(dk // 2):
-            one_at = self.column + value_column(strip.half(i)) - dv - strip.own_column()
-            state[i] = select(one_at == strip.column(i), Float32(1), 0.0)
+            one_at = self.column + value_column(fragment.half(i)) - dv - fragment.own_column()
+            state[i] = select(one_at == fragment.column(i), Float32(1), 0.0)
         self._walk(state)
         after = self._recalled()
         target = after._cut(after._stop) + Cut(dk, dv).constant
         for i in range(0, dk // 2, 2):
-            own = (after.column + value_column(strip.half(i))) * dk + strip.own_column()
-            store(target + Int64(4 * own) + 4 * strip.column(i), [state[i], state[i + 1]])
+            own = (after.column + value_column(fragment.half(i))) * dk + fragment.own_column()
+            store(target + Int64(4 * own) + 4 * fragment.column(i), [state[i], state[i + 1]])
 
     def scan(self, ends: Ends) -> None:
         state = self._first_state(ends)
@@ -82,7 +82,7 @@ class Walk:
 
     def _first_state(self, ends: Ends) -> cute.Tensor:
         given = ends.dfinal if self.reverse else ends.initial
-        state = strip.accumulator(self.problem.variant.dk, 0.0)
+        state = fragment.accumulator(self.problem.variant.dk, 0.0)
         source = self._state_at(self._start, given, self._cut(self._start) + Cut.STATE)
         _if_present(source, partial(self._load_state, state))
         return state
@@ -158,5 +158,5 @@ class Walk:
 
     def _element(self, state: Int64, i: int) -> Int64:
         dv = self.problem.variant.dv
-        own = strip.own_column() * dv + self.column + value_column(0)
-        return state + Int64(4 * own) + 4 * (strip.column(i) * dv + 2 * strip.half(i))
+        own = fragment.own_column() * dv + self.column + value_column(0)
+        return state + Int64(4 * own) + 4 * (fragment.column(i) * dv + 2 * fragment.half(i))

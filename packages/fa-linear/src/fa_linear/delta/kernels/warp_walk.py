@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import cutlass
 from cutlass import Boolean, Int32, cute
 
-from fa_core.device import async_copy
-from fa_core.device.memory import registers, shared_base
-from fa_core.device.scalar import select, thread_index
-from fa_core.device.tile import Tile
+from fa_linear._toolkit.primitives import async_copy
+from fa_linear._toolkit.primitives.memory import registers, shared_base
+from fa_linear._toolkit.primitives.scalar import select, thread_index
+from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.layouts import (
     CHUNK,

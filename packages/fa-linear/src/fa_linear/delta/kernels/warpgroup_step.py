@@ -1,13 +1,13 @@
-"""The products of one chunk by wgmma. Four warps' strips of the state are its 64 rows."""
+"""The products of one chunk by wgmma. Four warps' fragments of the state are its 64 rows."""
 
 from dataclasses import dataclass
 
 from cutlass import Int32, cute
 
-from fa_core.device import strip, wgmma
-from fa_core.device.memory import load
-from fa_core.device.scalar import lane_index, thread_index
-from fa_core.device.tile import Tile, Transposed
+from fa_linear._toolkit.primitives import fragment, wgmma
+from fa_linear._toolkit.primitives.memory import load
+from fa_linear._toolkit.primitives.scalar import lane_index, thread_index
+from fa_linear._toolkit.primitives.tile import Tile, Transposed
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.layouts import CHUNK, CHUNK_SQUARES, SIDE, triangle_offset
 from fa_linear.delta.kernels.recurrence import Step, operands
@@ -24,7 +24,7 @@ class WarpgroupStep(Step):
 
     def own_values(self) -> list[Words]:
         columns = self.values.from_column(SIDE * (thread_index() >> 5))
-        own = columns.chunk(strip.own_row(0), (lane_index() >> 1) & 1) + 8 * (lane_index() & 1)
+        own = columns.chunk(fragment.own_row(0), (lane_index() >> 1) & 1) + 8 * (lane_index() & 1)
         octets = (load(own + 1024 * octet, Int32, 2) for octet in range(CHUNK // 8))
         return operands([word for words in octets for word in words])
 
@@ -33,7 +33,7 @@ class WarpgroupStep(Step):
         return [self.arithmetic.narrow(squares.elements(self.state, term)) for term in terms]
 
     def start_projection(self, state: list[Words], tile: Tile) -> cute.Tensor:
-        result = strip.accumulator(CHUNK)
+        result = fragment.accumulator(CHUNK)
         wgmma.multiply(result, self.arithmetic.operand(state), tile, 2 * cute.size(self.state))
         return result
 
@@ -44,7 +44,7 @@ class WarpgroupStep(Step):
         )
 
     def start_triangle(self, lefts: list[Words], triangle: int, *, to_later: bool) -> cute.Tensor:
-        result = strip.accumulator(CHUNK)
+        result = fragment.accumulator(CHUNK)
         pairs = [(earlier, later) for earlier in _TOKENS for later in _TOKENS[earlier:]]
         terms = [
             wgmma.SquareTerm(

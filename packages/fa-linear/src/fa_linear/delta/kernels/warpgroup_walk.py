@@ -8,13 +8,13 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
 
-from fa_core.device import tma, wgmma
-from fa_core.device.channel import Channel, open_channels
-from fa_core.device.scalar import warp_index
-from fa_core.device.sequences import Span
-from fa_core.device.tile import Tile
-from fa_core.device.tma import RowSource
-from fa_core.kernels.shared_memory import panel_count
+from fa_linear._toolkit.primitives import tma, wgmma
+from fa_linear._toolkit.primitives.channel import Channel, open_channels
+from fa_linear._toolkit.primitives.scalar import warp_index
+from fa_linear._toolkit.primitives.sequences import Span
+from fa_linear._toolkit.primitives.shared_memory import panel_count
+from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear._toolkit.primitives.tma import RowSource
 from fa_linear.delta.kernels import squares
 from fa_linear.delta.kernels.layouts import (
     CHUNK,

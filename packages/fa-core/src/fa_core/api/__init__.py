@@ -1,0 +1,1 @@
+"""The public functions: their signatures, their docstrings and the checks of their arguments."""

@@ -1,0 +1,188 @@
+"""Autocast, and the checks of a call's tensors.
+
+`torch.compile` traces all of this, so sizes may be symbolic. They are only compared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fa_core.backend import Call, capacity
+from fa_core.backend.checks import INDEX_DTYPES, check_tensor
+
+DENSE_AXES = ("batch", "seq", "heads", "dim")
+PACKED_AXES = ("total", "heads", "dim")
+
+
+def checked(call: Call, packed: bool = False) -> Call:
+    """A call without a cache, cast and with the gradients that it needs."""
+    check_tensor("q", call.q)
+    device = call.q.device
+    check_tensor_on(device, "k", call.k)
+    check_tensor_on(device, "v", call.v)
+    q, k, v = autocast(call.q, call.k, call.v)
+    _check_dtypes(q, k, v)
+    _check_shapes(q.shape, k.shape, v.shape, packed)
+    if packed:
+        _check_cu_seqlens(device, call.cu_seqlens_q, call.cu_seqlens_k)
+    check_options(call)
+    bias_needs_grad = _needs_grad(call.bias)
+    needs_grad = bias_needs_grad or _needs_grad(q, k, v, call.sinks)
+    return call._replace(q=q, k=k, v=v, needs_grad=needs_grad, bias_needs_grad=bias_needs_grad)
+
+
+def check_options(call: Call) -> None:
+    """The optional tensors that every kind of call takes."""
+    if call.key_range is not None:
+        _check_key_range(call.q, call.key_range)
+    if call.sinks is not None:
+        _check_sinks(call.q, call.sinks)
+    if call.bias is not None:
+        _check_bias(call, call.bias)
+    if call.alibi_slopes is not None:
+        _check_slopes(call, call.alibi_slopes)
+
+
+def _needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def check_tensor_on(device: torch.device, name: str, value: Any) -> None:
+    check_tensor(name, value)
+    if value.device != device:
+        raise ValueError(f"{name} must be on q's device, {device}, got {value.device}")
+
+
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    device_type = "cuda" if tensors[0].is_cuda else "cpu" if tensors[0].is_cpu else None
+    if device_type is None or not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return [
+        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
+    ]
+
+
+def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
+    dtype = q.dtype
+    if not dtype.is_floating_point:
+        raise TypeError(f"q must have a floating-point dtype, got {dtype}")
+    if k.dtype != dtype:
+        raise TypeError(f"k must have q's dtype, {dtype}, got {k.dtype}")
+    if v.dtype != dtype:
+        raise TypeError(f"v must have q's dtype, {dtype}, got {v.dtype}")
+
+
+def _check_shapes(q: torch.Size, k: torch.Size, v: torch.Size, packed: bool) -> None:
+    for name, shape in (("q", q), ("k", k), ("v", v)):
+        check_rank(name, shape, PACKED_AXES if packed else DENSE_AXES)
+    if not packed and k[0] != q[0]:
+        raise ValueError(f"k must have q's batch size, {q[0]}, got {k[0]}")
+    check_heads(q, k, v)
+
+
+def check_rank(name: str, shape: torch.Size, axes: tuple[str, ...]) -> None:
+    if len(shape) != len(axes):
+        raise ValueError(
+            f"{name} must have {len(axes)} dimensions ({', '.join(axes)}), got shape {tuple(shape)}"
+        )
+
+
+def check_heads(
+    q: torch.Size, k: torch.Size, v: torch.Size, k_name: str = "k", v_name: str = "v"
+) -> None:
+    if k[-1] != q[-1]:
+        raise ValueError(f"{k_name} must have q's head dim, {q[-1]}, got {k[-1]}")
+    if v[0] != k[0] or v[-3] != k[-3] or v[-2] != k[-2]:
+        raise ValueError(
+            f"{v_name} must have {k_name}'s shape {tuple(k)} in all but the head dim, "
+            f"got {tuple(v)}"
+        )
+    if q[-1] == 0 or v[-1] == 0:
+        name = "q" if q[-1] == 0 else v_name
+        raise ValueError(f"{name} must have a head dim of at least 1, got 0")
+    heads, kv_heads = q[-2], k[-2]
+    if heads != 0 and (kv_heads == 0 or heads % kv_heads != 0):
+        raise ValueError(
+            f"{k_name} must have a number of heads that divides q's {heads}, got {kv_heads}"
+        )
+
+
+def check_indices(device: torch.device, name: str, value: Any) -> None:
+    check_tensor_on(device, name, value)
+    if value.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must have an integer dtype such as torch.int32, got {value.dtype}")
+
+
+def check_boundaries(device: torch.device, name: str, value: Any) -> None:
+    check_indices(device, name, value)
+    if value.ndim != 1 or value.shape[0] == 0:
+        raise ValueError(f"{name} must have shape (sequences + 1,), got {tuple(value.shape)}")
+
+
+def _check_cu_seqlens(device: torch.device, cu_seqlens_q: Any, cu_seqlens_k: Any) -> None:
+    check_boundaries(device, "cu_seqlens_q", cu_seqlens_q)
+    check_boundaries(device, "cu_seqlens_k", cu_seqlens_k)
+    if cu_seqlens_k.shape[0] != cu_seqlens_q.shape[0]:
+        raise ValueError(
+            f"cu_seqlens_k must have as many entries as cu_seqlens_q, {cu_seqlens_q.shape[0]}, "
+            f"got {cu_seqlens_k.shape[0]}"
+        )
+
+
+def _check_key_range(q: Tensor, key_range: Tensor) -> None:
+    check_indices(q.device, "key_range", key_range)
+    expected = (*q.shape[:-2], 2)
+    if tuple(key_range.shape) != expected:
+        raise ValueError(
+            f"key_range must have shape {expected}, a [lo, hi) for each query row, "
+            f"got {tuple(key_range.shape)}"
+        )
+
+
+def _check_sinks(q: Tensor, sinks: Tensor) -> None:
+    check_tensor_on(q.device, "sinks", sinks)
+    if not sinks.is_floating_point():
+        raise TypeError(f"sinks must have a floating-point dtype, got {sinks.dtype}")
+    if sinks.ndim != 1 or sinks.shape[0] != q.shape[-2]:
+        raise ValueError(
+            f"sinks must have shape ({q.shape[-2]},), a logit for each query head, "
+            f"got {tuple(sinks.shape)}"
+        )
+
+
+def _check_bias(call: Call, bias: Tensor) -> None:
+    *batch, rows, heads, _ = call.q.shape
+    check_tensor_on(call.q.device, "bias", bias)
+    if not bias.is_floating_point() and bias.dtype != torch.bool:
+        raise TypeError(f"bias must have a floating-point dtype or bool, got {bias.dtype}")
+    _check_broadcast("bias", bias.shape, (*batch, heads, rows, capacity(call)), "the scores' shape")
+
+
+def _check_slopes(call: Call, slopes: Tensor) -> None:
+    q, bounds = call.q, call.cu_seqlens_q
+    check_tensor_on(q.device, "alibi_slopes", slopes)
+    if not slopes.is_floating_point():
+        raise TypeError(f"alibi_slopes must have a floating-point dtype, got {slopes.dtype}")
+    sequences = q.shape[0] if bounds is None else bounds.shape[0] - 1
+    _check_broadcast("alibi_slopes", slopes.shape, (sequences, q.shape[-2]), "(sequences, heads)")
+    if _needs_grad(slopes):
+        raise ValueError(
+            "alibi_slopes must not require a gradient: detach it, or build a bias from it"
+        )
+
+
+def _check_broadcast(name: str, shape: Sequence[int], full: Sequence[int], meaning: str) -> None:
+    fits = len(shape) <= len(full)
+    for axis in range(1, min(len(shape), len(full)) + 1):
+        fits = fits and (shape[-axis] == full[-axis] or shape[-axis] == 1)
+    if not fits:
+        raise ValueError(f"{name} must broadcast to {meaning}, {tuple(full)}, got {tuple(shape)}")

@@ -1,0 +1,131 @@
+"""A call and its options, declared once.
+
+The ops' schemas, the features that a call needs of a backend, the keys of cached plans and the
+eager fast path all derive from the fields of `Call`.
+"""
+
+from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
+
+import torch
+from torch import Tensor
+
+# A window side of this size excludes no key, and sums with it still fit in 32 bits.
+OPEN_SIDE = 1 << 30
+# A bias below this hides its key, as -inf does. As an exponent of 2 it would overflow fp32.
+MASKING_BIAS = -2.1e38
+
+
+class Option(NamedTuple):
+    """What the library must know of a field of `Call`, beside its type and its default."""
+
+    feature: str = ""  # that a backend must list, unless the field has its default
+    gradient: str = ""  # its field in `Gradients`, if it is differentiable
+    indices: bool = False  # a plan gets it as contiguous int32
+    modifier: bool = False  # it changes single scores or weights
+
+
+class Call(NamedTuple):
+    """A checked call. The comments say what a plan may rely on.
+
+    It has at least one query row and one key row or cache slot. The values in its integer tensors
+    may be wrong. A cache's length is clamped to the capacity, a write past the capacity or to a
+    page that does not exist is dropped, and such a page reads as zeros.
+
+    Exported programs hold the fields by position, so a new one goes last and has a default.
+    """
+
+    # (batch, seq, heads, dim), or (total, heads, dim) if packed; any strides. With `cache_seqlens`,
+    # k and v are caches: (batch, capacity, kv_heads, dim), or (pages, page_size, kv_heads, dim).
+    q: Annotated[Tensor, Option(gradient="dq")]
+    k: Annotated[Tensor, Option(gradient="dk")]
+    v: Annotated[Tensor, Option(gradient="dv")]
+    scale: Annotated[float | None, Option()] = None  # never None for a plan
+    window_left: Annotated[int, Option("window")] = OPEN_SIDE  # in [0, OPEN_SIDE]
+    window_right: Annotated[int, Option("window")] = OPEN_SIDE  # the same; 0 if causal
+    needs_grad: Annotated[bool, Option("backward")] = False
+    deterministic: Annotated[bool, Option("deterministic")] = False
+    backend: Annotated[str | None, Option()] = None
+    cu_seqlens_q: Annotated[Tensor | None, Option("packed", indices=True)] = None
+    cu_seqlens_k: Annotated[Tensor | None, Option("packed", indices=True)] = None  # not on a cache
+    # (batch,): the lengths before the append.
+    cache_seqlens: Annotated[Tensor | None, Option("kv_cache", indices=True)] = None
+    page_table: Annotated[Tensor | None, Option("paged", indices=True)] = None
+    # To append: (batch, new, kv_heads, dim), or a row for each packed query.
+    new_k: Annotated[Tensor | None, Option("kv_cache")] = None
+    new_v: Annotated[Tensor | None, Option("kv_cache")] = None
+    # The most parts to cut one sequence's keys into; 0 leaves it to the backend.
+    num_splits: Annotated[int, Option("kv_cache")] = 0
+    # In the rows' shape + (2,), and not clamped.
+    key_range: Annotated[Tensor | None, Option("key_range", indices=True)] = None
+    softcap: Annotated[float, Option("softcap")] = 0.0
+    # Contiguous (heads,), in the dtype of lse.
+    sinks: Annotated[Tensor | None, Option("sinks", gradient="dsinks")] = None
+    # (batch, heads, rows, keys), with 1 where it is broadcast; bool, or in the dtype of q or lse.
+    # Here and in the next, a packed call has a batch of 1, and a cache has its capacity of keys.
+    bias: Annotated[Tensor | None, Option("bias", gradient="dbias", modifier=True)] = None
+    # (batch, rows, heads) in the dtype of lse, and constant within a sequence.
+    alibi_slopes: Annotated[Tensor | None, Option("alibi", modifier=True)] = None
+    bias_needs_grad: Annotated[bool, Option("bias_grad")] = False
+    dropout_p: Annotated[float, Option("dropout", modifier=True)] = 0.0
+    dropout_seed: Annotated[Tensor | None, Option("dropout")] = None  # two int32
+
+
+class Field(NamedTuple):
+    """One declaration of `Call`."""
+
+    name: str
+    position: int
+    type: Any
+    default: Any
+    option: Option
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type is Tensor or Tensor in get_args(self.type)
+
+    def is_given(self, call: Call) -> bool:
+        value = call[self.position]
+        return value is not None if self.default is None else bool(value != self.default)
+
+
+FIELDS = tuple(
+    Field(name, position, hint.__origin__, Call._field_defaults.get(name), *hint.__metadata__)
+    for position, (name, hint) in enumerate(get_type_hints(Call, include_extras=True).items())
+)
+FEATURES = frozenset(field.option.feature for field in FIELDS) - {""}
+MODIFIERS = tuple(field for field in FIELDS if field.option.modifier)
+
+
+class Results(NamedTuple):
+    """Contiguous results of a forward."""
+
+    out: Tensor
+    lse: Tensor
+    # Two numbers for each of `lse`, in its dtype, that a plan with modifiers may keep for its
+    # backward. Beside a large bias, the lse has too few digits to give back the same weights.
+    statistics: Tensor | None = None
+
+
+class Gradients(NamedTuple):
+    """Contiguous gradients, each with the shape that its input has in the plan's `Call`."""
+
+    dq: Tensor
+    dk: Tensor
+    dv: Tensor
+    dsinks: Tensor | None = None
+    dbias: Tensor | None = None
+
+
+def is_modified(call: Call) -> bool:
+    return any(field.is_given(call) for field in MODIFIERS)
+
+
+def capacity(call: Call) -> int:
+    """The most keys that a sequence can have: for a packed call, all of them."""
+    pages_per_sequence = 1 if call.page_table is None else call.page_table.shape[1]
+    return pages_per_sequence * call.k.shape[-3]
+
+
+def lse_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of `lse`, and of accumulation, for inputs of `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32

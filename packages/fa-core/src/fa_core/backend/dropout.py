@@ -1,0 +1,36 @@
+"""Which weights dropout keeps: a hash of the seed and of a weight's place, never stored.
+
+The reference and the kernels run this same arithmetic. `wrap` cuts an integer to 32 unsigned bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+__all__ = ["row_bits", "threshold", "weight_bits"]
+
+Wrap = Callable[[Any], Any]
+
+
+def threshold(probability: float) -> int:
+    """A weight is kept if its bits are at least this."""
+    return min(round(probability * 2**32), 2**32 - 1)
+
+
+def row_bits(seed: Any, token: Any, head: Any, wrap: Wrap) -> Any:
+    """`token` counts the query rows of the whole call."""
+    return _mix(wrap(_mix(wrap(seed[0] ^ token), wrap) + seed[1] + head * 0x632BE5AB), wrap)
+
+
+def weight_bits(row: Any, key: Any, wrap: Wrap) -> Any:
+    """`key` counts within the sequence."""
+    return _mix(row ^ wrap(key * 0x61C88647), wrap)
+
+
+def _mix(x: Any, wrap: Wrap) -> Any:
+    # Constants from Chris Wellons's hash prospector (public domain). Being below 2^31, they
+    # cannot overflow the reference's int64.
+    x = wrap((x ^ (x >> 16)) * 0x21F0AAAD)
+    x = wrap((x ^ (x >> 15)) * 0x735A2D97)
+    return x ^ (x >> 15)

@@ -1,0 +1,63 @@
+"""What the values in `cu_seqlens` mean, and the optional check on them."""
+
+from __future__ import annotations
+
+import os
+from itertools import pairwise
+from typing import overload
+
+import torch
+from torch import Tensor
+
+__all__ = ["as_int32", "boundaries", "check", "checks_requested"]
+
+
+def boundaries(cu_seqlens: Tensor, total: int) -> Tensor:
+    """`cu_seqlens` as every backend reads it: within `[0, total]` and never falling."""
+    return cu_seqlens.long().clamp(0, total).cummax(0).values
+
+
+@overload
+def as_int32(indices: Tensor) -> Tensor: ...
+
+
+@overload
+def as_int32(indices: None) -> None: ...
+
+
+def as_int32(indices: Tensor | None) -> Tensor | None:
+    if indices is None:
+        return None
+    if indices.dtype == torch.int32:
+        return indices.contiguous()
+    if indices.dtype == torch.int64:
+        indices = indices.clamp(-(2**31), 2**31 - 1)  # a plain cast would wrap
+    return indices.to(torch.int32, memory_format=torch.contiguous_format)
+
+
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being captured, which forbids reading `tensor` on the host."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def checks_requested(q: Tensor) -> bool:
+    return os.environ.get("FA_CHECK_INPUTS", "0") not in ("", "0") and not is_capturing(q)
+
+
+def check(name: str, cu_seqlens: Tensor | None, total: int) -> None:
+    """Raise for the first fault in `cu_seqlens`. This waits for the device."""
+    values = [] if cu_seqlens is None else cu_seqlens.tolist()
+    for index, value in enumerate(values):
+        if value < 0:
+            raise ValueError(f"{name} must not be negative, but {name}[{index}] is {value}")
+        if value > total:
+            raise ValueError(
+                f"{name} must not run past the tensor's {total} rows, "
+                f"but {name}[{index}] is {value}"
+            )
+    for index, (previous, value) in enumerate(pairwise(values), start=1):
+        if value < previous:
+            raise ValueError(
+                f"{name} must not decrease, but it falls from {previous} to {value} "
+                f"at {name}[{index}]"
+            )

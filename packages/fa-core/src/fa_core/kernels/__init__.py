@@ -1,1 +1,0 @@
-"""The host side that kernel backends share. Importing it does not load the DSL."""

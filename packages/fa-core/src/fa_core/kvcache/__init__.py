@@ -1,1 +1,0 @@
-"""Attention on a KV cache: the host side of `attention_with_kvcache`."""

@@ -1,0 +1,3 @@
+"""The release of fa-core."""
+
+__version__ = "0.3.0"

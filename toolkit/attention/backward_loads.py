@@ -1,0 +1,76 @@
+"""The two warps that feed a warp-specialised backward by TMA."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Int32, cute
+
+from ..primitives import tma
+from ..primitives.channel import Channel
+from ..primitives.roles import WorkQueue
+from ..primitives.tile import Tile
+from ..primitives.tma import RowSource
+from .backward_pass import BackwardPass, Work
+from .inputs import Inputs
+from .plan import TiledVariant
+
+
+class Sources(NamedTuple):
+    q: RowSource
+    k: RowSource
+    v: RowSource
+    dout: RowSource
+
+    @staticmethod
+    def of(variant: TiledVariant, inputs: Inputs, dout: cute.Tensor) -> "Sources":
+        rows, keys = variant.rows, variant.keys
+        boxes = ((inputs.q, rows), (inputs.k, keys), (inputs.v, keys), (dout, rows))
+        return Sources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
+
+
+@dataclass(frozen=True)
+class BackwardLoads:
+    variant: TiledVariant
+    sources: Sources
+    backward: BackwardPass
+    queue: WorkQueue
+    k: Channel
+    v: Channel
+    q: Channel
+    record: Channel  # travels with q, under its barriers
+    dout: Channel
+
+    def key_tile(self, address: Int32) -> Tile:
+        return Tile(address, self.variant.keys, self.backward.dk.element_type)
+
+    def query_tile(self, address: Int32) -> Tile:
+        return Tile(address, self.variant.rows, self.backward.dk.element_type)
+
+    def load_keys(self, work: Work, turn: Int32) -> None:
+        self.load_key_tile(self.k, self.sources.k, work, turn)
+        self.load_key_tile(self.v, self.sources.v, work, turn)
+
+    def load_key_tile(self, channel: Channel, source: RowSource, work: Work, turn: Int32) -> None:
+        head, tile = self.backward.kv_head(work), self.key_tile(channel.acquire(turn))
+        channel.expect(turn)
+        source.load(tile, work.keys, head, work.first_key, channel.full(turn))
+
+    @cute.jit
+    def stream_queries(self, work: Work, turn: Int32, first: Int32) -> None:
+        if work.steps == 0:
+            self.queue.report_progress(turn, Int32(0), work.steps)
+        for index in cutlass.range(work.steps, unroll=1):
+            self.queue.report_progress(turn, index, work.steps)
+            self._load_queries(work, index, first + index)
+
+    def _load_queries(self, work: Work, index: Int32, item: Int32) -> None:
+        step, record_bytes = self.backward.step(work, index), self.record.stage_bytes
+        place = (work.queries, step.head, step.first_row)
+        tile = self.query_tile(self.q.acquire(item))
+        self.q.expect(item, self.q.stage_bytes + record_bytes)
+        self.sources.q.load(tile, *place, self.q.full(item))
+        tma.load_bytes(self.record.buffer(item), step.record, record_bytes, self.q.full(item))
+        tile = self.query_tile(self.dout.acquire(item))
+        self.dout.expect(item)
+        self.sources.dout.load(tile, *place, self.dout.full(item))

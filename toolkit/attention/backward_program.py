@@ -1,0 +1,109 @@
+"""The launches of a backward, and symbolic arguments for compiling them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cutlass import Int32, cute
+
+from ..primitives.sequence_index import index_sequences
+from ..primitives.sequence_table import Padding
+from ..primitives.sequences import KEYS
+from ..primitives.symbolic import current_stream, scratch_bytes
+from . import backward_edges, symbolic
+from .backward_pass import BackwardPass
+from .forward_pass import ForwardPass
+from .gradient_workspace import GradientWorkspace
+from .inputs import Inputs, batched
+from .mask import Mask
+from .modifiers import Modifiers
+from .plan import BackwardVariant, Gating, Tiles
+from .query_gradient_pass import QueryGradientPass
+from .schedule import Schedule
+
+Launch = Callable[[Any, Inputs, cute.Tensor, BackwardPass, Int32, Any], None]
+
+
+class QueryKernel(NamedTuple):
+    """Finds dQ if the variant does not sum it. It may start before the sequences are indexed."""
+
+    variant: Tiles
+    launch: Callable[[Any, Inputs, QueryGradientPass, Int32, Any], None]
+
+
+def backward_program(
+    variant: BackwardVariant,
+    launch: Launch,
+    *,
+    floats_at_once: int = 4,
+    dq_kernel: QueryKernel | None = None,
+    has_gates: bool = False,
+) -> tuple[Any, tuple[Any, ...]]:
+    """The function that `KernelPlan.backward` calls, and symbolic arguments for it.
+
+    `launch` gets the variant, the inputs, dout, the pass, the number of multiprocessors and the
+    stream. `floats_at_once` chooses the layout of `QueryGradientSums`. A kernel that `has_gates`
+    follows the plan's `Gating`.
+    """
+    features, sums_dq = variant.features, variant.sums_dq
+    takes_turns = variant.deterministic and sums_dq
+
+    def launch_all(*arguments: Any) -> None:
+        inputs, rest = Inputs.split(arguments)
+        score, modifiers, rest = Modifiers.split(inputs, features, rest)
+        out, dout, dq, dk, dv = (batched(tensor, 4) for tensor in rest[:5])
+        lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
+        has_dlse, records, sums, most_tiles, gated, staggered = rest[8:14]
+        padding, (table, multiprocessors, stream) = Padding(*rest[14:16]), rest[16:]
+        sequences = inputs.sequences(table, (variant.rows, variant.keys))
+        workspace = GradientWorkspace.of(
+            inputs, sequences, records, sums, variant.record, floats_at_once
+        )
+        mask = Mask.of(inputs)
+        results = backward_edges.Results(
+            out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks, score.to_exponent
+        )
+        shares = dk.shape[2]
+        if not has_gates:
+            staggered = Int32(1) if takes_turns else None
+        shared = BackwardPass(
+            dk,
+            dv,
+            workspace,
+            Schedule.of(inputs, sequences, KEYS, shares, multiprocessors, staggered),
+            mask,
+            score,
+            modifiers,
+            inputs.scale,
+            inputs.group,
+            inputs.q.shape[2] // shares,
+        )
+        if dq_kernel is not None:
+            schedule = (table, multiprocessors, stream)
+            forward = ForwardPass.start(
+                dq_kernel.variant, inputs, (out, lse), (score, modifiers), schedule, True, padding
+            )
+            gradients = QueryGradientPass.of(forward, results, workspace, dq, inputs.scale)
+            dq_kernel.launch(dq_kernel.variant, inputs, gradients, multiprocessors, stream)
+        index_sequences(inputs.cu_seqlens, sequences, stream, padding=padding)
+        start = backward_edges.Start(Int32(takes_turns), gated) if sums_dq else None
+        backward_edges.prepare(workspace, results, mask, start, most_tiles, stream)
+        launch(variant, inputs, dout, shared, multiprocessors, stream)
+        if sums_dq:
+            backward_edges.finish(workspace, dq, inputs.scale, most_tiles, stream)
+
+    @cute.jit
+    def backward(*arguments: Any) -> None:
+        # Apart, so that the DSL leaves its branches to Python.
+        launch_all(*arguments)
+
+    dim, dim_v = features.head_dim, features.head_dim_v
+    return backward, (
+        *symbolic.call(features),
+        *symbolic.modifiers(features, backward=True),
+        *(symbolic.rows(features, size) for size in (dim_v, dim_v, dim, dim, dim_v)),
+        *(symbolic.lse(features), symbolic.lse(features)),
+        symbolic.lse(features) if features.sinks else None,
+        *(Int32(0), scratch_bytes(), scratch_bytes(), Int32(0)),
+        *(Int32(0) for _ in Gating._fields + Padding._fields),
+        *(scratch_bytes(), Int32(0), current_stream()),
+    )

@@ -1,0 +1,259 @@
+"""The forward, as far as it does not depend on how a kernel loads and multiplies.
+
+A tile of queries is a run of fragments, each 16 tokens of one query head, numbered with the heads of
+a KV group innermost. So one kernel packs any group.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from cutlass import Float32, Int32, cute
+
+from ..primitives import fragment
+from ..primitives.fragment import FRAGMENT_ROWS
+from ..primitives.memory import address_of, load, store_if
+from ..primitives.scalar import (
+    ceil_div,
+    divide,
+    lane_index,
+    larger,
+    select,
+    smaller,
+    thread_index,
+)
+from ..primitives.sequence_index import index_sequences
+from ..primitives.sequence_table import Padding
+from ..primitives.sequences import KEYS, QUERIES, Span
+from ..primitives.symbolic import current_stream, scratch_bytes
+from . import symbolic
+from .inputs import Inputs, batched
+from .mask import Interval, Mask, mask_by_row, warp_intersection
+from .modifiers import Cell, Modifiers
+from .plan import TiledVariant, Tiles
+from .schedule import Schedule
+from .softmax import OnlineSoftmax, Score
+
+
+class Work(NamedTuple):
+    steps: Int32  # key tiles, at least one
+    first_key: Int32
+    first_fragment: Int32
+    kv_head: Int32
+    queries: Span
+    keys: Span
+    is_padding: Int32
+
+    @staticmethod
+    def stop() -> "Work":
+        zero = Int32(0)
+        return Work(Int32(-1), zero, zero, zero, Span.empty(), Span.empty(), zero)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """One fragment of queries, from its first key to its result."""
+
+    first: Int32
+    head: Int32
+    seen: list[Interval]  # by each of this thread's two rows
+    common: Interval  # seen by the whole fragment, so needing no mask
+    softmax: OnlineSoftmax
+    modifiers: Any = None
+    queries: Any = None  # this thread's two rows, as the modifiers know them
+    keys: Any = None
+    parking: Any = None  # where `seen` is, if in shared memory
+
+    def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
+        self.softmax.score.cap(scores)
+        if self.modifiers is not None:
+            self.modifiers.to_exponents(scores, self.cells(scores, first_key))
+        self.mask(scores, first_key)
+
+    @cute.jit
+    def mask(self, scores: cute.Tensor, first_key: Int32) -> None:
+        if not self.common.covers(first_key, 2 * cute.size(scores)):
+            mask_by_row(scores, self.seen_keys(), first_key)
+
+    def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
+        self.cap_and_mask(scores, first_key)
+        self.exponentiate(scores, self.softmax.advance(scores), first_key)
+
+    def exponentiate(self, scores: cute.Tensor, factor: Float32, first_key: Int32) -> None:
+        self.softmax.exponentiate(scores, factor)
+        if self.modifiers is not None:
+            self.modifiers.drop(scores, self.cells(scores, first_key))
+
+    def modified(
+        self, modifiers: Any, queries: Span, keys: Span, places: list[tuple[Int32, Int32]]
+    ) -> "Rows":
+        """`places` holds the head and the row of each of this thread's two rows."""
+        if modifiers is None:
+            return self
+        own = [modifiers.query(queries, keys.length, *place) for place in places]
+        return replace(self, modifiers=modifiers, queries=own, keys=keys)
+
+    def parked(self, buffer: Int32) -> "Rows":
+        """Keep `seen`, which few steps need, out of registers. A quad takes 16 bytes."""
+        parking = buffer + 16 * (thread_index() >> 2)
+        cute.arch.sync_warp()
+        store_if((lane_index() & 3) == 0, parking, [*self.seen[0], *self.seen[1]])
+        cute.arch.sync_warp()
+        return replace(self, seen=[], parking=buffer)
+
+    def seen_keys(self) -> list[Interval]:
+        if self.parking is None:
+            return self.seen
+        bounds = load(self.parking + 16 * (thread_index() >> 2), Int32, 4)
+        return [Interval(*bounds[:2]), Interval(*bounds[2:])]
+
+    def cells(self, scores: cute.Tensor, first_key: Int32) -> list[Cell]:
+        first, elements = first_key + fragment.own_column(), range(cute.size(scores))
+        return [
+            Cell(self.queries[fragment.half(i)], first + fragment.column(i), self.keys)
+            for i in elements
+        ]
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    out: cute.Tensor
+    lse: cute.Tensor
+    sinks: Any
+    schedule: Schedule
+    mask: Mask
+    score: Score
+    modifiers: Any
+
+    @staticmethod
+    def start(
+        variant: Tiles,
+        inputs: Inputs,
+        results: tuple[cute.Tensor, cute.Tensor],
+        scores: tuple[Score, Any],
+        schedule: tuple[cute.Tensor, Int32, Any],
+        starts_early: bool,
+        padding: Padding | None = None,
+    ) -> "ForwardPass":
+        """Index the sequences, given `out` and `lse`, the score and its modifiers, and the
+        sequence table, the number of multiprocessors and the stream.
+        """
+        table, multiprocessors, stream = schedule
+        sequences = inputs.sequences(table, (variant.rows, variant.keys), inputs.group)
+        index_sequences(
+            inputs.cu_seqlens, sequences, stream, release_early=starts_early, padding=padding
+        )
+        order = Schedule.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
+        return ForwardPass(*results, inputs.sinks, order, Mask.of(inputs), *scores)
+
+    def describe(self, number: Int32) -> Work:
+        """The tile with this number in the schedule. A whole warp calls this."""
+        ticket, tile_rows = self.schedule.ticket(number), self.schedule.sequences.tile_rows
+        sequence, fragments = ticket.sequence, tile_rows[QUERIES] // FRAGMENT_ROWS
+        queries, keys = sequence.queries, sequence.keys._replace(length=sequence.visible_keys)
+        first_fragment = (ticket.tiles - 1 - ticket.rank) * fragments  # the last rows see most keys
+        rows = self._rows_of(first_fragment, fragments)
+        reached = self.mask.hull_of_run(rows, tile_rows[QUERIES], queries, keys.length)
+        # A tile that sees nothing takes one step past the last key, where all reads as 0.
+        first_key = smaller(reached.lo, keys.length)
+        steps = ceil_div(larger(reached.hi - first_key, 1), tile_rows[KEYS])
+        return Work(
+            steps, first_key, first_fragment, ticket.head, queries, keys, sequence.is_padding
+        )
+
+    def steps_of_fragments(self, work: Work, first: Int32, count: int) -> Interval:
+        """The steps that a run of the tile's fragments needs: at least one."""
+        keys = self.schedule.sequences.tile_rows[KEYS]
+        rows = self._rows_of(work.first_fragment + first, count)
+        reached = self.mask.hull_of_run(rows, count * FRAGMENT_ROWS, work.queries, work.keys.length)
+        is_idle = reached.is_empty | (rows.lo >= work.queries.length)
+        lo, hi = (bound - work.first_key for bound in reached)
+        needed = Interval(divide(lo, keys)[0], ceil_div(hi, keys))
+        steps = Interval(Int32(0), Int32(1)).where(is_idle, needed)
+        return Interval(*map(cute.arch.make_warp_uniform, steps))
+
+    def place_of_fragment(self, work: Work, index: Int32) -> tuple[Int32, Int32]:
+        """The first row and the query head of a fragment of the tile."""
+        tokens, member = divide(work.first_fragment + index, self._group)
+        return tokens * FRAGMENT_ROWS, work.kv_head * self._group + member
+
+    def rows(self, work: Work, index: Int32) -> Rows:
+        first, head = self.place_of_fragment(work, index)
+        # Rows past the end are never stored. They borrow the last row's keys to avoid the mask.
+        own = [
+            smaller(first + fragment.own_row(half), work.queries.length - 1) for half in range(2)
+        ]
+        seen = [self.mask.keys_of(row, work.queries, work.keys.length) for row in own]
+        sink = None
+        if self.sinks is not None:
+            sink = select(work.is_padding == 0, self.sinks[head], -Float32.inf)
+        softmax = OnlineSoftmax.start(self.score, sink)
+        rows = Rows(first, head, seen, warp_intersection(seen), softmax)
+        return rows.modified(self.modifiers, work.queries, work.keys, [(head, row) for row in own])
+
+    def store_lse(self, work: Work, rows: Rows) -> list[Float32]:
+        """End the softmax, and return the factors that normalise the output."""
+        span, (factors, lses) = work.queries, rows.softmax.finish()
+        for half, lse in enumerate(lses):
+            token = span.start + rows.first + fragment.own_row(half)
+            wanted = (token < span.end) & ((lane_index() & 3) == 0)
+            at = (span.batch, rows.head, token)
+            store_if(wanted, address_of(self.lse, *at), [lse])
+            if self.modifiers is not None:
+                address = address_of(self.modifiers.given.statistics, *at)
+                store_if(wanted, address, rows.softmax.statistics(half))
+        if self.modifiers is not None:
+            return [factor * self.modifiers.given.boost for factor in factors]
+        return factors
+
+    def store_out(self, work: Work, rows: Rows, output: cute.Tensor, factors: Any) -> None:
+        span = work.queries
+        fragment.scale_rows(output, factors)
+        fragment.store_rows(
+            output, self.out, span.batch, span.start + rows.first, rows.head, span.end
+        )
+
+    def _rows_of(self, first_fragment: Int32, fragments: int) -> Interval:
+        return Interval(
+            divide(first_fragment, self._group)[0] * FRAGMENT_ROWS,
+            ceil_div(first_fragment + fragments, self._group) * FRAGMENT_ROWS,
+        )
+
+    @property
+    def _group(self) -> Int32:
+        return self.schedule.sequences.heads_in_tile
+
+
+Launch = Callable[[Any, Inputs, ForwardPass, Int32, Any], None]
+
+
+def forward_program(
+    variant: TiledVariant, launch: Launch, *, starts_early: bool = False
+) -> tuple[Any, tuple[Any, ...]]:
+    """The function that `KernelPlan.forward` calls, and symbolic arguments for it.
+
+    `launch` gets the variant, the inputs, the pass, the number of multiprocessors and the stream.
+    A kernel that `starts_early` is a programmatic dependent of the one that indexes the sequences.
+    """
+    features = variant.features
+
+    @cute.jit
+    def forward(*arguments: Any) -> None:
+        inputs, rest = Inputs.split(arguments)
+        score, modifiers, rest = Modifiers.split(inputs, features, rest)
+        out, lse, table, multiprocessors, stream = rest
+        results, schedule = (batched(out, 4), batched(lse, 3)), (table, multiprocessors, stream)
+        shared = ForwardPass.start(
+            variant, inputs, results, (score, modifiers), schedule, starts_early
+        )
+        launch(variant, inputs, shared, multiprocessors, stream)
+
+    return forward, (
+        *symbolic.call(features),
+        *symbolic.modifiers(features),
+        symbolic.rows(features, features.head_dim_v),
+        symbolic.lse(features),
+        scratch_bytes(),
+        Int32(0),
+        current_stream(),
+    )

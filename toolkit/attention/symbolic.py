@@ -1,0 +1,61 @@
+"""The symbolic arguments that kernels are compiled from. Only head dims and dtypes are fixed."""
+
+from typing import Any
+
+import cutlass
+from cutlass import Float32, Int32, cute
+from cutlass.cute.runtime import make_fake_tensor
+
+from ..primitives.symbolic import element_type, vector
+from .arguments import KernelModifiers
+from .features import Features
+
+
+def call(features: Features) -> tuple[Any, ...]:
+    lengths = [vector(Int32) if features.packed else None for _ in range(2)]
+    return (
+        rows(features, features.head_dim),
+        rows(features, features.head_dim),
+        rows(features, features.head_dim_v),
+        *lengths,
+        _tensor(Int32, 1 if features.packed else 2, 2) if features.key_range else None,
+        vector(Float32) if features.sinks else None,
+        Float32(1),
+        Float32(0),
+        Int32(0),
+        Int32(0),
+    )
+
+
+def modifiers(features: Features, *, backward: bool = False, cache: bool = False) -> Any:
+    if not features.modified:
+        return ()
+    return KernelModifiers(
+        _tensor(element_type(features.bias), 3, cute.sym_int32()) if features.bias else None,
+        _tensor(Float32, 3, cute.sym_int32()) if features.dbias and backward else None,
+        _tensor(Float32, 2, cute.sym_int32()) if features.alibi else None,
+        vector(Int32) if features.dropout else None,
+        None if cache else _tensor(Float32, 3, 2, multiple=2),
+        cutlass.Int64(0),
+        Float32(1),
+        Int32(0),
+    )
+
+
+def rows(features: Features, dim: int) -> cute.Tensor:
+    """A tensor like q, whose rows are contiguous and aligned to 16 bytes."""
+    return _tensor(element_type(features.dtype), 2 if features.packed else 3, dim, multiple=8)
+
+
+def page_table() -> cute.Tensor:
+    return _tensor(Int32, 1, cute.sym_int32())
+
+
+def lse(features: Features) -> cute.Tensor:
+    return _tensor(Float32, 1 if features.packed else 2, cute.sym_int32())
+
+
+def _tensor(dtype: Any, outer: int, last: Any, multiple: int = 1) -> cute.Tensor:
+    shape = (*(cute.sym_int32() for _ in range(outer)), last)
+    stride = (*(cute.sym_int64(divisibility=multiple) for _ in range(outer)), 1)
+    return make_fake_tensor(dtype, shape, stride, assumed_align=multiple * dtype.width // 8)

@@ -1,0 +1,1 @@
+"""The kernels for a KV cache, which every architecture shares."""

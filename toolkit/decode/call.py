@@ -1,0 +1,134 @@
+"""What the kernels of a call on a KV cache share: its tensors, and the table of its requests."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cutlass import Boolean, Constexpr, Int32, Int64, cute
+
+from ..primitives.memory import address_of, load, store_if
+from ..primitives.scalar import divide, larger, smaller
+from ..primitives.sequences import Span, search
+from .splitting import Partials, RequestTable
+
+
+class Request(NamedTuple):
+    """A row of the table. An item is one query tile of one KV head over one split of the keys."""
+
+    first_token: Int32  # counted over the whole call, as the next two are
+    first_item: Int32
+    first_partial: Int32
+    splits: Int32
+    tokens: Int32
+    old_keys: Int32
+    keys: Int32  # after the append
+    steps: Int32  # key tiles that its queries reach, as far as the window tells
+
+
+@dataclass(frozen=True)
+class Requests:
+    table: Int64
+    count: Int32
+    seq: Int32  # the length of q: the tokens of each request, or of all if packed
+    packed: Constexpr[bool]
+
+    def read(self, number: Int32) -> Request:
+        row = self._row(number)
+        return Request(*load(row, Int32, 4), *load(row + 16, Int32, 4))
+
+    def write(self, number: Int32, request: Request) -> None:
+        for first in (0, 4):
+            store_if(number <= self.count, self._row(number) + 4 * first, request[first:][:4])
+
+    def queries(self, number: Int32, request: Request) -> Span:
+        if self.packed:
+            return Span(Int32(0), request.first_token, request.tokens)
+        return Span(number, Int32(0), request.tokens)
+
+    def holding_item(self, item: Int32) -> Int32:
+        """A whole warp calls this, and the next two."""
+        return search(self.count, lambda number: self.read(number).first_item, item)
+
+    def items_before(self, partial_row: Int32) -> Int32:
+        """Of the requests whose partial results start before this row, which is not 0."""
+        last = search(self.count, lambda number: self.read(number).first_partial, partial_row - 1)
+        return self.read(last + 1).first_item
+
+    def holding_token(self, token: Int32) -> Int32:
+        """For a token outside `cu_seqlens`, some row of the table that does not hold it."""
+        if not self.packed:
+            return divide(token, self.seq)[0]
+        inside = larger(token, self.read(Int32(0)).first_token)
+        return search(self.count + 1, lambda number: self.read(number).first_token, inside)
+
+    def _row(self, number: Int32) -> Int64:
+        return self.table + Int64(number) * RequestTable.ROW_BYTES
+
+
+class Slot(NamedTuple):
+    page: Int32
+    row: Int32
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A dense cache has one page for each request."""
+
+    k: cute.Tensor
+    v: cute.Tensor
+    page_table: Any
+    capacity: Int32
+
+    def slot(self, request: Int32, key: Int32) -> Slot:
+        """Where a key is stored. Past the capacity it is some slot, and must not be used."""
+        if self.page_table is None:
+            return Slot(request, key)
+        index, row = divide(smaller(key, self.capacity - 1), self.k.shape[1])
+        return Slot(load(address_of(self.page_table, request, index), Int32)[0], row)
+
+    def has(self, slot: Slot) -> Boolean:
+        return (slot.page >= 0) & (slot.page < self.k.shape[0])
+
+
+@dataclass(frozen=True)
+class Results:
+    """If the partial results could outgrow their scratch memory, `attend` and `merge` take turns.
+
+    A round serves the requests whose first partial row is among its own `round_rows`.
+    """
+
+    out: cute.Tensor
+    lse: cute.Tensor
+    partials: Int64
+    first_row: Int32  # of this round
+    round_rows: Int32  # 0 if there is only one round
+
+    @property
+    def layout(self) -> Partials:
+        return Partials(self.out.shape[3])
+
+    def partial(self, request: Request, token: Int32, head: Int32, split: Int32 | int) -> Int64:
+        row = (token * self.out.shape[2] + head) * request.splits + split
+        row += request.first_partial - self.first_row
+        return self.partials + self.layout.offset(Int64(row))
+
+    def is_in_round(self, request: Request) -> Boolean:
+        row = request.first_partial - self.first_row
+        return (self.round_rows == 0) | ((row >= 0) & (row < self.round_rows))
+
+    @cute.jit
+    def items_of_round(self, requests: Requests, items: Int32) -> tuple[Int32, Int32]:
+        """The first and the end. A whole warp calls this."""
+        first = Int32(0)
+        end = items
+        if self.round_rows != 0:
+            end = requests.items_before(self.first_row + self.round_rows)
+            if self.first_row != 0:
+                first = requests.items_before(self.first_row)
+        return first, end
+
+
+def follow_previous_kernel(overlaps_launches: bool) -> None:
+    """Wait for its results, and let the next kernel get as far as this."""
+    if overlaps_launches:
+        cute.arch.griddepcontrol_wait()
+        cute.arch.griddepcontrol_launch_dependents()

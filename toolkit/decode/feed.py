@@ -1,0 +1,100 @@
+"""Streams a run of one request's keys and values through shared memory, whatever its pages."""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Boolean, Int32, Int64, cute
+
+from ..attention.mask import Interval
+from ..primitives import async_copy
+from ..primitives.channel import Channel
+from ..primitives.memory import address_of, registers
+from ..primitives.scalar import ptx, select, thread_index
+from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
+from ..primitives.tile import Tile
+from .call import Cache, Slot
+from .plan import ServingVariant
+
+THREADS = 128
+_ROWS_AT_ONCE = THREADS // 8  # a thread copies one chunk of each panel of its rows
+
+_HINTED_COPY = "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, {$r2}, {$r3};"
+# From SM90 on, CUDA 12's ptxas leaves the descriptor of such a copy unset: an illegal instruction.
+_TAKES_HINTS = cutlass.CUDA_VERSION.major >= 13
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Whatever lies past the run, or in a page that does not exist, reads as 0."""
+
+    variant: ServingVariant
+    cache: Cache
+    request: Int32
+    head: Int32
+    run: Interval
+    policy: Int64  # of the L2 cache
+    pages: cute.Tensor  # of this thread's rows of the next tile: fetched a step ahead of their use
+    rows: cute.Tensor
+
+    @staticmethod
+    def open(
+        variant: ServingVariant,
+        cache: Cache,
+        request: Int32,
+        head: Int32,
+        run: Interval,
+        evicts_first: Boolean,
+    ) -> "Feed":
+        slots = (registers(variant.keys // _ROWS_AT_ONCE, Int32) for _ in range(2))
+        policy = select(evicts_first, _l2_policy("evict_first"), _l2_policy("evict_normal"))
+        feed = Feed(variant, cache, request, head, run, policy, *slots)
+        feed._look_up(Int32(0))
+        for step in range(variant.stages - 1):
+            feed._load(Int32(step))
+        return feed
+
+    def take(self, step: Int32) -> tuple[Tile, Tile]:
+        """Wait for a step's K and V, and refill the buffers of the step before."""
+        async_copy.wait(pending=self.variant.stages - 2)
+        self._load(step + (self.variant.stages - 1))
+        return self._tile("k", step), self._tile("v", step)
+
+    @cute.jit
+    def _load(self, step: Int32) -> None:
+        if self.run.lo + step * self.variant.keys < self.run.hi:
+            self._copy(self._tile("k", step), self.cache.k, step)
+            self._copy(self._tile("v", step), self.cache.v, step)
+            self._look_up(step + 1)
+        async_copy.commit()
+
+    def _look_up(self, step: Int32) -> None:
+        for i, key in enumerate(self._own_keys(step)):
+            self.pages[i], self.rows[i] = self.cache.slot(self.request, key)
+
+    def _copy(self, target: Tile, tensor: cute.Tensor, step: Int32) -> None:
+        dim, row, chunk = tensor.shape[3], thread_index() >> 3, thread_index() & 7
+        for i, key in enumerate(self._own_keys(step)):
+            slot = Slot(self.pages[i], self.rows[i])
+            source = address_of(tensor, slot.page, slot.row, self.head) + Int64(16 * chunk)
+            for panel in range(panel_count(dim)):
+                exists = (key < self.run.hi) & self.cache.has(slot)
+                if (panel + 1) * PANEL_COLUMNS > dim:
+                    exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
+                place = target.view(row=i * _ROWS_AT_ONCE, panel=panel).chunk(row, chunk)
+                operands = (place, source + 2 * panel * PANEL_COLUMNS, select(exists, Int32(16), 0))
+                if _TAKES_HINTS:
+                    ptx(_HINTED_COPY, *operands, self.policy)
+                else:
+                    async_copy.copy_chunk(*operands)
+
+    def _own_keys(self, step: Int32) -> list[Int32]:
+        first = self.run.lo + step * self.variant.keys + (thread_index() >> 3)
+        return [first + ahead for ahead in range(0, self.variant.keys, _ROWS_AT_ONCE)]
+
+    def _tile(self, name: str, step: Int32) -> Tile:
+        address = Channel.of(self.variant.memory, name, readers=0).buffer(step)
+        return Tile(address, self.variant.keys, self.cache.k.element_type)
+
+
+def _l2_policy(priority: str) -> Int64:
+    return ptx(f"createpolicy.fractional.L2::{priority}.b64 {{$w0}};", results=(Int64,))

@@ -1,0 +1,56 @@
+"""Where a tile has one fragment of rows, as in decoding, each warp takes a share of every step's keys.
+
+At the end the first warp takes over what the others have summed.
+"""
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from ..attention.softmax import OnlineSoftmax
+from ..primitives import fragment
+from ..primitives.memory import load, shared_base, store
+from ..primitives.scalar import exp2, lane_index, warp_index
+
+KEYS = 16  # in a share
+
+_QUARTET_BYTES = 32 * 16  # four floats of each lane
+
+
+@cute.jit
+def gather(softmax: OnlineSoftmax, output: cute.Tensor, shares: Constexpr[int]) -> None:
+    """The whole block calls this. It overwrites the buffers of K and V."""
+    cute.arch.sync_threads()
+    warp = warp_index()
+    if (warp > 0) & (warp < shares):
+        _hand_over(softmax, output, _buffer(output, warp))
+    cute.arch.sync_threads()
+    if warp == 0:
+        for other in cutlass.range(1, shares, unroll=1):
+            _take_over(softmax, output, _buffer(output, other))
+
+
+def _buffer(output: cute.Tensor, warp: Int32) -> Int32:
+    size = (1 + cute.size(output) // 4) * _QUARTET_BYTES
+    return shared_base() + (warp - 1) * size + 16 * lane_index()
+
+
+def _hand_over(softmax: OnlineSoftmax, output: cute.Tensor, buffer: Int32) -> None:
+    parts = (softmax.shift, softmax.total, output)
+    values = [part[i] for part in parts for i in range(cute.size(part))]
+    for quartet in range(len(values) // 4):
+        store(buffer + quartet * _QUARTET_BYTES, values[4 * quartet :][:4])
+
+
+def _take_over(softmax: OnlineSoftmax, output: cute.Tensor, buffer: Int32) -> None:
+    quartets = range(1 + cute.size(output) // 4)
+    values = [
+        x for quartet in quartets for x in load(buffer + quartet * _QUARTET_BYTES, Float32, 4)
+    ]
+    shifts, totals, sums = values[:2], values[2:4], values[4:]
+    for half in range(2):
+        raised = cute.arch.fmax(softmax.shift[half], shifts[half])
+        own, other = exp2(softmax.shift[half] - raised), exp2(shifts[half] - raised)
+        softmax.shift[half] = raised
+        softmax.total[half] = own * softmax.total[half] + other * totals[half]
+        for i in fragment.row_elements(output, half):
+            output[i] = own * output[i] + other * sums[i]

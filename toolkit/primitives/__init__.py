@@ -1,0 +1,1 @@
+"""Copies, products, tiles and barriers, for any kernel. Nothing here knows of softmax."""
