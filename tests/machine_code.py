@@ -44,9 +44,16 @@ def machine_code(kernel):
         )
     }
     assert functions.keys() == code.keys()
-    # A descriptor is an aligned pair. CUDA 12's ptxas has been seen to name an unset odd register.
-    assert not re.findall(r"desc\[UR\d*[13579]\]", listing), "an illegal descriptor"
+    for name, text in code.items():
+        assert not unset_descriptors(text), f"{name} reads a descriptor that nothing sets"
     return MachineCode(binary.ptx, functions)
+
+
+def unset_descriptors(listing):
+    """Pairs of uniform registers. CUDA 12's ptxas leaves those of a hinted cp.async unset."""
+    used = re.findall(r"\bdesc\[UR(\d+)\]", listing)
+    written = re.findall(r"\*/\s+(?:@\S+\s+)?[A-Z][\w.]*\s+(?:U?P\w+,\s+)?UR(\d+),", listing)
+    return {int(n) // 2 for n in used} - {int(n) // 2 for n in written}
 
 
 def _opcodes(listing):
