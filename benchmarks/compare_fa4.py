@@ -7,15 +7,16 @@ patches the DSL. A call that flash-attn-4 refuses is listed and left out.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import inspect
-import multiprocessing
 import sys
-import tempfile
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from harness.contenders import WorkerSettings
+from harness.worker import Worker
 from torch import Tensor
 
 OURS, THEIRS = "fa_core.compat.fa4", "flash_attn.cute"
@@ -26,7 +27,7 @@ TOLERANCE = 0.01
 HEADS, KV_HEADS = 8, 2
 
 
-class Case(NamedTuple):
+class CompatCall(NamedTuple):
     rows: tuple[int, ...]
     keys: tuple[int, ...]
     options: dict[str, Any]  # a list becomes a tensor
@@ -43,22 +44,28 @@ PACKED = {
 SINKS = {"learnable_sink": [2.0 + 0.5 * head for head in range(HEADS)]}
 PAGES = {"page_table": [[5, 0, 3], [1, 4, 2]], "seqused_k": [300, 77], "causal": True}
 CASES = {
-    "defaults": Case((2, 500), (2, 500), {}),
-    "causal, rows without keys": Case((2, 500), (2, 300), {"causal": True}),
-    "window": Case((2, 300), (2, 500), {"window_size": (100, 20), "softmax_scale": 0.1}, (64, 64)),
-    "negative window side": Case((2, 300), (2, 500), {"window_size": (-1, 20)}, (64, 64)),
-    "softcap": Case((2, 500), (2, 500), {"causal": True, "softcap": 3.0}),
-    "sinks": Case((2, 500), (2, 500), SINKS, gradients=("q", "k", "v", "learnable_sink")),
-    "dims 192 and 128": Case((2, 500), (2, 500), {"causal": True}, (192, 128)),
-    "packed": Case((700,), (900,), {**PACKED, "causal": True}),
+    "defaults": CompatCall((2, 500), (2, 500), {}),
+    "causal, rows without keys": CompatCall((2, 500), (2, 300), {"causal": True}),
+    "window": CompatCall(
+        (2, 300), (2, 500), {"window_size": (100, 20), "softmax_scale": 0.1}, (64, 64)
+    ),
+    "negative window side": CompatCall((2, 300), (2, 500), {"window_size": (-1, 20)}, (64, 64)),
+    "softcap": CompatCall((2, 500), (2, 500), {"causal": True, "softcap": 3.0}),
+    "sinks": CompatCall((2, 500), (2, 500), SINKS, gradients=("q", "k", "v", "learnable_sink")),
+    "dims 192 and 128": CompatCall((2, 500), (2, 500), {"causal": True}, (192, 128)),
+    "packed": CompatCall((700,), (900,), {**PACKED, "causal": True}),
     # FlashAttention-4 does not promise a gradient for unused keys.
-    "seqused_k": Case((700,), (900,), {**PACKED, "seqused_k": [90, 0, 299, 7]}, gradients=("q",)),
-    "dense cache": Case((2, 3), (2, 500), {"seqused_k": [300, 77], "causal": True}, gradients=()),
-    "paged cache": Case((2, 3), (6, 128), PAGES, gradients=()),
+    "seqused_k": CompatCall(
+        (700,), (900,), {**PACKED, "seqused_k": [90, 0, 299, 7]}, gradients=("q",)
+    ),
+    "dense cache": CompatCall(
+        (2, 3), (2, 500), {"seqused_k": [300, 77], "causal": True}, gradients=()
+    ),
+    "paged cache": CompatCall((2, 3), (6, 128), PAGES, gradients=()),
 }
 
 
-def run_case(module: Any, case: Case, device: str) -> dict[str, Tensor]:
+def run_case(module: Any, case: CompatCall, device: str) -> dict[str, np.ndarray]:
     generator = torch.Generator().manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
@@ -81,44 +88,42 @@ def run_case(module: Any, case: Case, device: str) -> dict[str, Tensor]:
         dlse = normal(*lse.shape).float() * lse.isfinite()
         gradients = torch.autograd.grad((out, lse), leaves, (normal(*out.shape), dlse))
         results |= {f"d{name}": x for name, x in zip(case.gradients, gradients, strict=True)}
-    return {name: x.detach().cpu().double() for name, x in results.items()}
+    return {name: x.detach().cpu().double().numpy() for name, x in results.items()}
 
 
-def record(module_name: str, device: str, path: Path) -> None:
-    """Save a library's signatures, and its results or its error for each case."""
-    module = importlib.import_module(module_name)
-    found: dict[str, Any] = {}
-    for name in FUNCTIONS:
-        parameters = inspect.signature(getattr(module, name)).parameters.values()
-        found[name] = [f"{x.name}={x.default}" for x in parameters]
-    for name, case in CASES.items():
-        try:
-            found[name] = run_case(module, case, device)
-        except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
-            found[name] = repr(error)[:200]
-    torch.save(found, path)
+class CompatLibrary:
+    def __init__(self, module_name: str, settings: WorkerSettings) -> None:
+        self.module, self.device = importlib.import_module(module_name), settings.device
+
+    def record(self) -> dict[str, Any]:
+        """The signatures, and the results or the error for each case."""
+        found: dict[str, Any] = {}
+        for name in FUNCTIONS:
+            parameters = inspect.signature(getattr(self.module, name)).parameters.values()
+            found[name] = [f"{x.name}={x.default}" for x in parameters]
+        for name, case in CASES.items():
+            try:
+                found[name] = run_case(self.module, case, self.device)
+            except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
+                found[name] = repr(error)[:200]
+        return found
 
 
 def in_own_process(module_name: str, device: str) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as directory:
-        path = Path(directory, "results.pt")
-        context = multiprocessing.get_context("spawn")
-        process = context.Process(target=record, args=(module_name, device, path))
-        process.start()
-        process.join()
-        if process.exitcode:
-            sys.exit(f"the process for {module_name} ended with {process.exitcode}")
-        return torch.load(path)
+    settings = WorkerSettings(device, timeout_s=1800)
+    with contextlib.closing(Worker(module_name, settings, "compare_fa4:CompatLibrary")) as worker:
+        return worker.call("record")
 
 
-def distance(ours: Tensor, theirs: Tensor) -> float:
+def distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     if ours.shape != theirs.shape:
-        return torch.inf
-    difference = torch.where(ours == theirs, 0, ours - theirs)  # both may be -inf
-    return float(difference.norm() / theirs.nan_to_num(neginf=0).norm())
+        return np.inf
+    unequal = ours != theirs  # both may be -inf
+    norm = np.linalg.norm(theirs[np.isfinite(theirs)])
+    return float(np.linalg.norm(ours[unequal] - theirs[unequal]) / norm)
 
 
-def agree(name: str, ours: dict[str, Tensor] | str, theirs: dict[str, Tensor]) -> bool:
+def agree(name: str, ours: dict[str, np.ndarray] | str, theirs: dict[str, np.ndarray]) -> bool:
     if isinstance(ours, str):
         print(f"{name}: DIFFERS: only flash-attn-4 accepts it: {ours}")
         return False

@@ -9,7 +9,7 @@ from __future__ import annotations
 from pydoc_data.topics import topics
 
 import torch
-from inputs import ACTIVATIONS
+from harness.inputs import ACTIVATIONS
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 

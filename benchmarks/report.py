@@ -1,4 +1,4 @@
-"""Turn the JSON of `training.py` into Markdown tables and a plot. Needs matplotlib, but no GPU."""
+"""Turn the JSON of a timed grid into Markdown tables and a plot. Needs matplotlib, but no GPU."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import json
 from pathlib import Path
 
 import matplotlib
-from contenders import CONTENDERS, OURS
-from grid import PASSES
+from harness.cases import PASSES
+from harness.contenders import CONTENDERS, OURS
+from harness.summary import RunRecord, TableColumn, columns, problems, row_titles
 from matplotlib.figure import Figure
-from summary import Column, Run, columns, problems, row_titles
 
 COLOURS = {OURS: "#d55e00", "fa4": "#0072b2", "cudnn": "#009e73", "fa2": "#999999"}
 
 
-def conditions(run: Run) -> str:
+def conditions(run: RunRecord) -> str:
     machine = run["machine"]
     versions = [
         f"{name} {version}"
@@ -27,19 +27,20 @@ def conditions(run: Run) -> str:
         )
         if version
     ]
+    dtypes = " and ".join(sorted({record["case"]["dtype"] for record in run["cases"]}))
     return (
-        f"Measured on {run['date']} ({machine['device']}; {', '.join(versions)}) in bf16, "
-        f"as the median of {run['rounds']} rounds. A row is named by head dim, query heads / "
-        "KV heads, mask and sequence length. A ratio of speeds is the median of the rounds' ratios."
+        f"Measured on {run['date']} ({machine['device']}; {', '.join(versions)}) in {dtypes}, "
+        f"over {run['rounds']} rounds. Beside times, too, a ratio is of speeds: the median of the "
+        "ratios of turns taken side by side."
     )
 
 
-def heading(column: Column) -> str:
+def heading(column: TableColumn) -> str:
     label = CONTENDERS[column.title.lstrip("/")].label
     return f"{CONTENDERS[OURS].label} ÷ {label}" if column.is_ratio else label
 
 
-def markdown_table(titles: list[str], group: list[Column]) -> str:
+def markdown_table(titles: list[str], group: list[TableColumn]) -> str:
     *cells, means = zip(titles, *(column.texts() for column in group), strict=True)
     rows = [
         ["shape", *map(heading, group)],
@@ -50,27 +51,30 @@ def markdown_table(titles: list[str], group: list[Column]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def markdown(run: Run, plot_name: str) -> str:
-    method = "See [Benchmarks](benchmarks.md) for the method."
+def markdown(run: RunRecord, plot_name: str) -> str:
+    method = "See [Benchmarks](benchmarks.md) for the method and the rows' names."
     parts = [
-        "# Training benchmark",
+        f"# {run['grid'].capitalize()} benchmark",
         f"{conditions(run)} {method}",
-        f"![TFLOP/s for each shape]({plot_name})",
+        f"![{run['unit']} for each shape]({plot_name})",
     ]
     for title, group in itertools.groupby(columns(run), key=lambda column: column.group):
         parts += [f"## {title[0].upper()}{title[1:]}", markdown_table(row_titles(run), list(group))]
-    if lines := problems(run):
-        parts += ["## Problems", "A starred mean leaves out the shapes that failed."]
+    if lines := problems(run["cases"]):
+        parts += ["## Problems", "A starred mean leaves out the shapes that did not run."]
         parts.append("\n".join(f"- {line}" for line in lines))
     return "\n\n".join(parts) + "\n"
 
 
-def plot(run: Run) -> Figure:
-    titles = row_titles(run)
+def plot(run: RunRecord) -> Figure:
+    titles, unit = row_titles(run), run["unit"]
     figure = Figure(figsize=(10, 1.4 + 0.34 * len(titles)), layout="constrained")
-    panels = figure.subplots(1, len(PASSES), sharey=True)
-    for panel, pass_name in zip(panels, PASSES, strict=True):
-        speeds = [c for c in columns(run) if c.group.startswith(pass_name) and not c.is_ratio]
+    figures = [column for column in columns(run) if not column.is_ratio]
+    passes = {
+        p: found for p in PASSES if (found := [c for c in figures if c.group == f"{p} {unit}"])
+    }
+    (panels,) = figure.subplots(1, len(passes), sharey=True, squeeze=False)
+    for panel, (pass_name, speeds) in zip(panels, passes.items(), strict=True):
         height = 0.8 / len(speeds)
         for index, column in enumerate(speeds):
             panel.barh(
@@ -81,7 +85,7 @@ def plot(run: Run) -> Figure:
                 label=heading(column),
             )
         panel.axhline(len(titles) - 1.5, color="0.6", linewidth=0.8)
-        panel.set(title=pass_name.capitalize(), xlabel="TFLOP/s", axisbelow=True)
+        panel.set(title=pass_name.capitalize(), xlabel=unit, axisbelow=True)
         panel.grid(axis="x", color="0.9")
         panel.spines[["top", "right"]].set_visible(False)
         panel.tick_params(left=False)
@@ -89,7 +93,7 @@ def plot(run: Run) -> Figure:
     panels[0].set_ylim(len(titles) - 0.4, -0.6)
     handles, labels = panels[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
-    figure.suptitle(f"Attention in bf16: {run['machine']['device']}")
+    figure.suptitle(f"{run['grid'].capitalize()}: {run['machine']['device']}")
     return figure
 
 
@@ -99,8 +103,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, metavar="DIR", help="default: beside the JSON")
     options = parser.parse_args()
     run = json.loads(options.json_file.read_text())
-    if not run["machine"]:
-        parser.error(f"no contender ran in {options.json_file}")
+    if not run["rounds"] or not columns(run):
+        parser.error(f"nothing was timed in {options.json_file}")
     directory = options.output or options.json_file.parent
     directory.mkdir(parents=True, exist_ok=True)
     page, image = (directory / f"{options.json_file.stem}.{suffix}" for suffix in ("md", "svg"))

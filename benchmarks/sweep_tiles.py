@@ -28,8 +28,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from grid import GRID, Cell
-from timing import gpu_milliseconds
+from harness.cases import AttentionCase as Cell
+from harness.grids import TRAINING as GRID
+from harness.timing import gpu_milliseconds
 
 from fa_core import dispatch
 from fa_core.backend import OPEN_SIDE, Call, Device, Problem
@@ -129,7 +130,7 @@ def time_cell(group: Group, labels: list[str], cell: Cell, rounds: int, budget: 
     pass_name, (dim, dim_v) = direction(group), group[2:]
     shapes = ((cell.heads, dim), (cell.kv_heads, dim), (cell.kv_heads, dim_v), (cell.heads, dim_v))
     q, k, v, dout = (
-        torch.randn(cell.batch, cell.seq, *shape, device="cuda", dtype=torch.bfloat16)
+        torch.randn(cell.batch, cell.seq_q, *shape, device="cuda", dtype=torch.bfloat16)
         for shape in shapes
     )
     right = 0 if cell.causal else OPEN_SIDE

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import multiprocessing
+import pkgutil
 import traceback
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from harness.contenders import UnsupportedCase, WorkerSettings
+
 MAX_STARTS = 3
+MEASUREMENTS = "harness.measurements:Measurements"  # by name, as it imports PyTorch
 
 
 class ContenderError(Exception):
@@ -16,10 +20,12 @@ class ContenderError(Exception):
 
 
 class Worker:
-    """Calls the methods of `Measurements` in a process that is replaced if it is lost."""
+    """Calls the methods of a `served` object in a process that is replaced if it is lost."""
 
-    def __init__(self, contender: str, device: str, timeout_s: float) -> None:
-        self.contender, self.device, self.timeout_s = contender, device, timeout_s
+    def __init__(
+        self, contender: str, settings: WorkerSettings, served: str = MEASUREMENTS
+    ) -> None:
+        self.contender, self.settings, self._served = contender, settings, served
         self._process: BaseProcess | None = None
         self._starts_left = MAX_STARTS
         self._last_loss = ""
@@ -42,11 +48,11 @@ class Worker:
         self._starts_left -= 1
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end,), daemon=True)
+        self._process = context.Process(target=_serve, args=(far_end, self._served), daemon=True)
         self._process.start()
         far_end.close()
         try:
-            self._exchange((self.contender, self.device))
+            self._exchange((self.contender, self.settings))
         except ContenderError:
             self._starts_left = 0  # an import that failed once will fail again
             raise
@@ -54,25 +60,27 @@ class Worker:
     def _exchange(self, request: object) -> Any:
         try:
             self._pipe.send(request)
-            if self._pipe.poll(self.timeout_s):
+            if self._pipe.poll(self.settings.timeout_s):
                 status, value = self._pipe.recv()
             else:
-                status, value = "lost", f"no answer within {self.timeout_s:g} s"
+                status, value = "lost", f"no answer within {self.settings.timeout_s:g} s"
         except (EOFError, OSError):
             status, value = "lost", "the process died"
         if status == "lost":
             self._last_loss = value
             self.close()
+        if status == "declined":
+            raise UnsupportedCase(value)
         if status != "ok":
             raise ContenderError(value)
         return value
 
 
-def _serve(pipe: Connection) -> None:
+def _serve(pipe: Connection, served: str) -> None:
     try:
-        from measurements import Measurements  # the driver itself never imports PyTorch
+        import torch
 
-        measurements = Measurements(*pipe.recv())
+        target = pkgutil.resolve_name(served)(*pipe.recv())
     except Exception as error:
         pipe.send(("lost", _describe(error)))
         return
@@ -81,11 +89,14 @@ def _serve(pipe: Connection) -> None:
     while True:
         method, arguments = pipe.recv()
         try:
-            reply = "ok", getattr(measurements, method)(*arguments)
+            reply = "ok", getattr(target, method)(*arguments)
+        except UnsupportedCase as reason:
+            reply = "declined", str(reason)
         except Exception as error:
             reply = "failed", _describe(error)
             try:
-                measurements.synchronize()
+                if torch.cuda.is_initialized():
+                    torch.cuda.synchronize()
             except RuntimeError:  # a CUDA context never recovers from a fault
                 reply = "lost", _describe(error)
         pipe.send(reply)

@@ -1,0 +1,1 @@
+"""What the benchmarks share. Only the worker processes import PyTorch and the libraries."""

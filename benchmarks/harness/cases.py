@@ -1,0 +1,184 @@
+"""What one row of a benchmark computes, and the work that it stands for."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+PASSES = ("forward", "backward")
+ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+CONV_WIDTH = 4
+SMOKE_DIVISOR = 256
+
+# Masks that are not one interval a row: (row's position, key's position, seq_k) -> visible.
+MASK_RULES = {
+    "first-keys-and-window": lambda row, key, n: (key < n // 16) | (row - key < n // 8),
+}
+
+Lengths = int | tuple[int, ...]
+
+
+def _shortened(lengths: Lengths) -> Lengths:
+    if isinstance(lengths, tuple):
+        return tuple(map(_shortened, lengths))
+    return math.ceil(lengths / SMOKE_DIVISOR)
+
+
+def _joined(*parts: object) -> str:
+    return "-".join(str(part) for part in parts if part)
+
+
+class AttentionCase(NamedTuple):
+    """Softmax attention. A tuple gives each sequence its length, and packs them end to end."""
+
+    dim: int
+    heads: int
+    kv_heads: int
+    causal: bool
+    seq_q: Lengths
+    batch: int = 1  # of even sequences; a tuple of lengths sets it
+    seq_k: Lengths = 0  # 0: as seq_q
+    dim_v: int = 0  # 0: as dim
+    dtype: str = "bfloat16"
+    window: int = 0  # how many keys a causal row sees, if not all
+    mask: str = ""  # one of MASK_RULES, on top of `causal` and `window`
+    cache: str = ""  # "dense" or "paged": a forward only, replayed as a CUDA graph
+    page_size: int = 16
+    values: str = "randn"  # see inputs.py
+    inference: bool = False  # a forward only, without gradients
+    label: str = ""  # starts the name
+
+    @property
+    def name(self) -> str:
+        mask = f"window{self.window}" if self.window else "causal" if self.causal else "full"
+        if self.uneven:
+            mask = _joined("packed", mask != "causal" and mask)
+        rows, keys = (sum(x) if isinstance(x, tuple) else x for x in (self.seq_q, self.seq_k))
+        return _joined(
+            self.label,
+            f"d{self.dim}/{self.dim_v}" if self.dim_v else f"d{self.dim}",
+            f"h{self.heads}/{self.kv_heads}",
+            _joined(mask, self.mask, rows, keys and f"k{keys}"),
+            self.cache and f"b{len(self.lengths_q)}",
+            f"paged{self.page_size}" if self.cache == "paged" else self.cache,
+            self.dtype != "bfloat16" and self.dtype,
+            self.values != "randn" and self.values,
+        )
+
+    @property
+    def uneven(self) -> bool:
+        return isinstance(self.seq_q, tuple) or isinstance(self.seq_k, tuple)
+
+    @property
+    def lengths_q(self) -> list[int]:
+        if isinstance(self.seq_q, tuple):
+            return list(self.seq_q)
+        return [self.seq_q] * (len(self.seq_k) if self.uneven else self.batch)
+
+    @property
+    def lengths_k(self) -> list[int]:
+        if isinstance(self.seq_k, tuple):
+            return list(self.seq_k)
+        return [self.seq_k or rows for rows in self.lengths_q]
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return PASSES[:1] if self.cache or self.inference else PASSES
+
+    @property
+    def kernel_key(self) -> object:
+        """Equal for cases that are likely to run the same kernels."""
+        sizes = {"heads": self.heads // self.kv_heads, "kv_heads": 1, "batch": 1, "seq_k": 0}
+        return self._replace(**sizes, seq_q=self.uneven, values="", label="")
+
+    def for_smoke(self) -> AttentionCase:
+        lengths = {name: _shortened(getattr(self, name)) for name in ("seq_q", "seq_k", "window")}
+        return self._replace(**lengths, batch=min(self.batch, 2))
+
+    def visible(self, seq_q: int, seq_k: int) -> np.ndarray:
+        """The mask of one sequence, whose last row sits at its last key."""
+        row, key = np.ogrid[seq_k - seq_q : seq_k, :seq_k]
+        visible = key <= row if self.causal else np.ones((seq_q, seq_k), bool)
+        if self.window:
+            visible &= key > row - self.window
+        return visible & MASK_RULES[self.mask](row, key, seq_k) if self.mask else visible
+
+    def flops(self, pass_name: str) -> float:
+        """Two matmuls in the forward and five in the backward, over the unmasked scores."""
+        scores = self.heads * sum(map(self._area, self.lengths_q, self.lengths_k))
+        over_dim, over_dim_v = {"forward": (1, 1), "backward": (3, 2)}[pass_name]
+        return 2 * scores * (over_dim * self.dim + over_dim_v * (self.dim_v or self.dim))
+
+    def tflops(self, pass_name: str, milliseconds: float) -> float:
+        return self.flops(pass_name) / milliseconds / 1e9
+
+    def moved_bytes(self, pass_name: str) -> int:
+        """Of all keys and values, and in the backward of their gradients too."""
+        row = self.kv_heads * (self.dim + (self.dim_v or self.dim)) * ITEM_BYTES[self.dtype]
+        return sum(self.lengths_k) * row * (1 if pass_name == "forward" else 2)
+
+    def _area(self, seq_q: int, seq_k: int) -> float:
+        if self.mask:
+            return int(self.visible(seq_q, seq_k).sum())
+        if not self.causal:
+            return seq_q * seq_k
+
+        def band(n: int) -> float:
+            return (n**2 - max(n - (self.window or n), 0) ** 2) / 2
+
+        return band(seq_k) - band(max(seq_k - seq_q, 0))
+
+
+class LinearCase(NamedTuple):
+    """One of fa-linear's operations. The conv and the norm have `heads * dim` channels."""
+
+    op: str  # the function's name in fa_linear
+    batch: int
+    seq: int
+    heads: int
+    v_heads: int = 0
+    dim: int = 128
+    dtype: str = "bfloat16"
+    sequences: int = 0  # packed into a batch of one, at random cuts
+    final_state: bool = False
+    values: str = "randn"  # see inputs.py
+
+    @property
+    def name(self) -> str:
+        return _joined(
+            f"{self.op}-{self.batch}x{self.seq}",
+            f"h{self.heads}/{self.v_heads}" if self.v_heads else f"h{self.heads}",
+            f"d{self.dim}",
+            self.sequences and f"packed{self.sequences}",
+            self.dtype != "bfloat16" and self.dtype,
+            self.values != "randn" and self.values,
+        )
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return PASSES[:1] if self.op.endswith("_step") else PASSES
+
+    @property
+    def kernel_key(self) -> object:
+        return self
+
+    def for_smoke(self) -> LinearCase:
+        return self._replace(seq=_shortened(self.seq), batch=min(self.batch, 2))
+
+    def moved_bytes(self, pass_name: str) -> int:
+        """Each large input read once, and each large result written once."""
+        head = self.batch * self.seq * self.dim * ITEM_BYTES[self.dtype]
+        x, v = self.heads * head, self.v_heads * head
+        state = self.batch * self.v_heads * self.dim**2 * ITEM_BYTES["float32"]
+        return {
+            "gated_delta_rule": (2 * x + 2 * v, 4 * x + 3 * v),
+            "gated_delta_rule_step": (2 * (state + x + v),),
+            "causal_conv1d": (2 * x, 3 * x),
+            "causal_conv1d_step": (2 * CONV_WIDTH * x,),
+            "gated_rms_norm": (3 * x, 5 * x),
+        }[self.op][PASSES.index(pass_name)]
+
+
+BenchmarkCase = AttentionCase | LinearCase

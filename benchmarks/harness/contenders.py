@@ -1,0 +1,235 @@
+"""The libraries that are measured. Each is imported only in its own process.
+
+A contender's `load` returns its version and a function that binds a case's tensors to a call.
+Whatever a user would make once, such as boundaries or a cache, is made there and not timed.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from harness.cases import PASSES, AttentionCase, BenchmarkCase, LinearCase
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+OURS, BASELINE = "fa", "baseline"
+
+
+class UnsupportedCase(Exception):
+    """The contender does not offer what the case needs. That is no failure."""
+
+
+class WorkerSettings(NamedTuple):
+    device: str
+    timeout_s: float
+    backend: str | None = None  # of fa
+    baseline: Path | None = None  # another checkout of fa
+
+
+class BoundCall(NamedTuple):
+    forward: Callable[[], Any]
+    # Not timed. From what `forward` returns to the output and, if there is one, the final state.
+    outputs: Callable[[Any], tuple[Tensor, ...]] = lambda out: (out,)
+    backward: Callable[[], object] | None = None  # autograd's by default
+
+
+Loaded = tuple[Callable[..., BoundCall], str]
+
+
+class Contender(NamedTuple):
+    label: str
+    load: Callable[[WorkerSettings], Loaded]
+    caches_on_disk: bool = False  # so other processes can compile for it
+    passes: tuple[str, ...] = PASSES
+
+
+def _decline(**features: object) -> None:
+    if needed := [name.replace("_", " ") for name, is_needed in features.items() if is_needed]:
+        raise UnsupportedCase(f"it takes no {' and no '.join(needed)}")
+
+
+def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
+    import fa_core as fa
+    from harness.inputs import boundaries, kv_cache
+
+    if isinstance(case, LinearCase):
+        return _bind_fa_linear(case, *inputs)
+    q, k, v = inputs
+    options |= {"causal": case.causal, "window": (case.window - 1, 0) if case.window else None}
+    if case.mask:
+        _decline(mask_rule_with_uneven_lengths=case.uneven)
+        options["bias"] = _mask(case, q)
+    bounds_q, bounds_k = (boundaries(x, q.device) for x in (case.lengths_q, case.lengths_k))
+    if case.cache:
+        *cache, table = kv_cache(case, k, v)
+        if isinstance(case.seq_q, tuple):
+            q, options["cu_seqlens_q"] = q.flatten(0, 1), bounds_q
+        call = partial(fa.attention_with_kvcache, q, *cache, page_table=table, **options)
+    elif case.uneven:
+        rows = (x.flatten(0, 1) for x in inputs)
+        call = partial(fa.attention_varlen, *rows, bounds_q, bounds_k, **options)
+    else:
+        return BoundCall(partial(fa.attention, q, k, v, **options))
+    return BoundCall(call, lambda out: (out.view(*inputs[0].shape[:3], -1),))
+
+
+def _bind_fa_linear(case: LinearCase, *inputs: Tensor) -> BoundCall:
+    import fa_linear
+    from harness.inputs import linear_options
+
+    call = partial(getattr(fa_linear, case.op), *inputs, **linear_options(case, inputs[0].device))
+    return BoundCall(call, tuple) if case.final_state else BoundCall(call)
+
+
+def _bind_key_range(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
+    import fa_core as fa
+    from harness.inputs import key_range
+
+    _decline(linear_attention=isinstance(case, LinearCase))
+    _decline(cache=case.cache, mask_rule=case.mask, other_key_length=case.seq_k)
+    ranges = key_range(case, inputs[0].device)
+    return BoundCall(partial(fa.attention, *inputs, key_range=ranges, **options))
+
+
+def _mask(case: AttentionCase, q: Tensor) -> Tensor:
+    import torch
+
+    return torch.from_numpy(case.visible(case.lengths_q[0], case.lengths_k[0])).to(q.device)
+
+
+def _load_fa(
+    settings: WorkerSettings, bind: Callable[..., BoundCall] = _bind_fa, **options: Any
+) -> Loaded:
+    import fa_core
+
+    backend = f" with the backend {settings.backend}" if settings.backend else ""
+    return partial(bind, backend=settings.backend, **options), fa_core.__version__ + backend
+
+
+def _load_baseline(settings: WorkerSettings) -> Loaded:
+    sys.path[:0] = map(str, settings.baseline.glob("packages/*/src"))
+    bind, fa_version = _load_fa(settings)
+    return bind, f"{fa_version} in {Path(sys.modules['fa_core'].__file__).parents[4]}"
+
+
+def _load_fa4(_: WorkerSettings) -> Loaded:
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # read on import
+    warnings.filterwarnings("ignore", "Argument aux_data")  # a screenful for each of its compiles
+    from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
+
+    from harness.inputs import boundaries, kv_cache
+
+    def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
+        _decline(linear_attention=isinstance(case, LinearCase))
+        _decline(boolean_mask=case.mask)
+        q, k, v = inputs
+        window = (case.window - 1, 0) if case.window else (None, None)
+        options: dict[str, Any] = {"causal": case.causal, "window_size": window}
+        if case.cache:
+            k, v, options["seqused_k"], options["page_table"] = kv_cache(case, k, v)
+        elif case.uneven:
+            k, v, options["max_seqlen_k"] = k.flatten(0, 1), v.flatten(0, 1), max(case.lengths_k)
+            options["cu_seqlens_k"] = boundaries(case.lengths_k, q.device)
+        if isinstance(case.seq_q, tuple) or "cu_seqlens_k" in options:
+            q, options["max_seqlen_q"] = q.flatten(0, 1), max(case.lengths_q)
+            options["cu_seqlens_q"] = boundaries(case.lengths_q, q.device)
+        function = flash_attn_varlen_func if case.cache or case.uneven else flash_attn_func
+        call = partial(function, q, k, v, **options)
+        return BoundCall(call, lambda pair: (pair[0].view(*inputs[0].shape[:3], -1),))
+
+    return bind, version("flash-attn-4")
+
+
+def _bind_sdpa(case: BenchmarkCase, *inputs: Tensor, takes_masks: bool = True) -> BoundCall:
+    """It reads any cache's keys from a dense tensor."""
+    from torch.nn.functional import scaled_dot_product_attention
+
+    _decline(linear_attention=isinstance(case, LinearCase))
+    _decline(uneven_lengths=case.uneven, window=case.window)
+    _decline(boolean_mask=case.mask and not takes_masks)
+    _decline(causal_mask_that_ends_at_the_last_key=case.causal and case.lengths_q != case.lengths_k)
+    options = {"attn_mask": _mask(case, inputs[0])} if case.mask else {"is_causal": case.causal}
+    if case.heads != case.kv_heads:
+        options["enable_gqa"] = True
+    call = partial(scaled_dot_product_attention, *(x.transpose(1, 2) for x in inputs), **options)
+    return BoundCall(call, lambda out: (out.transpose(1, 2),))
+
+
+def _load_sdpa(_: WorkerSettings, only: str | None = None) -> Loaded:
+    import torch
+
+    # For the whole process, because `sdpa_kernel` around each call would add to its eager time.
+    for kernel in ("cudnn", "flash", "mem_efficient", "math") if only else ():
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(kernel == only)
+    if only != "cudnn":
+        return partial(_bind_sdpa, takes_masks=only != "flash"), f"in PyTorch {torch.__version__}"
+    if (number := torch.backends.cudnn.version()) is None:
+        raise RuntimeError("this PyTorch has no cuDNN")
+    return _bind_sdpa, f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def _load_fla(_: WorkerSettings) -> Loaded:
+    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+
+    def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
+        _decline(other_operation=isinstance(case, AttentionCase) or case.op != "gated_delta_rule")
+        _decline(packing=case.sequences)
+        call = partial(chunk_gated_delta_rule, *inputs, output_final_state=case.final_state)
+        return BoundCall(call, lambda pair: tuple(pair[: 1 + case.final_state]))
+
+    return bind, version("fla-core")
+
+
+def _bind_copy(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
+    """A plain copy that moves as many bytes as the case must."""
+    copies = {}
+    for pass_name in case.passes:
+        elements = case.moved_bytes(pass_name) // 2 // inputs[0].element_size()
+        source = inputs[0].new_empty(elements).normal_()
+        copies[pass_name] = partial(source.clone().copy_, source)
+    return BoundCall(outputs=lambda _: (), **copies)
+
+
+def bind_float64(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
+    """The definition, for small cases. For fa-linear that is its reference on the CPU."""
+    import torch
+
+    if isinstance(case, LinearCase):
+        return _bind_fa_linear(case, *(x.cpu().double() for x in inputs))
+
+    def one_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
+        visible = torch.from_numpy(case.visible(len(q), len(k))).to(q.device)
+        scores = torch.einsum("qhd,khd->hqk", q, k) / case.dim**0.5
+        return torch.einsum("hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), v)
+
+    def forward() -> Tensor:
+        lengths = (case.lengths_q, case.lengths_k, case.lengths_k)
+        parts = (x.double().flatten(0, 1).split(n) for x, n in zip(inputs, lengths, strict=True))
+        return torch.cat(list(map(one_sequence, *parts))).unflatten(0, inputs[0].shape[:2])
+
+    return BoundCall(forward)
+
+
+CONTENDERS = {
+    OURS: Contender("fa", _load_fa, caches_on_disk=True),
+    BASELINE: Contender("baseline", _load_baseline, caches_on_disk=True),
+    "range": Contender("fa by key_range", partial(_load_fa, bind=_bind_key_range), True),
+    "det": Contender("fa, deterministic", partial(_load_fa, deterministic=True), True),
+    "fa4": Contender("FlashAttention-4", _load_fa4, caches_on_disk=True),
+    "cudnn": Contender("cuDNN", partial(_load_sdpa, only="cudnn")),
+    "fa2": Contender("FlashAttention-2", partial(_load_sdpa, only="flash")),
+    "sdpa": Contender("SDPA", _load_sdpa),
+    # On Hopper its backward needs TileLang.
+    "fla": Contender("fla-core", _load_fla, caches_on_disk=True, passes=("forward",)),
+    "copy": Contender("a copy", lambda _: (_bind_copy, "")),
+    "float64": Contender("float64", lambda _: (bind_float64, "")),
+}
