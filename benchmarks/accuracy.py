@@ -11,5 +11,5 @@ from harness.grids import ACCURACY
 
 if __name__ == "__main__":
     parser = common_parser(__doc__)
-    parser.set_defaults(timeout=120)
-    sys.exit(print_errors(parser.parse_args(), ACCURACY, ["fa", "fa4", "cudnn", "fa2"]))
+    parser.set_defaults(contenders=["fa", "fa4", "cudnn", "fa2"], timeout=120)
+    sys.exit(print_errors(parser.parse_args(), ACCURACY))

@@ -4,10 +4,7 @@ Each library runs the same calls in a process of its own, because importing Flas
 patches the DSL. A call that flash-attn-4 refuses is listed and left out.
 """
 
-from __future__ import annotations
-
 import argparse
-import contextlib
 import importlib
 import inspect
 import sys
@@ -16,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from harness.contenders import WorkerSettings
-from harness.worker import Worker
+from harness.worker import ContenderError, Worker
 from torch import Tensor
 
 OURS, THEIRS = "fa_core.compat.fa4", "flash_attn.cute"
@@ -65,54 +62,40 @@ CASES = {
 }
 
 
-def run_case(module: Any, case: CompatCall, device: str) -> dict[str, np.ndarray]:
-    generator = torch.Generator().manual_seed(0)
-
-    def normal(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator).to(device, torch.bfloat16)
-
-    arguments = {
-        "q": normal(*case.rows, HEADS, case.dims[0]),
-        "k": normal(*case.keys, KV_HEADS, case.dims[0]),
-        "v": normal(*case.keys, KV_HEADS, case.dims[1]),
-    }
-    for name, value in case.options.items():
-        dtype = torch.bfloat16 if name in SINKS else torch.int32
-        is_tensor = isinstance(value, list)
-        arguments[name] = torch.tensor(value, dtype=dtype, device=device) if is_tensor else value
-    leaves = [arguments[name].requires_grad_() for name in case.gradients]
-    is_varlen = "cu_seqlens_q" in arguments or "seqused_k" in arguments
-    out, lse = getattr(module, FUNCTIONS[is_varlen])(**arguments, return_lse=True)
-    results = {"out": out, "lse": lse}
-    if leaves:
-        dlse = normal(*lse.shape).float() * lse.isfinite()
-        gradients = torch.autograd.grad((out, lse), leaves, (normal(*out.shape), dlse))
-        results |= {f"d{name}": x for name, x in zip(case.gradients, gradients, strict=True)}
-    return {name: x.detach().cpu().double().numpy() for name, x in results.items()}
-
-
 class CompatLibrary:
+    """One library, in its worker's process."""
+
     def __init__(self, module_name: str, settings: WorkerSettings) -> None:
-        self.module, self.device = importlib.import_module(module_name), settings.device
+        module, self.device = importlib.import_module(module_name), settings.device
+        self.functions = [getattr(module, name) for name in FUNCTIONS]
 
-    def record(self) -> dict[str, Any]:
-        """The signatures, and the results or the error for each case."""
-        found: dict[str, Any] = {}
-        for name in FUNCTIONS:
-            parameters = inspect.signature(getattr(self.module, name)).parameters.values()
-            found[name] = [f"{x.name}={x.default}" for x in parameters]
-        for name, case in CASES.items():
-            try:
-                found[name] = run_case(self.module, case, self.device)
-            except (AssertionError, NotImplementedError, TypeError, ValueError) as error:
-                found[name] = repr(error)[:200]
-        return found
+    def describe(self) -> list[list[str]]:
+        signatures = map(inspect.signature, self.functions)
+        return [[f"{x.name}={x.default}" for x in s.parameters.values()] for s in signatures]
 
+    def run(self, case: CompatCall) -> dict[str, np.ndarray]:
+        generator = torch.Generator().manual_seed(0)
 
-def in_own_process(module_name: str, device: str) -> dict[str, Any]:
-    settings = WorkerSettings(device, timeout_s=1800)
-    with contextlib.closing(Worker(module_name, settings, "compare_fa4:CompatLibrary")) as worker:
-        return worker.call("record")
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator).to(self.device, torch.bfloat16)
+
+        arguments = {
+            "q": normal(*case.rows, HEADS, case.dims[0]),
+            "k": normal(*case.keys, KV_HEADS, case.dims[0]),
+            "v": normal(*case.keys, KV_HEADS, case.dims[1]),
+        }
+        for name, x in case.options.items():
+            dtype = torch.bfloat16 if name in SINKS else torch.int32
+            arguments[name] = torch.tensor(x).to(self.device, dtype) if isinstance(x, list) else x
+        leaves = [arguments[name].requires_grad_() for name in case.gradients]
+        is_varlen = "cu_seqlens_q" in arguments or "seqused_k" in arguments
+        out, lse = self.functions[is_varlen](**arguments, return_lse=True)
+        results = {"out": out, "lse": lse}
+        if leaves:
+            dlse = normal(*lse.shape).float() * lse.isfinite()
+            gradients = torch.autograd.grad((out, lse), leaves, (normal(*out.shape), dlse))
+            results |= {f"d{name}": x for name, x in zip(case.gradients, gradients, strict=True)}
+        return {name: x.detach().cpu().double().numpy() for name, x in results.items()}
 
 
 def distance(ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -123,30 +106,26 @@ def distance(ours: np.ndarray, theirs: np.ndarray) -> float:
     return float(np.linalg.norm(ours[unequal] - theirs[unequal]) / norm)
 
 
-def agree(name: str, ours: dict[str, np.ndarray] | str, theirs: dict[str, np.ndarray]) -> bool:
-    if isinstance(ours, str):
-        print(f"{name}: DIFFERS: only flash-attn-4 accepts it: {ours}")
-        return False
-    distances = {result: distance(ours[result], x) for result, x in theirs.items()}
-    close = all(x <= TOLERANCE for x in distances.values())
-    figures = ", ".join(f"{result} {x:.1e}" for result, x in distances.items())
-    print(f"{name}: {'agrees' if close else 'DIFFERS'}: {figures}")
-    return close
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
-    device = parser.parse_args().device
-    ours, theirs = (in_own_process(name, device) for name in (OURS, THEIRS))
-    same_signatures = all(ours[name] == theirs[name] for name in FUNCTIONS)
-    print(f"signatures: {'agree' if same_signatures else 'DIFFER'}")
+    settings = WorkerSettings(parser.parse_args().device, timeout_s=300)
+    ours, theirs = (Worker(x, settings, CompatLibrary) for x in (OURS, THEIRS))
     verdicts = []
-    for name in CASES:
-        if isinstance(theirs[name], str):
-            print(f"{name}: flash-attn-4 refuses it: {theirs[name]}")
-        else:
-            verdicts.append(agree(name, ours[name], theirs[name]))
+    for name, case in CASES.items():
+        try:
+            expected = theirs.call("run", case)
+        except ContenderError as error:
+            print(f"{name}: flash-attn-4 refuses it: {str(error).splitlines()[0][:200]}")
+            continue
+        gaps = {key: distance(x, expected[key]) for key, x in ours.call("run", case).items()}
+        verdicts.append(all(gap <= TOLERANCE for gap in gaps.values()))
+        figures = ", ".join(f"{key} {gap:.1e}" for key, gap in gaps.items())
+        print(f"{name}: {'agrees' if verdicts[-1] else 'DIFFERS'}: {figures}")
+    for worker in (ours, theirs):
+        worker.close()
+    same_signatures = ours.description == theirs.description
+    print(f"signatures: {'agree' if same_signatures else 'DIFFER'}")
     print(f"{sum(verdicts)} of {len(verdicts)} compared calls agree")
     return 0 if same_signatures and verdicts and all(verdicts) else 1
 

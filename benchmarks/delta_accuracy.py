@@ -10,7 +10,7 @@ from harness.grids import DELTA_RULE_ACCURACY
 
 if __name__ == "__main__":
     parser = common_parser(__doc__)
-    parser.add_argument("--fla", action="store_true", help="also measure fla-core's forward")
+    with_fla = {"action": "store_const", "dest": "contenders", "const": ["fa", "fla"]}
+    parser.add_argument("--fla", **with_fla, help="also measure fla-core's forward")
     parser.set_defaults(timeout=300)  # fla-core tunes its kernels on first use
-    options = parser.parse_args()
-    sys.exit(print_errors(options, DELTA_RULE_ACCURACY, ["fa", "fla"] if options.fla else ["fa"]))
+    sys.exit(print_errors(parser.parse_args(), DELTA_RULE_ACCURACY))

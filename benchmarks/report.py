@@ -1,14 +1,11 @@
 """Turn the JSON of a timed grid into Markdown tables and a plot. Needs matplotlib, but no GPU."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json
 from pathlib import Path
 
 import matplotlib
-from harness.cases import PASSES
 from harness.contenders import CONTENDERS, OURS
 from harness.summary import RunRecord, TableColumn, columns, problems, row_titles
 from matplotlib.figure import Figure
@@ -69,10 +66,8 @@ def markdown(run: RunRecord, plot_name: str) -> str:
 def plot(run: RunRecord) -> Figure:
     titles, unit = row_titles(run), run["unit"]
     figure = Figure(figsize=(10, 1.4 + 0.34 * len(titles)), layout="constrained")
-    figures = [column for column in columns(run) if not column.is_ratio]
-    passes = {
-        p: found for p in PASSES if (found := [c for c in figures if c.group == f"{p} {unit}"])
-    }
+    figures = [c for c in columns(run) if c.group.endswith(unit) and not c.is_ratio]
+    passes = {key: list(x) for key, x in itertools.groupby(figures, lambda c: c.group.split()[0])}
     (panels,) = figure.subplots(1, len(passes), sharey=True, squeeze=False)
     for panel, (pass_name, speeds) in zip(panels, passes.items(), strict=True):
         height = 0.8 / len(speeds)

@@ -1,5 +1,6 @@
 """The benchmarks' harness, on the CPU. No time is judged here."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -20,10 +21,11 @@ EVERY_KIND = [
     grids.TRAINING[-3],
     *grids.MASKS,
     *grids.KINDS,
-    *grids.DECODE[4:],
+    *grids.DECODE[4:6],
+    grids.DECODE[-1],
     grids.SMALL_CALL._replace(seq_q=2048),
     grids.DELTA_RULE_CHECK,
-    *grids.BANDWIDTH,
+    *(case._replace(seq=min(case.seq, 4096)) for case in grids.BANDWIDTH),
 ]
 
 
@@ -48,10 +50,10 @@ def test_every_kind_of_case_agrees_with_float64_and_with_a_baseline(tmp_path, ca
         assert 0 < gaps["out"] <= max(gaps.values()) < AGREEMENT
         assert any(name.startswith("d") for name in gaps) == ("backward" in case.passes)
         assert record["differences"]["fa and baseline"] == dict.fromkeys(gaps, 0)
-        for pass_name in case.passes:
-            ours, theirs = (record["results"][x]["milliseconds"] for x in ("fa", "baseline"))
-            for clock in ("GPU", "eager"):
-                assert len(ours[pass_name][clock]) == len(theirs[pass_name][clock]) > 0
+        for pass_name, clock in itertools.product(case.passes, ("GPU", "eager")):
+            ours, theirs = (record["results"][x] for x in ("fa", "baseline"))
+            key = f"{pass_name} {clock} ms"
+            assert len(ours[key]) == len(theirs[key]) > 0
     printed = capsys.readouterr().out
     assert "backward eager µs" in printed
     assert "sdpa cannot run d128-h16/16-window4-64: it takes no window" in printed

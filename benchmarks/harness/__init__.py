@@ -1,1 +1,1 @@
-"""What the benchmarks share. Only the worker processes import PyTorch and the libraries."""
+"""What the benchmarks share: cases, grids, contenders, a runner and its tables."""

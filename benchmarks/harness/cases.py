@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-import numpy as np
+import torch
 
 PASSES = ("forward", "backward")
-ITEM_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 CONV_WIDTH = 4
 SMOKE_DIVISOR = 256
 
@@ -87,7 +86,6 @@ class AttentionCase(NamedTuple):
     def passes(self) -> tuple[str, ...]:
         return PASSES[:1] if self.cache or self.inference else PASSES
 
-    @property
     def kernel_key(self) -> object:
         """Equal for cases that are likely to run the same kernels."""
         sizes = {"heads": self.heads // self.kv_heads, "kv_heads": 1, "batch": 1, "seq_k": 0}
@@ -97,10 +95,11 @@ class AttentionCase(NamedTuple):
         lengths = {name: _shortened(getattr(self, name)) for name in ("seq_q", "seq_k", "window")}
         return self._replace(**lengths, batch=min(self.batch, 2))
 
-    def visible(self, seq_q: int, seq_k: int) -> np.ndarray:
+    def visible(self, seq_q: int, seq_k: int, device: torch.device | str = "cpu") -> torch.Tensor:
         """The mask of one sequence, whose last row sits at its last key."""
-        row, key = np.ogrid[seq_k - seq_q : seq_k, :seq_k]
-        visible = key <= row if self.causal else np.ones((seq_q, seq_k), bool)
+        key = torch.arange(seq_k, device=device)
+        row = torch.arange(seq_k - seq_q, seq_k, device=device)[:, None]
+        visible = (key <= row) | (not self.causal)
         if self.window:
             visible &= key > row - self.window
         return visible & MASK_RULES[self.mask](row, key, seq_k) if self.mask else visible
@@ -116,7 +115,11 @@ class AttentionCase(NamedTuple):
 
     def moved_bytes(self, pass_name: str) -> int:
         """Of all keys and values, and in the backward of their gradients too."""
-        row = self.kv_heads * (self.dim + (self.dim_v or self.dim)) * ITEM_BYTES[self.dtype]
+        row = (
+            self.kv_heads
+            * (self.dim + (self.dim_v or self.dim))
+            * getattr(torch, self.dtype).itemsize
+        )
         return sum(self.lengths_k) * row * (1 if pass_name == "forward" else 2)
 
     def _area(self, seq_q: int, seq_k: int) -> float:
@@ -160,7 +163,6 @@ class LinearCase(NamedTuple):
     def passes(self) -> tuple[str, ...]:
         return PASSES[:1] if self.op.endswith("_step") else PASSES
 
-    @property
     def kernel_key(self) -> object:
         return self
 
@@ -169,9 +171,9 @@ class LinearCase(NamedTuple):
 
     def moved_bytes(self, pass_name: str) -> int:
         """Each large input read once, and each large result written once."""
-        head = self.batch * self.seq * self.dim * ITEM_BYTES[self.dtype]
+        head = self.batch * self.seq * self.dim * getattr(torch, self.dtype).itemsize
         x, v = self.heads * head, self.v_heads * head
-        state = self.batch * self.v_heads * self.dim**2 * ITEM_BYTES["float32"]
+        state = self.batch * self.v_heads * self.dim**2 * torch.float32.itemsize
         return {
             "gated_delta_rule": (2 * x + 2 * v, 4 * x + 3 * v),
             "gated_delta_rule_step": (2 * (state + x + v),),

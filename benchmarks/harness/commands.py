@@ -1,20 +1,22 @@
 """The command lines of timing and of accuracy."""
 
-from __future__ import annotations
-
 import argparse
+import contextlib
+import datetime
 import json
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harness.cases import BenchmarkCase
 from harness.contenders import BASELINE, CONTENDERS, OURS, WorkerSettings
 from harness.grids import GRIDS
-from harness.runner import measure_errors, run_grid
-from harness.summary import disagreements, error_lines, problems, text_tables
+from harness.runner import measure, new_record, record_errors, warm_up
+from harness.summary import CaseRecord, disagreements, error_lines, problems, text_tables
+from harness.worker import Worker
 
 
 def _checkout(text: str) -> Path:
@@ -40,53 +42,70 @@ def timing_parser(description: str, grid: str) -> argparse.ArgumentParser:
     parser = common_parser(description)
     add = parser.add_argument
     add("--grid", choices=list(GRIDS), default=grid)
-    add(
-        "--rounds", type=int, default=6, help="for each pass (default %(default)s); 0 only compares"
-    )
+    add("--rounds", type=int, default=6, help="default %(default)s; 0 only compares results")
     add("--ms", type=float, default=30, help="each contender's time in a round (default 30)")
     add("--output", type=Path, default=Path("build/benchmarks"), metavar="DIR")
     return parser
 
 
-def _selection(
-    options: argparse.Namespace, cases: Sequence[BenchmarkCase], contenders: Sequence[str]
-) -> tuple[list[BenchmarkCase], list[str], WorkerSettings]:
+@contextlib.contextmanager
+def _workers_after(
+    job: Callable[..., None],
+    options: argparse.Namespace,
+    cases: Sequence[BenchmarkCase],
+    contenders: Sequence[str],
+) -> Iterator[tuple[list[Worker], dict[BenchmarkCase, CaseRecord]]]:
+    """The chosen contenders and the chosen cases' records, once all have done `job` on them."""
     chosen = [case for case in cases if re.search(options.cells, case.name)]
     if not chosen:
         sys.exit(f"--cells matches none of: {' '.join(case.name for case in cases)}")
-    if options.smoke:
-        chosen = [case.for_smoke() for case in chosen]
+    records = {x: new_record(x) for x in (c.for_smoke() if options.smoke else c for c in chosen)}
     names = [*(options.contenders or contenders), *([BASELINE] if options.baseline else [])]
     device = "cpu" if options.smoke else options.device
     settings = WorkerSettings(device, options.timeout, options.backend, options.baseline)
-    return chosen, list(dict.fromkeys(names)), settings
+    workers = [Worker(name, settings) for name in dict.fromkeys(names)]
+    try:
+        with ThreadPoolExecutor(len(workers)) as pool:
+            list(pool.map(lambda worker: job(worker, records), workers))
+        yield workers, records
+    finally:
+        for worker in workers:
+            worker.close()
 
 
 def time_grid(options: argparse.Namespace, cases: Sequence[BenchmarkCase] = ()) -> int:
     """Time the grid, or these cases in its place. Return 1 if fa fails or contenders disagree."""
-    grid, started = GRIDS[options.grid], time.monotonic()
-    cases, names, settings = _selection(options, cases or grid.cases, grid.contenders)
-    grid = grid._replace(cases=cases, contenders=names)
+    grid = GRIDS[options.grid]
+    cases, started, done = cases or grid.cases, time.monotonic(), []
     options.output.mkdir(parents=True, exist_ok=True)
-    suffix = f"-{options.backend}" if options.backend else ""
-    json_file = options.output / f"{options.grid}{suffix}.json"
-    for run in run_grid(grid, settings, options.rounds, options.ms):
-        # After each case, so that an interrupted run keeps it.
-        json_file.write_text(json.dumps({"grid": options.grid, **run}) + "\n")
+    json_file = options.output / f"{'-'.join(filter(None, (options.grid, options.backend)))}.json"
+    with _workers_after(warm_up, options, cases, grid.contenders) as (workers, records):
+        run = {
+            "date": datetime.date.today().isoformat(),
+            "machine": next((w.description["machine"] for w in workers if w.description), {}),
+            "contenders": {w.name: w.description.get("version") for w in workers},
+            **{key: getattr(options, key) for key in ("grid", "rounds", "ms")},
+            "unit": grid.unit,
+            "clocks": grid.clocks,
+            "cases": done,
+        }
+        for case, record in records.items():
+            print(f"{time.monotonic() - started:4.0f} s: measuring {case.name}", file=sys.stderr)
+            work = case.flops if grid.unit == "TFLOP/s" else case.moved_bytes
+            measure(case, record, workers, options.rounds, options.ms)
+            done.append(record | {"work": {name: work(name) for name in case.passes}})
+            json_file.write_text(json.dumps(run) + "\n")  # an interrupted run keeps this
 
-    records = run["cases"]
-    every_gap = [line for record in records for line in disagreements(record, above=-1)]
+    every_gap = [line for record in done for line in disagreements(record, above=-1)]
+    print(*(text_tables(run) if options.rounds else every_gap), *problems(done), sep="\n")
     device = run["machine"].get("device", "no device")
-    end = f"{device}, {time.monotonic() - started:.0f} s; every timing and error: {json_file}"
-    print(*(text_tables(run) if options.rounds else every_gap), *problems(records), end, sep="\n")
-    return int(any(OURS in record["errors"] or disagreements(record) for record in records))
+    print(f"{device}, {time.monotonic() - started:.0f} s; every timing and error: {json_file}")
+    return int(any(OURS in record["errors"] or disagreements(record) for record in done))
 
 
-def print_errors(
-    options: argparse.Namespace, cases: Sequence[BenchmarkCase], contenders: Sequence[str]
-) -> int:
+def print_errors(options: argparse.Namespace, cases: Sequence[BenchmarkCase]) -> int:
     """Print the errors against float64. Return 1 if fa fails in a case."""
-    cases, names, settings = _selection(options, cases, contenders)
-    records = measure_errors(cases, names, settings)
-    print(*error_lines(records, names), *problems(records), sep="\n")
-    return int(any(OURS in record["errors"] for record in records))
+    with _workers_after(record_errors, options, cases, [OURS]) as (workers, records):
+        done = list(records.values())
+    print(*error_lines(done, [worker.name for worker in workers]), *problems(done), sep="\n")
+    return int(any(OURS in record["errors"] for record in done))

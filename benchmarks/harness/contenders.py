@@ -4,8 +4,6 @@ A contender's `load` returns its version and a function that binds a case's tens
 Whatever a user would make once, such as boundaries or a cache, is made there and not timed.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings
@@ -13,12 +11,14 @@ from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from harness.cases import PASSES, AttentionCase, BenchmarkCase, LinearCase
-
-if TYPE_CHECKING:
-    from torch import Tensor
+from harness.inputs import boundaries, key_range, kv_cache, linear_options
 
 OURS, BASELINE = "fa", "baseline"
 
@@ -41,7 +41,8 @@ class BoundCall(NamedTuple):
     backward: Callable[[], object] | None = None  # autograd's by default
 
 
-Loaded = tuple[Callable[..., BoundCall], str]
+Bind = Callable[..., BoundCall]
+Loaded = tuple[Bind, str]
 
 
 class Contender(NamedTuple):
@@ -58,7 +59,6 @@ def _decline(**features: object) -> None:
 
 def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
     import fa_core as fa
-    from harness.inputs import boundaries, kv_cache
 
     if isinstance(case, LinearCase):
         return _bind_fa_linear(case, *inputs)
@@ -66,7 +66,7 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
     options |= {"causal": case.causal, "window": (case.window - 1, 0) if case.window else None}
     if case.mask:
         _decline(mask_rule_with_uneven_lengths=case.uneven)
-        options["bias"] = _mask(case, q)
+        options["bias"] = case.visible(q.shape[1], k.shape[1], q.device)
     bounds_q, bounds_k = (boundaries(x, q.device) for x in (case.lengths_q, case.lengths_k))
     if case.cache:
         *cache, table = kv_cache(case, k, v)
@@ -83,7 +83,6 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
 
 def _bind_fa_linear(case: LinearCase, *inputs: Tensor) -> BoundCall:
     import fa_linear
-    from harness.inputs import linear_options
 
     call = partial(getattr(fa_linear, case.op), *inputs, **linear_options(case, inputs[0].device))
     return BoundCall(call, tuple) if case.final_state else BoundCall(call)
@@ -91,7 +90,6 @@ def _bind_fa_linear(case: LinearCase, *inputs: Tensor) -> BoundCall:
 
 def _bind_key_range(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
     import fa_core as fa
-    from harness.inputs import key_range
 
     _decline(linear_attention=isinstance(case, LinearCase))
     _decline(cache=case.cache, mask_rule=case.mask, other_key_length=case.seq_k)
@@ -99,15 +97,7 @@ def _bind_key_range(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> Bou
     return BoundCall(partial(fa.attention, *inputs, key_range=ranges, **options))
 
 
-def _mask(case: AttentionCase, q: Tensor) -> Tensor:
-    import torch
-
-    return torch.from_numpy(case.visible(case.lengths_q[0], case.lengths_k[0])).to(q.device)
-
-
-def _load_fa(
-    settings: WorkerSettings, bind: Callable[..., BoundCall] = _bind_fa, **options: Any
-) -> Loaded:
+def _load_fa(settings: WorkerSettings, bind: Bind = _bind_fa, **options: Any) -> Loaded:
     import fa_core
 
     backend = f" with the backend {settings.backend}" if settings.backend else ""
@@ -124,8 +114,6 @@ def _load_fa4(_: WorkerSettings) -> Loaded:
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # read on import
     warnings.filterwarnings("ignore", "Argument aux_data")  # a screenful for each of its compiles
     from flash_attn.cute import flash_attn_func, flash_attn_varlen_func
-
-    from harness.inputs import boundaries, kv_cache
 
     def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
         _decline(linear_attention=isinstance(case, LinearCase))
@@ -150,22 +138,18 @@ def _load_fa4(_: WorkerSettings) -> Loaded:
 
 def _bind_sdpa(case: BenchmarkCase, *inputs: Tensor, takes_masks: bool = True) -> BoundCall:
     """It reads any cache's keys from a dense tensor."""
-    from torch.nn.functional import scaled_dot_product_attention
-
     _decline(linear_attention=isinstance(case, LinearCase))
     _decline(uneven_lengths=case.uneven, window=case.window)
     _decline(boolean_mask=case.mask and not takes_masks)
     _decline(causal_mask_that_ends_at_the_last_key=case.causal and case.lengths_q != case.lengths_k)
-    options = {"attn_mask": _mask(case, inputs[0])} if case.mask else {"is_causal": case.causal}
-    if case.heads != case.kv_heads:
-        options["enable_gqa"] = True
-    call = partial(scaled_dot_product_attention, *(x.transpose(1, 2) for x in inputs), **options)
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    mask = case.visible(q.shape[2], k.shape[2], q.device) if case.mask else None
+    options = {"is_causal": case.causal and mask is None, "enable_gqa": case.heads != case.kv_heads}
+    call = partial(scaled_dot_product_attention, q, k, v, mask, **options)
     return BoundCall(call, lambda out: (out.transpose(1, 2),))
 
 
 def _load_sdpa(_: WorkerSettings, only: str | None = None) -> Loaded:
-    import torch
-
     # For the whole process, because `sdpa_kernel` around each call would add to its eager time.
     for kernel in ("cudnn", "flash", "mem_efficient", "math") if only else ():
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(kernel == only)
@@ -200,14 +184,12 @@ def _bind_copy(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
 
 def bind_float64(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
     """The definition, for small cases. For fa-linear that is its reference on the CPU."""
-    import torch
-
     if isinstance(case, LinearCase):
         return _bind_fa_linear(case, *(x.cpu().double() for x in inputs))
 
     def one_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
-        visible = torch.from_numpy(case.visible(len(q), len(k))).to(q.device)
+        visible = case.visible(len(q), len(k), q.device)
         scores = torch.einsum("qhd,khd->hqk", q, k) / case.dim**0.5
         return torch.einsum("hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), v)
 

@@ -1,7 +1,5 @@
 """Every benchmark's cases. An entry of GRIDS is all that `--grid NAME` needs."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from typing import NamedTuple

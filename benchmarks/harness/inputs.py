@@ -1,7 +1,5 @@
 """A case's tensors, the same in every process. The shape alone does not set a kernel's speed."""
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What is measured of one contender. This runs in the contender's own process."""
 
-from __future__ import annotations
-
 import platform
 from collections.abc import Callable
 from functools import partial
@@ -64,8 +62,7 @@ class Measurements:
     def warm_up(self, case: BenchmarkCase) -> None:
         """Compile or load the case's kernels."""
         _run(*self._load(case))
-        if self.on_gpu:
-            torch.cuda.synchronize()
+        torch.get_device_module(self.device).synchronize()
 
     def enter(self, case: BenchmarkCase) -> dict[str, Any]:
         """Make the case the one that is timed. Return its peak memory and samples of results."""
@@ -78,20 +75,18 @@ class Measurements:
         samples = {name: _sample(x) for name, x in results.items()}
         del results  # so that the timed calls reuse their memory
         self.timers = {name: TurnTimer(run, self.device) for name, run in passes.items()}
-        if self.on_gpu and getattr(case, "cache", ""):
+        if self.on_gpu and samples and getattr(case, "cache", ""):
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
                 returned = call.forward()
             graph.replay()
             self.timers["forward"].gpu_call = graph.replay
             samples = dict(zip(samples, map(_sample, call.outputs(returned)), strict=True))
-        return {"peak_bytes": peak, "samples": samples, "passes": list(passes)}
+        return {"peak": peak, "samples": samples, "passes": list(passes)}
 
-    def eager_turn(self, pass_name: str) -> dict[str, float]:
-        return self.timers[pass_name].eager_turn()
-
-    def gpu_turn(self, pass_name: str) -> dict[str, float]:
-        return self.timers[pass_name].gpu_turn()
+    def time(self, pass_name: str, clock: str) -> dict[str, float]:
+        timer = self.timers[pass_name]
+        return timer.gpu_turn() if clock == "GPU" else timer.eager_turn()
 
     def errors(self, case: BenchmarkCase) -> dict[str, float | None]:
         """Each result's distance from float64's as a share of its norm, or None if that is 0."""
@@ -113,8 +108,7 @@ class Measurements:
     def _load(self, case: BenchmarkCase) -> tuple[BoundCall, dict[str, Tensor], Tensor | None]:
         # Blocks that are cut from the last case's would round the peak up by chance amounts.
         self.timers = {}
-        if self.on_gpu:
-            torch.cuda.empty_cache()
+        torch.cuda.empty_cache()
         leaves = make_inputs(case, self.device)
         dout = leaves.pop("dout", None)
         # As in training, the forward has to keep what the backward needs.

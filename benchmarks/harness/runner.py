@@ -1,43 +1,34 @@
 """Takes the contenders through the cases, and records what they measure."""
 
-from __future__ import annotations
-
 import contextlib
-import datetime
 import itertools
 import math
 import os
 import random
-import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from harness.cases import BenchmarkCase
-from harness.contenders import CONTENDERS, UnsupportedCase, WorkerSettings
-from harness.grids import BenchmarkGrid
-from harness.summary import CaseRecord, RunRecord
+from harness.contenders import CONTENDERS, UnsupportedCase
+from harness.summary import CaseRecord
 from harness.worker import ContenderError, Worker
 
-# For each kind of turn: its share of a round's time, and the fewest turns in a round.
-TURNS = {"eager_turn": (0.25, 0.5), "gpu_turn": (0.75, 3)}
-
-
-def log(message: str) -> None:
-    sys.stderr.write(message + "\n")
+# For each clock: its share of a round's time, and the fewest turns in a round.
+TURNS = {"eager": (0.25, 0.5), "GPU": (0.75, 3)}
 
 
 def new_record(case: BenchmarkCase) -> CaseRecord:
     return {"name": case.name, "case": case._asdict(), "results": {}, "errors": {}, "declined": {}}
 
 
-def ask(worker: Worker, record: CaseRecord, method: str, argument: object) -> Any:
+def ask(worker: Worker, record: CaseRecord, method: str, *arguments: object) -> Any:
     """The worker's answer, or None if it fails or declines this case, now or earlier."""
-    name = worker.contender
+    name = worker.name
     if name not in record["errors"] and name not in record["declined"]:
         try:
-            return worker.call(method, argument)
+            return worker.call(method, *arguments)
         except UnsupportedCase as reason:
             record["declined"][name] = str(reason)
         except ContenderError as error:
@@ -47,11 +38,11 @@ def ask(worker: Worker, record: CaseRecord, method: str, argument: object) -> An
 
 def fill_disk_cache(worker: Worker, cases: Sequence[BenchmarkCase]) -> None:
     """Compile in several processes, of which the worker is one and will load the others' work."""
-    one_per_kernel = list({case.kernel_key: case for case in cases}.values())
+    one_per_kernel = list({case.kernel_key(): case for case in cases}.values())
     count = min(len(one_per_kernel), max(1, (os.cpu_count() or 1) * 2 // 3))
 
     def compile_share(index: int) -> None:
-        with contextlib.closing(Worker(worker.contender, worker.settings)) as extra:
+        with contextlib.closing(Worker(worker.name, worker.settings)) as extra:
             for case in one_per_kernel[index::count]:
                 ask(extra if index else worker, new_record(case), "warm_up", case)
 
@@ -59,17 +50,11 @@ def fill_disk_cache(worker: Worker, cases: Sequence[BenchmarkCase]) -> None:
         list(pool.map(compile_share, range(count)))
 
 
-def warm_up(worker: Worker, records: dict[BenchmarkCase, CaseRecord]) -> dict[str, Any]:
-    """Compile every case's kernels, and return the worker's description."""
-    started = time.monotonic()
-    if CONTENDERS[worker.contender].caches_on_disk and worker.settings.device == "cuda":
+def warm_up(worker: Worker, records: dict[BenchmarkCase, CaseRecord]) -> None:
+    if CONTENDERS[worker.name].caches_on_disk and worker.settings.device == "cuda":
         fill_disk_cache(worker, list(records))
     for case, record in records.items():
         ask(worker, record, "warm_up", case)
-    log(f"{worker.contender}: warmed up after {time.monotonic() - started:.0f} s")
-    with contextlib.suppress(ContenderError):  # each case reports it
-        return worker.call("describe")
-    return {"machine": {}, "version": None}
 
 
 def differences(samples: dict[str, dict[str, list[float]]]) -> dict[str, dict[str, float]]:
@@ -97,67 +82,21 @@ def measure(
     case: BenchmarkCase, record: CaseRecord, workers: list[Worker], rounds: int, round_ms: float
 ) -> None:
     """Fill in the record. The contenders' nth times of a clock were taken side by side."""
-    entered = {w.contender: entry for w in workers if (entry := ask(w, record, "enter", case))}
-    times = {name: {p: {} for p in entry["passes"]} for name, entry in entered.items()}
-    for pass_name, (method, (share, at_least)) in itertools.product(case.passes, TURNS.items()):
-        taking_part = [w for w in workers if pass_name in times.get(w.contender, ())]
-        if not taking_part:
-            continue
-        for worker in turn_order(taking_part, rounds * at_least, rounds * round_ms * share):
-            for clock, milliseconds in (ask(worker, record, method, pass_name) or {}).items():
-                times[worker.contender][pass_name].setdefault(clock, []).append(milliseconds)
+    entered = {w.name: entry for w in workers if (entry := ask(w, record, "enter", case))}
+    series = {name: {"peak bytes": [x["peak"]] if x["peak"] else []} for name, x in entered.items()}
+    for pass_name, (clock, (share, at_least)) in itertools.product(case.passes, TURNS.items()):
+        ready = [w for w in workers if w.name in entered and pass_name in entered[w.name]["passes"]]
+        for worker in turn_order(ready, rounds * at_least, rounds * round_ms * share):
+            for key, time_ms in (ask(worker, record, "time", pass_name, clock) or {}).items():
+                series[worker.name].setdefault(f"{pass_name} {key} ms", []).append(time_ms)
 
-    finished = {name: entry for name, entry in entered.items() if name not in record["errors"]}
-    for name, entry in finished.items():
-        record["results"][name] = {"milliseconds": times[name], "peak_bytes": entry["peak_bytes"]}
-    record["differences"] = differences({name: x["samples"] for name, x in finished.items()})
+    finished = [name for name in entered if name not in record["errors"]]
+    record["results"] = {name: series[name] for name in finished}
+    record["differences"] = differences({name: entered[name]["samples"] for name in finished})
 
 
-def run_grid(
-    grid: BenchmarkGrid, settings: WorkerSettings, rounds: int, round_ms: float
-) -> Iterator[RunRecord]:
-    """Yield the run so far after each case. With no rounds, results are only compared."""
-    records = {case: new_record(case) for case in grid.cases}
-    with contextlib.ExitStack() as stack:
-        workers = [
-            stack.enter_context(contextlib.closing(Worker(name, settings)))
-            for name in grid.contenders
-        ]
-        with ThreadPoolExecutor(len(workers)) as pool:
-            described = list(pool.map(warm_up, workers, itertools.repeat(records)))
-        run: RunRecord = {
-            "date": datetime.date.today().isoformat(),
-            "machine": next((x["machine"] for x in described if x["machine"]), {}),
-            "contenders": {
-                n: x["version"] for n, x in zip(grid.contenders, described, strict=True)
-            },
-            "rounds": rounds,
-            "milliseconds_per_round": round_ms,
-            "unit": grid.unit,
-            "clocks": grid.clocks,
-            "cases": [],
-        }
-        for case, record in records.items():
-            work = case.flops if grid.unit == "TFLOP/s" else case.moved_bytes
-            record["work"] = {pass_name: work(pass_name) for pass_name in case.passes}
-            measure(case, record, workers, rounds, round_ms)
-            run["cases"].append(record)
-            log(f"measured {case.name}")
-            yield run
-
-
-def measure_errors(
-    cases: Sequence[BenchmarkCase], contenders: Sequence[str], settings: WorkerSettings
-) -> list[CaseRecord]:
-    """A record for each case, whose results are the contenders' errors against float64."""
-    records = [new_record(case) for case in cases]
-
-    def measure_one(name: str) -> None:
-        with contextlib.closing(Worker(name, settings)) as worker:
-            for case, record in zip(cases, records, strict=True):
-                if errors := ask(worker, record, "errors", case):
-                    record["results"][name] = errors
-
-    with ThreadPoolExecutor(len(contenders)) as pool:
-        list(pool.map(measure_one, contenders))
-    return records
+def record_errors(worker: Worker, records: dict[BenchmarkCase, CaseRecord]) -> None:
+    """Make the contender's errors against float64 its results."""
+    for case, record in records.items():
+        if errors := ask(worker, record, "errors", case):
+            record["results"][worker.name] = errors

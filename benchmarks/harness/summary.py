@@ -1,11 +1,8 @@
 """The figures that a run's JSON comes to. The commands and the report both print these."""
 
-from __future__ import annotations
-
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from harness.cases import PASSES
@@ -31,69 +28,49 @@ class TableColumn(NamedTuple):
     def texts(self) -> list[str]:
         """The values and then their mean, starred if it lacks some cases."""
         numbers = [*self.values, self.geometric_mean()]
-        texts = ["-" if x is None else f"{x:.{self._decimals(x)}f}" for x in numbers]
+        texts = [f"{x:.{3 if x < 10 else 1 if x < 100 else 0}f}" if x else "-" for x in numbers]
         if None in self.values and numbers[-1] is not None:
             texts[-1] += "*"
         return texts
 
-    def _decimals(self, number: float) -> int:
-        return 3 if self.is_ratio else 2 if number < 10 else 1 if number < 100 else 0
 
-
-def _times(record: CaseRecord, name: str, pass_name: str, clock: str) -> list[float]:
-    result = record["results"].get(name, {"milliseconds": {}})
-    return result["milliseconds"].get(pass_name, {}).get(clock, [])
-
-
-def microseconds(record: CaseRecord, name: str, pass_name: str, clock: str) -> float | None:
-    times = _times(record, name, pass_name, clock)
-    return 1e3 * statistics.median(times) if times else None
+def median(record: CaseRecord, name: str, key: str, scale: float) -> float | None:
+    series = record["results"].get(name, {}).get(key)
+    return scale * statistics.median(series) if series else None
 
 
 def throughput(record: CaseRecord, name: str, pass_name: str) -> float | None:
-    time = microseconds(record, name, pass_name, "GPU")
-    return time and record["work"][pass_name] / time / 1e6
+    picoseconds = median(record, name, f"{pass_name} GPU ms", 1e9)
+    return picoseconds and record["work"][pass_name] / picoseconds
 
 
-def speedup(record: CaseRecord, peer: str, pass_name: str, clock: str) -> float | None:
-    """Our speed over the peer's. Taken turn by turn, it cancels drift in the card's clock."""
-    ours, theirs = (_times(record, name, pass_name, clock) for name in (OURS, peer))
-    if not (ours and theirs):
+def ratio(record: CaseRecord, peer: str, key: str, power: int = -1) -> float | None:
+    """Ours over the peer's, inverted for times. Turn by turn, it cancels the card's drift."""
+    ours, theirs = (record["results"].get(name, {}).get(key) for name in (OURS, peer))
+    if peer == OURS or not (ours and theirs):
         return None
-    return statistics.median(their / our for our, their in zip(ours, theirs, strict=True))
-
-
-def peak_mib(record: CaseRecord, name: str) -> float | None:
-    peak_bytes = record["results"].get(name, {}).get("peak_bytes")
-    return None if peak_bytes is None else peak_bytes / 2**20
-
-
-def memory_ratio(record: CaseRecord, peer: str) -> float | None:
-    ours, theirs = peak_mib(record, OURS), peak_mib(record, peer)
-    return ours / theirs if ours and theirs else None
+    return statistics.median(our / their for our, their in zip(ours, theirs, strict=True)) ** power
 
 
 def columns(run: RunRecord) -> list[TableColumn]:
     """Those that hold a figure."""
-    names, table = list(run["contenders"]), []
+    table = []
 
-    def add(group: str, figure: Callable[..., float | None], is_ratio: bool = False) -> None:
-        for name in names:
-            values = [figure(record, name) for record in run["cases"]]
-            if any(values) and not (is_ratio and name == OURS):
+    def add(group: str, figure: Callable[..., float | None], *arguments: object) -> None:
+        for name in run["contenders"]:
+            if any(values := [figure(record, name, *arguments) for record in run["cases"]]):
+                is_ratio = figure is ratio
                 table.append(TableColumn(group, "/" * is_ratio + name, values, is_ratio))
 
     for pass_name in PASSES:
-        group = f"{pass_name} {run['unit']}"
-        add(group, partial(throughput, pass_name=pass_name))
-        add(group, partial(speedup, pass_name=pass_name, clock="GPU"), is_ratio=True)
+        add(f"{pass_name} {run['unit']}", throughput, pass_name)
+        add(f"{pass_name} {run['unit']}", ratio, f"{pass_name} GPU ms")
         for clock in run["clocks"]:
-            group = f"{pass_name} {clock} µs"
-            add(group, partial(microseconds, pass_name=pass_name, clock=clock))
+            add(f"{pass_name} {clock} µs", median, f"{pass_name} {clock} ms", 1e3)
             if clock != "GPU":
-                add(group, partial(speedup, pass_name=pass_name, clock=clock), is_ratio=True)
-    add("peak MiB beyond the inputs", peak_mib)
-    add("peak MiB beyond the inputs", memory_ratio, is_ratio=True)
+                add(f"{pass_name} {clock} µs", ratio, f"{pass_name} {clock} ms")
+    add("peak MiB beyond the inputs", median, "peak bytes", 2**-20)
+    add("peak MiB beyond the inputs", ratio, "peak bytes", 1)
     return table
 
 

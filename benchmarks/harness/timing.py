@@ -1,7 +1,5 @@
 """A call's time in milliseconds: on the GPU from a cold L2, in an eager loop, and on the host."""
 
-from __future__ import annotations
-
 import statistics
 import time
 from collections.abc import Callable
@@ -20,7 +18,7 @@ class TurnTimer:
 
     def __init__(self, call: Callable[[], object], device: str) -> None:
         self.call = self.gpu_call = call  # the latter may be replaced by a graph's replay
-        self.on_gpu = device == "cuda"
+        self.device = torch.get_device_module(device)
         self._loop(1)
 
     def eager_turn(self) -> dict[str, float]:
@@ -28,19 +26,18 @@ class TurnTimer:
         return {"eager": self.eager_ms, "host": self.host_ms}
 
     def gpu_turn(self) -> dict[str, float]:
-        if not self.on_gpu:
+        if self.device is torch.cpu:
             return {"GPU": self._loop(1)}
         calls = _calls(GPU_TURN_MS / (self.eager_ms + FLUSH_MS), at_least=1)
         return {"GPU": _median_on_gpu(self.gpu_call, calls, 0.5 + 2 * calls * self.host_ms)}
 
     def _loop(self, calls: int) -> float:
-        synchronize = torch.cuda.synchronize if self.on_gpu else torch.cpu.synchronize
-        synchronize()
+        self.device.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             self.call()
         queued = time.perf_counter()
-        synchronize()
+        self.device.synchronize()
         self.eager_ms = 1e3 * (time.perf_counter() - start) / calls
         self.host_ms = 1e3 * (queued - start) / calls
         return self.eager_ms

@@ -1,18 +1,17 @@
 """A process for one contender. Importing FlashAttention-4 patches the DSL, so none may share."""
 
-from __future__ import annotations
-
+import functools
 import multiprocessing
-import pkgutil
 import traceback
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any
 
+import torch
+
 from harness.contenders import UnsupportedCase, WorkerSettings
+from harness.measurements import Measurements
 
 MAX_STARTS = 3
-MEASUREMENTS = "harness.measurements:Measurements"  # by name, as it imports PyTorch
 
 
 class ContenderError(Exception):
@@ -22,18 +21,35 @@ class ContenderError(Exception):
 class Worker:
     """Calls the methods of a `served` object in a process that is replaced if it is lost."""
 
-    def __init__(
-        self, contender: str, settings: WorkerSettings, served: str = MEASUREMENTS
-    ) -> None:
-        self.contender, self.settings, self._served = contender, settings, served
-        self._process: BaseProcess | None = None
-        self._starts_left = MAX_STARTS
-        self._last_loss = ""
+    def __init__(self, name: str, settings: WorkerSettings, served: type = Measurements) -> None:
+        self.name, self.settings, self._served = name, settings, served
+        self.description: dict[str, Any] = {}  # the object's, once it has started
+        self._process: multiprocessing.Process | None = None
+        self._losses: list[ContenderError] = []
 
     def call(self, method: str, *arguments: object) -> Any:
+        if len(self._losses) == MAX_STARTS:
+            raise self._losses[-1]
         if self._process is None:
-            self._start()
-        return self._exchange((method, arguments))
+            context = multiprocessing.get_context("spawn")
+            self._pipe, far_end = context.Pipe()
+            setup = (far_end, self._served, self.name, self.settings)
+            self._process = context.Process(target=_serve, args=setup, daemon=True)
+            self._process.start()
+            far_end.close()
+            self.description = self.call("describe")
+        try:
+            self._pipe.send((method, arguments))
+            hung = ContenderError(f"no answer within {self.settings.timeout_s:g} s"), True
+            reply, is_lost = self._pipe.recv() if self._pipe.poll(self.settings.timeout_s) else hung
+        except (EOFError, OSError):
+            reply, is_lost = ContenderError("the process died"), True
+        if is_lost:
+            self._losses.append(reply)
+            self.close()
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
 
     def close(self) -> None:
         if self._process is not None:
@@ -42,67 +58,20 @@ class Worker:
             self._pipe.close()
             self._process = None
 
-    def _start(self) -> None:
-        if not self._starts_left:
-            raise ContenderError(self._last_loss)
-        self._starts_left -= 1
-        context = multiprocessing.get_context("spawn")
-        self._pipe, far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(far_end, self._served), daemon=True)
-        self._process.start()
-        far_end.close()
-        try:
-            self._exchange((self.contender, self.settings))
-        except ContenderError:
-            self._starts_left = 0  # an import that failed once will fail again
-            raise
 
-    def _exchange(self, request: object) -> Any:
-        try:
-            self._pipe.send(request)
-            if self._pipe.poll(self.settings.timeout_s):
-                status, value = self._pipe.recv()
-            else:
-                status, value = "lost", f"no answer within {self.settings.timeout_s:g} s"
-        except (EOFError, OSError):
-            status, value = "lost", "the process died"
-        if status == "lost":
-            self._last_loss = value
-            self.close()
-        if status == "declined":
-            raise UnsupportedCase(value)
-        if status != "ok":
-            raise ContenderError(value)
-        return value
-
-
-def _serve(pipe: Connection, served: str) -> None:
-    try:
-        import torch
-
-        target = pkgutil.resolve_name(served)(*pipe.recv())
-    except Exception as error:
-        pipe.send(("lost", _describe(error)))
-        return
-    pipe.send(("ok", None))
-
+def _serve(pipe: Connection, served: type, *setup: object) -> None:
+    target = functools.cache(lambda: served(*setup))
     while True:
-        method, arguments = pipe.recv()
+        (method, arguments), is_lost = pipe.recv(), False
         try:
-            reply = "ok", getattr(target, method)(*arguments)
+            reply = getattr(target(), method)(*arguments)
         except UnsupportedCase as reason:
-            reply = "declined", str(reason)
+            reply = UnsupportedCase(str(reason))  # without the traceback, which holds tensors
         except Exception as error:
-            reply = "failed", _describe(error)
+            reply = ContenderError(f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
             try:
                 if torch.cuda.is_initialized():
                     torch.cuda.synchronize()
             except RuntimeError:  # a CUDA context never recovers from a fault
-                reply = "lost", _describe(error)
-        pipe.send(reply)
-
-
-def _describe(error: Exception) -> str:
-    """A summary on the first line, then the traceback."""
-    summary = f"{type(error).__name__}: {error}".splitlines()[0]
-    return "\n".join([summary, "".join(traceback.format_exception(error))])
+                is_lost = True
+        pipe.send((reply, is_lost))
