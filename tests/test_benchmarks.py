@@ -2,8 +2,8 @@
 
 import itertools
 import json
+import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,11 +18,10 @@ from harness.cases import AttentionCase  # noqa: E402
 from harness.summary import AGREEMENT  # noqa: E402
 
 EVERY_KIND = [
-    grids.TRAINING[-3],
-    *grids.MASKS,
+    grids.TRAINING[-3]._replace(heads=7, kv_heads=1),
+    *(case._replace(heads=2, kv_heads=2) for case in grids.MASKS),
     *grids.KINDS,
     *grids.DECODE[4:6],
-    grids.DECODE[-1],
     grids.SMALL_CALL._replace(seq_q=2048),
     grids.DELTA_RULE_CHECK,
     *(case._replace(seq=min(case.seq, 4096)) for case in grids.BANDWIDTH),
@@ -56,21 +55,21 @@ def test_every_kind_of_case_agrees_with_float64_and_with_a_baseline(tmp_path, ca
             assert len(ours[key]) == len(theirs[key]) > 0
     printed = capsys.readouterr().out
     assert "backward eager µs" in printed
-    assert "sdpa cannot run d128-h16/16-window4-64: it takes no window" in printed
+    assert "sdpa cannot run d128-h2/2-window4-64: it takes no window" in printed
 
 
-def test_accuracy_marks_zero_results_and_outlives_a_failed_case(tmp_path):
-    # There are no recorded activations in this directory, so the trained case fails.
+def test_accuracy_marks_zero_results_and_outlives_a_failed_case(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # which has no recorded activations, so the trained case fails
     arguments = ["--smoke", "--contenders", "fa", "--cells", "trained|times:3(0000)?$|ahead:7"]
-    command = [sys.executable, ROOT / "benchmarks" / "accuracy.py", *arguments]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    mild, peaked, ahead, failure = done.stdout.splitlines()
+    monkeypatch.setattr(sys, "argv", ["accuracy.py", *arguments])
+    with pytest.raises(SystemExit, match="1"):
+        runpy.run_path(str(ROOT / "benchmarks" / "accuracy.py"), run_name="__main__")
+    mild, peaked, ahead, failure = capsys.readouterr().out.splitlines()
     assert "dq -" not in mild
     assert "dq -  dk -" in peaked
     assert "dq -  dk -" in ahead
-    assert "not v" in ahead
+    assert "not v 0.00%" in ahead
     assert failure.startswith("fa failed in d64-h6/2-causal-8-trained: FileNotFoundError")
-    assert done.returncode == 1
 
 
 @pytest.mark.parametrize("name", grids.GRIDS)

@@ -100,7 +100,8 @@ def time_grid(options: argparse.Namespace, cases: Sequence[BenchmarkCase] = ()) 
     print(*(text_tables(run) if options.rounds else every_gap), *problems(done), sep="\n")
     device = run["machine"].get("device", "no device")
     print(f"{device}, {time.monotonic() - started:.0f} s; every timing and error: {json_file}")
-    return int(any(OURS in record["errors"] or disagreements(record) for record in done))
+    needed = {OURS} if options.rounds else set(run["contenders"])  # a comparison needs them all
+    return int(any(needed & set(record["errors"]) or disagreements(record) for record in done))
 
 
 def print_errors(options: argparse.Namespace, cases: Sequence[BenchmarkCase]) -> int:
