@@ -23,7 +23,7 @@ def test_attention(backend, extra):
     if extra:
         tensors[extra] = tensors["q"].new_ones(4)
     function = functools.partial(fa.attention, backend=backend.name)
-    function(**tensors)  # a call that repeats this one may take the shortcut
+    function(**tensors)  # a call that repeats this one may take the fast path
     assert_refuses_tangents("attention", function, tensors)
     assert_backward_refuses_a_tangent("attention", function, tensors)
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fa_core import dispatch
+from fa_core.backend import Device
 
 from .helpers import HOPPER, FakeBackend, forget
 
@@ -48,7 +48,7 @@ def install(monkeypatch, tmp_path):
 @pytest.fixture
 def on_hopper(monkeypatch, install):
     """Dispatch CPU tensors as if they were on a Hopper GPU."""
-    monkeypatch.setattr(dispatch, "describe_device", lambda device: HOPPER)
+    monkeypatch.setattr(Device, "of", lambda device: HOPPER)
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import torch
 
 from fa_core import dispatch, reference
-from fa_core.backend import Device
+from fa_core.backend import API_VERSION, Backend, Device, Plan, Problem
+from fa_core.backend.call import FEATURES
 from fa_core.dispatch import gate, registry, verdicts
 
 HOPPER = Device("cuda", (9, 0))
@@ -67,8 +68,11 @@ class FakeKernel:
         return SimpleNamespace(ptx=f"// {self.name}")
 
 
-class FakeBackend:
+class FakeBackend(Backend):
     """Records what reaches it, and computes with the reference."""
+
+    api_version = API_VERSION
+    features = FEATURES
 
     def __init__(self, priority=1, decline=lambda problem, device: None, proven=True):
         self.priority, self.decline = priority, decline
@@ -77,38 +81,35 @@ class FakeBackend:
 
     def plan(self, problem, device):
         self.problems.append(problem)
-        plain = reference.backend.plan(problem, device)
+        return FakePlan(self, problem, device)
 
-        def forward(call):
-            self.forwards.append(call)
-            return plain.forward(call)
 
-        def backward(call, out, lse, dout, dlse):
-            self.backwards.append(SimpleNamespace(call=call, dout=dout, dlse=dlse))
-            return plain.backward(call, out, lse, dout, dlse)
+@dataclass
+class FakePlan(Plan):
+    backend: FakeBackend
+    problem: Problem
+    device: Device
 
-        def kernels():
-            passes = ["forward", "backward"] if problem.has("backward") else ["forward"]
-            variant = (
-                f"{problem.head_dim}-{problem.has('packed'):d}{problem.banded:d}-{device.arch}"
-            )
-            return [FakeKernel(f"{name}-{variant}", self.cache) for name in passes]
+    def forward(self, call):
+        self.backend.forwards.append(call)
+        return reference.backend.plan(self.problem, self.device).forward(call)
 
-        return SimpleNamespace(
-            forward=forward, backward=backward, kernels=kernels, describe=lambda: "a fake plan"
+    def backward(self, call, results, dout, dlse):
+        self.backend.backwards.append(
+            SimpleNamespace(call=call, results=results, dout=dout, dlse=dlse)
         )
+        return reference.backend.plan(self.problem, self.device).backward(call, results, dout, dlse)
 
-    def cache_plan(self, problem, device):
-        self.problems.append(problem)
+    def kernels(self):
+        has = self.problem.has
+        if has("kv_cache"):
+            return [FakeKernel(f"cache-{has('packed'):d}{has('paged'):d}", self.backend.cache)]
+        passes = ["forward", "backward"] if has("backward") else ["forward"]
+        variant = f"{self.problem.head_dim}-{has('packed'):d}{has('window'):d}-{self.device.arch}"
+        return [FakeKernel(f"{name}-{variant}", self.backend.cache) for name in passes]
 
-        def attend(call):
-            self.forwards.append(call)
-            return reference.backend.plan(problem, device).attend(call)
-
-        kernel = FakeKernel(f"cache-{problem.has('packed'):d}{problem.has('paged'):d}", self.cache)
-        return SimpleNamespace(
-            attend=attend, kernels=lambda: [kernel], describe=lambda: "a fake cache plan"
-        )
+    def describe(self):
+        return "a fake cache plan" if self.problem.has("kv_cache") else "a fake plan"
 
 
 def like_a_gpu_backend(problem, device):

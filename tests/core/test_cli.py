@@ -60,7 +60,8 @@ def test_precompile_passes_its_flags_on(backend):
     flags = "--head-dim-v 64 --dtype fp16 --layout packed --mask causal --forward-only"
     switches = "--key-range --softcap --sinks --deterministic"
     assert main([*PRECOMPILE, *flags.split(), *switches.split()]) == 0
-    assert backend.problems == [Problem.of(torch.float16, 128, 64, *[True] * 6, backward=False)]
+    features = {"packed", "window", "key_range", "softcap", "sinks", "deterministic"}
+    assert backend.problems == [Problem(torch.float16, 128, 64, frozenset(features))]
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def test_inductor_compiles_autocast_and_merging():
 def test_a_compiled_backward_gets_no_dlse_if_lse_is_unused(counter, spy):
     compiled = torch.compile(fa.attention, fullgraph=True, backend=counter)
     compiled(*dense(requires_grad=True)).sum().backward()
-    assert spy.problems[0].needs_grad
+    assert spy.problems[0].has("backward")
     assert spy.backwards[0].dlse is None
 
 

@@ -5,7 +5,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 import fa_core as fa
-from fa_core import ops
+from fa_core.backend import Call
+from fa_core.backend.collectives import Group
+from fa_core.backend.sharding import Layout
 from fa_core.distributed import ring_ops
 from fa_core.reference import blocks
 
@@ -44,9 +46,9 @@ def test_a_cache_counts_as_full():
 
 def test_a_ring_counts_the_keys_of_every_rank():
     qkv = dense(device="meta", requires_grad=True)
-    inputs = ops.Inputs(*qkv, *[None] * 5, 0.0, 9, 9, False, True, None)
+    call = Call(*qkv, needs_grad=True)
     total = counted(
-        lambda: ring_ops.ring_forward(*inputs, "ranks", 0, 3, False)[0].sum().backward()
+        lambda: ring_ops.attend(call, Layout(Group("ranks", 0, 3), False))[0].sum().backward()
     )
     assert total == 3 * (FORWARD + BACKWARD)
 

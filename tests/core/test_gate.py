@@ -61,7 +61,8 @@ def test_each_suite_has_its_own_verdict(new, spy, examiner):
         fa.attention_with_kvcache(**cache_call())
     fa.attention(*dense())
     assert examiner.runs == [("new", Suite.KV_CACHE), ("new", Suite.ATTENTION)]
-    assert [[x.kv_cache for x in backend.problems] for backend in (new, spy)] == [[False], [True]]
+    on_cache = [[x.has("kv_cache") for x in backend.problems] for backend in (new, spy)]
+    assert on_cache == [[False], [True]]
 
 
 def test_a_repeated_call_does_not_reach_the_gate(new):
@@ -150,7 +151,7 @@ def test_a_change_of_circumstances_tests_again(new, examiner, monkeypatch, tmp_p
         target, name, value = {
             "model": (machine, "model", lambda device: "another"),
             "driver": (machine, "driver_version", lambda: "another"),
-            "core": (fa, "__version__", "another"),
+            "core": (verdicts, "__version__", "another"),
             "sources": (verdicts, "source_digest", lambda package: "another"),
         }[change]
         monkeypatch.setattr(target, name, value)

@@ -101,7 +101,7 @@ def test_what_a_plan_gets(spy):
     switches = {"window": True, "sinks": True, "kv_cache": True, "paged": True}
     assert spy.problems == [Problem.of(torch.float32, 8, 6, **switches)]
     (call,) = spy.forwards
-    assert call.k_cache is given["k_cache"] and call.v_cache is given["v_cache"]
+    assert call.k is given["k_cache"] and call.v is given["v_cache"]
     assert call.cache_seqlens.tolist() == [2**31 - 1, 1]
     assert call.page_table.dtype == torch.int32 and call.page_table.is_contiguous()
     assert call.sinks.dtype == torch.float32
@@ -127,7 +127,7 @@ def test_a_plan_gets_neither_empty_queries_nor_empty_rows_to_append(spy):
     attend(k=torch.zeros(2, 0, 2, 8), v=torch.zeros(2, 0, 2, 6))
     assert attend(q=torch.zeros(2, 0, 4, 8)).shape == (2, 0, 4, 6)
     assert attend(**PACKED | {"q": torch.zeros(3, 0, 8)}).shape == (3, 0, 6)
-    assert [call.k is None for call in spy.forwards] == [True, False, False]
+    assert [call.new_k is None for call in spy.forwards] == [True, False, False]
     assert all(call.q.numel() for call in spy.forwards)
 
 
@@ -209,6 +209,6 @@ def test_inductor_updates_the_cache_in_place(spy, function, shapes):
     storages = {x.untyped_storage().data_ptr() for x in caches}
     assert {x.untyped_storage().data_ptr() for c in spy.forwards for x in c[1:3]} == storages
     # The graph is the ops alone: it has no buffer and no kernel of its own.
-    assert "cache_append_attend" in code
+    assert "append_and_attend" in code
     assert not re.search(r"empty_strided_cpu\(|cpp_fused|\.copy_\(|clone", code)
     torch.testing.assert_close((out, caches), (function(step, *eager), eager), rtol=0, atol=0)

@@ -2,52 +2,60 @@ import math
 
 import pytest
 import torch
-from fa_core.modifiers import ops as modifier_ops
 from torch.autograd import forward_ad
 
 import fa_core as fa
-from fa_core import ops
-from fa_core.backend import OPEN_SIDE
+from fa_core.backend import OPEN_SIDE, Call
+from fa_core.ops.attention import attention
 
-from .helpers import dense, int32, packed
+from .helpers import FakePlan, dense, int32, packed
 
 
-def op_inputs(kind, requires_grad):
+def some_call(kind, modified, requires_grad):
     options = {"requires_grad": requires_grad}
     sinks = torch.randn(4, dtype=torch.bfloat16, **options)
     if kind == "plain":
-        tensors = (*dense(**options), None, None, None, None)
+        call = Call(*dense(**options))
     elif kind == "strided":
         qkv = [x.mT.contiguous().mT.requires_grad_(requires_grad) for x in dense(dtype=torch.half)]
-        tensors = (*qkv, None, None, torch.randint(0, 7, (2, 5, 2)), sinks)
+        call = Call(*qkv, key_range=torch.randint(0, 7, (2, 5, 2)), sinks=sinks)
     elif kind == "packed":
-        tensors = (*packed(**options), int32(0, 4, 11), torch.tensor([0, 9, 14]), None, sinks)
+        bounds = {"cu_seqlens_q": int32(0, 4, 11), "cu_seqlens_k": torch.tensor([0, 9, 14])}
+        call = Call(*packed(**options), **bounds, sinks=sinks)
     else:
-        tensors = (*dense(seq_k=0, **options), None, None, None, sinks)
-    return ops.Inputs(*tensors, None, 4.0, 3, 0, False, requires_grad, None)
+        call = Call(*dense(seq_k=0, **options), sinks=sinks)
+    if modified:
+        bias = torch.randn(4, 1, 1, dtype=torch.float64, **options)
+        call = call._replace(bias=bias, bias_needs_grad=True, alibi_slopes=torch.rand(4))
+        call = call._replace(dropout_p=0.5, dropout_seed=int32(1, 2))
+    return call._replace(softcap=4.0, window_left=3, window_right=0, needs_grad=requires_grad)
 
 
+@pytest.mark.parametrize("modified", [False, True], ids=["", "modified"])
 @pytest.mark.parametrize("kind", ["plain", "strided", "packed", "no keys"])
-def test_opcheck(kind):
-    forward = torch.library.opcheck(ops.attention_forward, tuple(op_inputs(kind, True)))
-    inputs = op_inputs(kind, False)
-    out, lse = ops.attention_forward(*inputs)
+def test_opcheck(kind, modified):
+    forward = torch.library.opcheck(attention.forward, tuple(some_call(kind, modified, True)))
+    call = some_call(kind, modified, False)
+    out, lse, _, _ = attention.forward(*call)
     dlse = None if kind == "plain" else torch.randn_like(lse)
-    arguments = (out, lse, torch.randn_like(out), dlse, *inputs)
-    backward = torch.library.opcheck(ops.attention_backward, arguments)
+    arguments = (out, lse, None, torch.randn_like(out), dlse, *call)
+    backward = torch.library.opcheck(attention.backward, arguments)
     assert {*forward.values(), *backward.values()} == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("kind", ["plain", "packed", "no keys"])
-def test_opcheck_with_modifiers(kind):
-    bias, rest = torch.randn(4, 1, 1, dtype=torch.float64), (torch.rand(4), int32(1, 2), 0.5, True)
-    training = (bias.clone().requires_grad_(), *rest, *op_inputs(kind, True))
-    forward = torch.library.opcheck(modifier_ops.modified_forward, training)
-    inputs = (bias, *rest, *op_inputs(kind, False))
-    out, lse = modifier_ops.modified_forward(*inputs)
-    arguments = (out, lse, torch.randn_like(out), None, *inputs)
-    backward = torch.library.opcheck(modifier_ops.modified_backward, arguments)
-    assert {*forward.values(), *backward.values()} == {"SUCCESS"}
+@pytest.mark.parametrize("traced_for_training", [False, True])
+def test_the_backward_gets_the_statistics_of_a_forward(spy, monkeypatch, traced_for_training):
+    forward = FakePlan.forward
+
+    def with_statistics(plan, call):
+        results = forward(plan, call)
+        return results._replace(statistics=torch.full((*results.lse.shape, 2), 7.0))
+
+    monkeypatch.setattr(FakePlan, "forward", with_statistics)
+    call = Call(*dense(requires_grad=True), bias=torch.zeros(7), needs_grad=traced_for_training)
+    attention.forward(*call)[0].sum().backward()
+    assert (spy.backwards[0].results.statistics == 7).all()
+    assert len(spy.forwards) == (1 if traced_for_training else 2)
 
 
 @pytest.mark.parametrize(

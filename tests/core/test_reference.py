@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_core as fa
-from fa_core.backend import OPEN_SIDE, Call
+from fa_core.backend import Call
 from fa_core.reference import groups
 from fa_core.reference.plan import ReferencePlan
 
@@ -79,7 +79,7 @@ def test_the_operation_count_does_not_follow_the_sequence_count():
     def operations(sequences):
         lengths = torch.arange(sequences + 1, dtype=torch.int32) * 4
         qkv = packed(4 * sequences, 4 * sequences)
-        call = Call(*qkv, lengths, lengths, None, None, 1.0, 0.0, OPEN_SIDE, 0)
+        call = Call(*qkv, scale=1.0, window_right=0, cu_seqlens_q=lengths, cu_seqlens_k=lengths)
         with Counter() as counter:
             ReferencePlan(torch.float32).forward(call)
         return counter.count

@@ -16,9 +16,10 @@ from .helpers import FakeBackend, dense
 
 # An unproven backend that does to the reference's results what `change` says.
 BACKEND = """
-import os, time
+import copy, os, time
 from types import SimpleNamespace
 from fa_core import reference
+from fa_core.backend import Gradients
 
 def plan(problem, device):
     plain = reference.backend.plan(problem, device)
@@ -26,13 +27,12 @@ def plan(problem, device):
     def backward(*arguments):
         dq, dk, dv, dsinks, dbias = plain.backward(*arguments)
         {change}
-        return dq, dk, dv, dsinks, dbias
+        return Gradients(dq, dk, dv, dsinks, dbias)
 
     return SimpleNamespace(forward=plain.forward, backward=backward, describe=lambda: "")
 
-backend = SimpleNamespace(
-    priority=2, decline=lambda *_: None, is_proven=lambda *_: False, plan=plan
-)
+backend = copy.copy(reference.backend)
+backend.priority, backend.is_proven, backend.plan = 2, lambda *_: False, plan
 """
 ATTENTION_CASES = len(selftest_cases.CASES[Suite.ATTENTION])
 
@@ -91,7 +91,7 @@ def test_a_small_fault_is_a_mismatch(faulty, capsys, change, wrong):
 
 
 def stray_write(call, out):
-    call.v_cache[-1, -1, 0, 0] += 1
+    call.v[-1, -1, 0, 0] += 1
 
 
 def wrong_long_sequence(call, out):
@@ -101,14 +101,14 @@ def wrong_long_sequence(call, out):
 @pytest.mark.parametrize("spoil", [stray_write, wrong_long_sequence])
 def test_a_small_fault_on_a_cache_is_a_mismatch(install, capsys, spoil):
     def cache_plan(problem, device):
-        def attend(call):
-            out, lse = reference.backend.plan(problem, device).attend(call)
-            spoil(call, out)
-            return out, lse
+        def forward(call):
+            results = reference.backend.plan(problem, device).forward(call)
+            spoil(call, results.out)
+            return results
 
-        return SimpleNamespace(attend=attend, describe=lambda: "")
+        return SimpleNamespace(forward=forward, describe=lambda: "")
 
-    install("faulty", FakeBackend()).cache_plan = cache_plan
+    install("faulty", FakeBackend()).plan = cache_plan
     assert selftest_cases.main("faulty", "cpu", "kv-cache") == selftest.MISMATCH_STATUS
     assert "ok" not in capsys.readouterr().out
 

@@ -11,7 +11,8 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 import fa_core as fa
 from fa_core.backend import collectives
-from fa_core.distributed import ring_ops
+from fa_core.distributed import ring, ring_ops
+from fa_core.distributed.blocks import Outputs
 
 from . import calls
 from .calls import attention_call, conv_call, delta_call
@@ -69,19 +70,19 @@ def test_no_value_is_read_on_the_host(four_cpus, name, cu_seqlens):
     call = make(four_cpus, cu_seqlens=cu_seqlens, **options).map(lambda _, x: x.to("meta"))
     with (
         mock.patch.object(collectives, "resolve", return_value=collectives.Group("none", 1, 4)),
-        mock.patch.object(ring_ops, "ring_forward", _ring_both_ways),
+        mock.patch.object(ring_ops, "attend", _ring_both_ways),
     ):
         function = functools.partial(calls.distributed(call), layout="zigzag")
         results = calls.differentiate(function, call)
     assert results["out"].shape == call.gradients["out"].shape
 
 
-def _ring_both_ways(*arguments, op=ring_ops.ring_forward):
+def _ring_both_ways(call, layout, attend=ring_ops.attend):
     """The ring's own code first, which on meta tensors the ops would pass over."""
     with torch.no_grad():
-        out, lse = ring_ops._forward(*arguments)
-        ring_ops._backward(out, lse, out, lse, *arguments)
-    return op(*arguments)
+        out, lse = ring.forward(call, layout)
+        ring.backward(call, layout, Outputs(out, lse, out, lse))
+    return attend(call, layout)
 
 
 def _hybrid(x, weight, g, beta, *, layout, group):

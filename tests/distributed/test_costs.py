@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from fa_core import ops
 from fa_core.backend import OPEN_SIDE, collectives
 from fa_core.backend.sharding import Layout
 from fa_core.distributed import schedule
+from fa_core.ops.attention import attention
 
 from . import calls
 from .calls import attention_call, conv_call, delta_call
@@ -57,13 +57,13 @@ def _watch(call, layout="contiguous", **options):
     forward, backward = Watch(), Watch()
     with (
         mock.patch.object(collectives, "_ops", forward),
-        mock.patch.object(ops, "attention_forward", forward.noting(ops.attention_forward)),
+        mock.patch.object(attention, "forward", forward.noting(attention.forward)),
         torch.autograd.graph.saved_tensors_hooks(forward.save, lambda x: x),
     ):
         out = calls.distributed(call)(**call.tensors, **call.options, layout=layout, **options)
     with (
         mock.patch.object(collectives, "_ops", backward),
-        mock.patch.object(ops, "attention_backward", backward.noting(ops.attention_backward)),
+        mock.patch.object(attention, "backward", backward.noting(attention.backward)),
     ):
         torch.autograd.grad(out, list(leaves.values()), call.gradients["out"])
     return [

@@ -7,6 +7,7 @@ import sys
 import threading
 
 from fa_core.backend import compiler as cache
+from fa_core.backend.store import cache_directory
 
 from .adder import Adder, add_to_ten
 
@@ -36,7 +37,7 @@ def main(waits):
         os._exit(0)
 
     compiler.join()
-    (path,) = cache.cache_directory().glob("*.lock")
+    (path,) = cache_directory().glob("*.lock")
     with path.open() as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     print("unlocked", flush=True)

@@ -116,9 +116,9 @@ def test_default_directory(monkeypatch):
     monkeypatch.delenv("FA_CACHE_DIR")
     monkeypatch.setenv("HOME", "/home/someone")
     monkeypatch.setenv("XDG_CACHE_HOME", "/var/cache")
-    assert cache.cache_directory() == Path("/var/cache/fa/kernels")
+    assert store.cache_directory() == Path("/var/cache/fa/kernels")
     monkeypatch.setenv("XDG_CACHE_HOME", "relative")
-    assert cache.cache_directory() == Path("/home/someone/.cache/fa/kernels")
+    assert store.cache_directory() == Path("/home/someone/.cache/fa/kernels")
 
 
 def run_script(module, *arguments, **environment):

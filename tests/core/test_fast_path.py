@@ -9,20 +9,20 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_core as fa
-from fa_core.api import checks as arguments
-from fa_core.ops import fast_path as shortcut
+from fa_core.api import checks
+from fa_core.ops import fast_path
 
 from .helpers import dense
 
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    monkeypatch.setattr(shortcut, "_known", {})
+    monkeypatch.setattr(fast_path, "_known", {})
 
 
 def test_a_repeated_call_is_checked_once_and_reads_its_own_tensors(monkeypatch):
-    checked, prepare = [], arguments.prepare
-    monkeypatch.setattr(arguments, "prepare", lambda *given: checked.append(1) or prepare(*given))
+    checked, check = [], checks.checked
+    monkeypatch.setattr(checks, "checked", lambda call: checked.append(1) or check(call))
     calls = [dense() for _ in range(3)]
     outs = [fa.attention(*tensors, causal=True) for tensors in calls]
     assert len(checked) == 1
@@ -89,11 +89,11 @@ def test_autocast_applies_to_a_repeat():
 
 
 def test_memory_of_calls_is_bounded_and_holds_no_tensor(monkeypatch):
-    monkeypatch.setattr(shortcut, "_MOST_KNOWN", 4)
+    monkeypatch.setattr(fast_path, "_MOST_KNOWN", 4)
     for keys in range(1, 10):
         q, k, v = dense(seq_k=keys)
         fa.attention(q, k, v)
-        assert 0 < len(shortcut._known) <= 4
+        assert 0 < len(fast_path._known) <= 4
     watched = weakref.ref(k)
     del k
     gc.collect()

@@ -1,0 +1,100 @@
+"""No option is lost between a signature and a plan, and none reaches a backend that lacks it."""
+
+import inspect
+
+import pytest
+import torch
+
+import fa_core as fa
+from fa_core.backend import Call, Problem
+from fa_core.backend.call import FEATURES, FIELDS
+
+from .helpers import FakeBackend, dense, int32
+
+# For each keyword, a value that is not its default, and the feature that this needs.
+SAMPLES = {
+    "causal": (True, "window"),
+    "window": ((2, None), "window"),
+    "key_range": (torch.tensor([1, 4]).expand(1, 5, 2), "key_range"),
+    "scale": (3.0, None),
+    "softcap": (2.0, "softcap"),
+    "sinks": (torch.zeros(4), "sinks"),
+    "bias": (torch.ones(7), "bias"),
+    "alibi_slopes": (torch.ones(4), "alibi"),
+    "dropout_p": (0.5, "dropout"),
+    "deterministic": (True, "deterministic"),
+    "backend": ("spy", None),
+    "num_splits": (3, None),
+    "page_table": (int32(0).view(1, 1), "paged"),
+}
+NOT_OPTIONS = {"return_lse", "max_seqlen_q", "max_seqlen_k", "k", "v", "cu_seqlens_q"}
+
+
+def on_dense(**options):
+    return fa.attention(*dense(batch=1), **options)
+
+
+def on_packed(**options):
+    if "key_range" in options:
+        options["key_range"] = options["key_range"][0]
+    rows = (x[0] for x in dense(batch=1))
+    return fa.attention_varlen(*rows, int32(0, 5), int32(0, 7), **options)
+
+
+def on_cache(**options):
+    return fa.attention_with_kvcache(*dense(batch=1), int32(6), **options)
+
+
+def keywords(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [x.name for x in parameters if x.kind is x.KEYWORD_ONLY and x.name not in NOT_OPTIONS]
+
+
+FUNCTIONS = {
+    on_dense: fa.attention,
+    on_packed: fa.attention_varlen,
+    on_cache: fa.attention_with_kvcache,
+}
+CASES = [(call, name) for call, function in FUNCTIONS.items() for name in keywords(function)]
+
+
+@pytest.mark.parametrize(("call", "name"), CASES)
+def test_every_keyword_changes_what_the_plan_gets(spy, call, name):
+    for options in ({}, {}, {name: SAMPLES[name][0]}):  # the second is a repeat, on the fast path
+        call(**options)
+    plain, repeat, changed = (repr(given[3:]) for given in spy.forwards)
+    assert plain == repeat != changed
+
+
+@pytest.mark.parametrize(("call", "name"), [case for case in CASES if SAMPLES[case[1]][1]])
+def test_a_backend_is_declined_a_feature_that_it_does_not_list(install, on_hopper, call, name):
+    value, feature = SAMPLES[name]
+    install("old", FakeBackend()).features = FEATURES - {feature}
+    call()
+    with pytest.raises(ValueError, match=f"old: it does not support {feature}\n"):
+        call(**{name: value})
+
+
+@pytest.mark.parametrize("name", [x for x in keywords(fa.attention) if SAMPLES[x][1]])
+def test_explain_asks_for_the_same_features(spy, name):
+    fa.explain(*dense(batch=1), **{name: SAMPLES[name][0]})
+    assert spy.problems[0].features == {SAMPLES[name][1]}
+
+
+def test_only_what_every_backend_must_honour_has_no_feature():
+    free = {field.name for field in FIELDS if not field.option.feature}
+    assert free == {"q", "k", "v", "scale", "backend"}
+
+
+def test_the_fields_that_exported_programs_hold_keep_their_places():
+    released = (
+        "q k v scale window_left window_right needs_grad deterministic backend cu_seqlens_q "
+        "cu_seqlens_k cache_seqlens page_table new_k new_v num_splits key_range softcap sinks bias "
+        "alibi_slopes bias_needs_grad dropout_p dropout_seed "
+    )
+    assert (" ".join(Call._fields) + " ").startswith(released)
+
+
+def test_a_misspelt_feature_is_an_error():
+    with pytest.raises(TypeError, match="got \\['pakced'\\]"):
+        Problem.of(torch.bfloat16, 64, 64, pakced=True)
