@@ -46,3 +46,12 @@ def test_splits_of_uneven_size_are_weighed_by_their_keys(backend):
     inputs = dense_inputs(backend, 1, 1, 1100, heads=2, dim=128)
     out, _ = attend(backend.name, inputs._replace(bias=inputs.q.new_full((1100,), -1e9)))
     torch.testing.assert_close(out, inputs.v.float().mean(1, keepdim=True).to(out.dtype))
+
+
+def test_with_a_bias_even_huge_scores_have_their_weights_in_the_backward(backend):
+    inputs = dense_inputs(backend, 1, 300, heads=2, dim=128)
+    bias = inputs.q.new_zeros(300)
+    results = run(backend, inputs._replace(q=3e4 * inputs.q, k=3e4 * inputs.k, bias=bias))
+    # Each row's weights sum to 1, so the keys share out all of dout.
+    shared, given = (x.float().sum(1) for x in (results["dv"], inputs.dout))
+    assert (shared - given).norm() < torch.finfo(torch.bfloat16).eps * given.norm()

@@ -102,15 +102,16 @@ def test_nan_stays_in_its_document(world, method):
         assert not results[name][:, bounds[-1] :].any(), name
 
 
-def _backward_as_kernels_do(plan, call, out, lse, dout, dlse):
+def _backward_as_kernels_do(plan, call, results, dout, dlse):
     """The reference's backward, but with the weights from `lse` and their sum from `out`."""
+    out, lse, _ = results
     wide = call._replace(**{name: getattr(call, name).to(lse.dtype) for name in "qkv"})
-    own_out, own_lse = plan.forward(wide)
+    own_out, own_lse, _ = plan.forward(wide)
     weight = (own_lse - lse).exp().masked_fill(own_lse == -math.inf, 0)
     dout = dout.to(lse.dtype)
     delta = (dout * out).sum(-1).mT - (0 if dlse is None else dlse)
     own_dlse = weight * ((dout * own_out).sum(-1).mT - delta)
-    gradients = REFERENCE_BACKWARD(plan, wide, out, lse, dout * weight.mT[..., None], own_dlse)
+    gradients = REFERENCE_BACKWARD(plan, wide, results, dout * weight.mT[..., None], own_dlse)
     return Gradients(*(x.to(call.q.dtype) for x in gradients[:3]), None)
 
 

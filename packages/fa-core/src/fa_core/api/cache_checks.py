@@ -32,6 +32,8 @@ def checked(call: Call) -> Call:
         sinks=call.sinks,
         bias=call.bias,
     )
+    if q is call.q and k is call.new_k and v is call.new_v:
+        return call
     return call._replace(q=q, new_k=k, new_v=v)
 
 

@@ -32,6 +32,8 @@ def checked(call: Call, packed: bool = False) -> Call:
     check_options(call)
     bias_needs_grad = _needs_grad(call.bias)
     needs_grad = bias_needs_grad or _needs_grad(q, k, v, call.sinks)
+    if not needs_grad and q is call.q and k is call.k and v is call.v:
+        return call
     return call._replace(q=q, k=k, v=v, needs_grad=needs_grad, bias_needs_grad=bias_needs_grad)
 
 

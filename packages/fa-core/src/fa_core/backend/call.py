@@ -4,6 +4,7 @@ The ops' schemas, the features that a call needs of a backend, the keys of cache
 eager fast path all derive from the fields of `Call`.
 """
 
+from operator import itemgetter
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
 import torch
@@ -83,10 +84,6 @@ class Field(NamedTuple):
     def is_tensor(self) -> bool:
         return self.type is Tensor or Tensor in get_args(self.type)
 
-    def is_given(self, call: Call) -> bool:
-        value = call[self.position]
-        return value is not None if self.default is None else bool(value != self.default)
-
 
 FIELDS = tuple(
     Field(name, position, hint.__origin__, Call._field_defaults.get(name), *hint.__metadata__)
@@ -94,6 +91,8 @@ FIELDS = tuple(
 )
 FEATURES = frozenset(field.option.feature for field in FIELDS) - {""}
 MODIFIERS = tuple(field for field in FIELDS if field.option.modifier)
+
+tensors_of = itemgetter(*(field.position for field in FIELDS if field.is_tensor))
 
 
 class Results(NamedTuple):
@@ -117,7 +116,11 @@ class Gradients(NamedTuple):
 
 
 def is_modified(call: Call) -> bool:
-    return any(field.is_given(call) for field in MODIFIERS)
+    for _, position, _, default, _ in MODIFIERS:
+        value = call[position]
+        if value is not None and (default is None or value != default):
+            return True
+    return False
 
 
 def capacity(call: Call) -> int:

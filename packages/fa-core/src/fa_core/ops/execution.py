@@ -6,10 +6,20 @@ import operator
 from itertools import repeat
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fa_core import dispatch
-from fa_core.backend import Call, Gradients, Plan, Problem, Results, is_modified, sequences
+from fa_core.backend import (
+    Call,
+    Gradients,
+    Plan,
+    Problem,
+    Results,
+    in_place,
+    is_modified,
+    sequences,
+)
 from fa_core.backend.call import FIELDS
 from fa_core.ops import cache_checks, empty, operands
 
@@ -65,8 +75,13 @@ def backward(call: Call, results: Results, dout: Tensor, dlse: Tensor | None) ->
     return plan.backward(call, results, dout, dlse)
 
 
-def _forward_on_cache(plan: Plan, given: Call) -> Results:
-    call = operands.for_plan(given)
+def _forward_on_cache(plan: Plan, call: Call) -> Results:
+    if call.new_k is not None:
+        in_place.check_writable("k_cache", call.k)
+        in_place.check_writable("v_cache", call.v)
+        # A kernel writes through pointers, unseen by a graph that has saved the caches.
+        torch.autograd.graph.increment_version((call.k, call.v))
+    call = operands.for_plan(call)
     if sequences.checks_requested(call.q):
         cache_checks.check_values(call)
     if not empty.has_no_slot(call):

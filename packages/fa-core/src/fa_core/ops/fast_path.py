@@ -1,14 +1,14 @@
-"""The way of plain eager calls without gradients, whose time is mostly the host's.
+"""Sparing eager calls the host's time.
 
-Where nothing in PyTorch watches ops, they go round its dispatcher. A call that repeats the sizes,
-strides and options of an earlier one is not checked or laid out again.
+Where nothing in PyTorch watches ops, they go round its dispatcher. A plain call without gradients
+that repeats the sizes, strides and options of an earlier one is not checked or laid out again.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from itertools import repeat
-from operator import is_, itemgetter
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
@@ -24,12 +24,10 @@ from torch.autograd import forward_ad, profiler
 
 from fa_core import dispatch
 from fa_core.backend import BoundForward, Call, Plan, Problem
-from fa_core.backend.call import FIELDS
+from fa_core.backend.call import tensors_of
 from fa_core.ops import empty, execution, operands
 
 _MOST_KNOWN = 1024  # decoding brings a new length with every token
-
-_other_tensors_of = itemgetter(*(field.position for field in FIELDS[3:] if field.is_tensor))
 
 
 class _Known(NamedTuple):
@@ -41,32 +39,41 @@ class _Known(NamedTuple):
 _known: dict[tuple[Any, ...], _Known] = {}
 
 
+def is_unwatched(call: Call, *more: Tensor | None) -> bool:
+    """Whether the dispatcher would do no more than run the kernel of an op on these tensors."""
+    if (
+        torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or profiler._is_profiler_enabled
+        or _is_torch_function_mode_enabled()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or _get_tracing_state()
+    ):
+        return False
+    for tensor in tensors_of(call) + more:
+        if tensor is not None and (type(tensor) is not Tensor or tensor.is_neg()):
+            return False
+    return call.q.is_cuda or call.q.is_cpu
+
+
 def is_open(call: Call) -> bool:
+    """Whether `attend` may take this call, whose tensors are not checked yet."""
     q, k, v = call.q, call.k, call.v
     return (
-        not torch.compiler.is_compiling()
-        and type(q) is type(k) is type(v) is Tensor
-        and (q.is_cuda or q.is_cpu)
-        and not call.dropout_p
-        and all(map(is_, _other_tensors_of(call), repeat(None)))
+        type(q) is type(k) is type(v) is Tensor
+        and not torch.compiler.is_compiling()
         and not (
-            (torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad))
-            or q.is_neg()
-            or k.is_neg()
-            or v.is_neg()
-            or forward_ad._current_level >= 0
-            or profiler._is_profiler_enabled
-            or _is_any_autocast_enabled()
-            or _is_torch_function_mode_enabled()
-            or _len_torch_dispatch_stack()
-            or _are_functorch_transforms_active()
-            or _get_tracing_state()
+            torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
         )
+        and not (_is_any_autocast_enabled() or call.dropout_p)
+        and all(map(is_, tensors_of(call)[3:], repeat(None)))
+        and is_unwatched(call)
     )
 
 
 def attend(call: Call, check: Callable[[Call], Call]) -> tuple[Tensor, Tensor]:
-    """The call's tensors are not checked yet. Every option is in the key, so none can be lost."""
+    """Every option is in the key, so none can be lost."""
     q, k, v = call[:3]
     key = (
         (q.shape, q.stride(), q.dtype, q.device, q.data_ptr() & 15),

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutogra
 from torch.autograd import forward_ad
 
 from fa_core.backend import Call, Gradients, Results, derivatives, is_modified, lse_dtype
-from fa_core.backend.call import FIELDS, Field
+from fa_core.backend.call import FIELDS, Field, tensors_of
+from fa_core.ops import fast_path
 
 library = torch.library.Library("fa_core", "DEF")
 
@@ -27,6 +29,8 @@ _SCHEMA_TYPES = {
 }
 _TENSORS = [field.position for field in FIELDS if field.is_tensor]
 _DIFFERENTIABLE = [field for field in FIELDS if field.option.gradient]
+_differentiable_of = itemgetter(*(field.position for field in _DIFFERENTIABLE))
+_BIAS_ARGUMENT = 1 + [field.name for field in _DIFFERENTIABLE].index("bias")  # of `_Attention`
 _RESULTS_SCHEMA = "Tensor out, Tensor lse, Tensor? statistics, Tensor dout, Tensor? dlse, "
 
 
@@ -61,8 +65,9 @@ def keeps_statistics(call: Call) -> bool:
 
 def with_gradients(call: Call) -> list[Field]:
     """The inputs whose gradients the backward op returns, in order."""
-    given = (field for field in _DIFFERENTIABLE if call[field.position] is not None)
-    return [field for field in given if field.name != "bias" or call.bias_needs_grad]
+    if not call.bias_needs_grad:
+        return [x for x in _DIFFERENTIABLE if call[x.position] is not None and x.name != "bias"]
+    return [x for x in _DIFFERENTIABLE if call[x.position] is not None]
 
 
 class DifferentiableOp:
@@ -88,26 +93,47 @@ class DifferentiableOp:
         self.backward = define(
             f"{name}_backward", signature, self._backward_kernel, self._fake_backward
         )
-        self._record = _autograd_function(self.forward, self.backward, self._extra).apply
-        derivatives.register_kernel(library, self.forward, _NAME, self._record)
+        derivatives.register_kernel(library, self.forward, _NAME, self._autograd_kernel)
         derivatives.refuse_double_backward(library, self.backward, _NAME)
 
     def run(self, call: Call, *extra: Any) -> tuple[Tensor, Tensor]:
-        """Return `(out, lse)`."""
-        if (
+        """Return `(out, lse)`. An eager call skips what it can of PyTorch's dispatcher."""
+        if fast_path.is_unwatched(call):
+            forward = self._directly
+        elif (
             torch.compiler.is_compiling()
             or _are_functorch_transforms_active()
             or forward_ad._current_level >= 0
         ):
-            out, lse, _, _ = self.forward(*extra, *call)
-        # Eager calls start at the autograd kernel, or below it. Each step saves a trip through the
-        # dispatcher.
-        elif call.needs_grad:
-            out, lse, _, _ = self._record(*extra, *call)
+            return self.forward(*extra, *call)[:2]
         else:
-            with _AutoDispatchBelowAutograd():
-                out, lse, _, _ = self.forward(*extra, *call)
-        return out, lse
+            forward = self._below_autograd
+        return (self._record(call, extra, forward) if call.needs_grad else forward(call, extra))[:2]
+
+    def _directly(self, call: Call, extra: tuple[Any, ...]) -> Any:
+        results = self._run_forward(call, *extra)
+        return _outputs(call, *results) if keeps_statistics(call) else (*results[:2], None, None)
+
+    def _below_autograd(self, call: Call, extra: tuple[Any, ...]) -> Any:
+        with _AutoDispatchBelowAutograd():
+            return self.forward(*extra, *call)
+
+    def _autograd_kernel(self, *arguments: Any) -> Any:
+        call, extra = Call(*arguments[self._extra :]), arguments[: self._extra]
+        return self._record(call, extra, self._below_autograd)
+
+    def _record(self, call: Call, extra: tuple[Any, ...], forward: Any) -> Any:
+        node = _Node(self, call, extra, forward, [])
+        return (*_Attention.apply(node, *_differentiable_of(call)), *node.other_outputs)
+
+    def differentiate(self, call: Call, extra: tuple[Any, ...], *results: Any) -> list[Tensor]:
+        """`results` are the backward op's first arguments."""
+        if torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return self.backward(*results, *extra, *call)
+        if fast_path.is_unwatched(call, *results):
+            return self._gradients(call, extra, *results)
+        with _AutoDispatchBelowAutograd():
+            return self.backward(*results, *extra, *call)
 
     def _forward_kernel(self, *arguments: Any) -> tuple[Tensor, ...]:
         call = Call(*arguments[self._extra :])
@@ -118,9 +144,11 @@ class DifferentiableOp:
         return _outputs(call, *fake_results(*call), None)
 
     def _backward_kernel(self, *arguments: Any) -> list[Tensor]:
-        (out, lse, statistics, dout, dlse), inputs = arguments[:5], arguments[5:]
-        call, extra = Call(*inputs[self._extra :]), inputs[: self._extra]
-        gradients = self._run_backward(call, Results(out, lse, statistics), dout, dlse, *extra)
+        results, inputs = arguments[:5], arguments[5:]
+        return self._gradients(Call(*inputs[self._extra :]), inputs[: self._extra], *results)
+
+    def _gradients(self, call: Call, extra: tuple[Any, ...], *results: Any) -> list[Tensor]:
+        gradients = self._run_backward(call, Results(*results[:3]), *results[3:], *extra)
         return [
             _like(call[field.position], getattr(gradients, field.option.gradient))
             for field in with_gradients(call)
@@ -146,49 +174,42 @@ def _like(tensor: Any, gradient: Tensor) -> Tensor:
     return gradient.to(tensor.dtype).view(tensor.shape)
 
 
-def _autograd_function(forward_op: Any, backward_op: Any, extra: int) -> Any:
-    class Attention(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-            with _AutoDispatchBelowAutograd():
-                out, lse, statistics, seed = forward_op(*arguments)
-            call = Call(*arguments[extra:])
-            if call.dropout_seed is not None:
-                call = call._replace(dropout_seed=seed)
-            kept = statistics if keeps_statistics(call) else None
-            ctx.save_for_backward(out, lse, kept, *[call[position] for position in _TENSORS])
-            ctx.extra, ctx.options = arguments[:extra], list(call)
-            for position in _TENSORS:
-                ctx.options[position] = None
-            ctx.mark_non_differentiable(statistics, seed)
-            ctx.set_materialize_grads(False)
-            return out, lse, statistics, seed
+class _Node(NamedTuple):
+    """What autograd need not see. It takes longer for each argument and each output."""
 
-        @staticmethod
-        def backward(ctx: Any, dout: Any, dlse: Any, *_: Any) -> tuple[Tensor | None, ...]:
-            out, lse, statistics, *tensors = ctx.saved_tensors
-            call = _restored(ctx.options, tensors, ctx.needs_input_grad[extra:])
-            dout = torch.zeros_like(out) if dout is None else dout
-            arguments = (out, lse, statistics, dout, dlse, *ctx.extra, *call)
-            if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-                gradients = backward_op(*arguments)
-            else:
-                with _AutoDispatchBelowAutograd():
-                    gradients = backward_op(*arguments)
-            by_input: list[Tensor | None] = [None] * (extra + len(call))
-            for field, gradient in zip(with_gradients(call), gradients, strict=True):
-                by_input[extra + field.position] = gradient
-            return tuple(by_input)
-
-    return Attention
+    op: DifferentiableOp
+    call: Call
+    extra: tuple[Any, ...]
+    forward: Callable[[Call, tuple[Any, ...]], Any]
+    other_outputs: list[Tensor]
 
 
-def _restored(options: list[Any], tensors: list[Any], wanted: tuple[bool, ...]) -> Call:
-    fields = options.copy()
-    for position, tensor in zip(_TENSORS, tensors, strict=True):
-        fields[position] = tensor
-    call = Call._make(fields)
-    if call.bias is None:
-        return call
-    # A graph that was traced with a constant bias may be run with one that is trained.
-    return call._replace(bias_needs_grad=wanted[Call._fields.index("bias")])
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, node: _Node, *differentiable: Tensor | None) -> tuple[Tensor, Tensor]:
+        call = node.call
+        out, lse, statistics, seed = node.forward(call, node.extra)
+        node.other_outputs.extend((statistics, seed))
+        if call.dropout_seed is not None:
+            call = call._replace(dropout_seed=seed)
+        kept = statistics if keeps_statistics(call) else None
+        ctx.save_for_backward(out, lse, kept, *tensors_of(call))
+        ctx.op, ctx.extra, ctx.options = node.op, node.extra, list(call)
+        for position in _TENSORS:
+            ctx.options[position] = None
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        out, lse, statistics, *tensors = ctx.saved_tensors
+        fields = ctx.options.copy()
+        for position, tensor in zip(_TENSORS, tensors, strict=True):
+            fields[position] = tensor
+        call = Call._make(fields)
+        if call.bias is not None:  # a graph traced with a constant one may be run with a parameter
+            call = call._replace(bias_needs_grad=ctx.needs_input_grad[_BIAS_ARGUMENT])
+        dout = torch.zeros_like(out) if dout is None else dout
+        gradients = ctx.op.differentiate(call, ctx.extra, out, lse, statistics, dout, dlse)
+        by_name = dict(zip([x.name for x in with_gradients(call)], gradients, strict=True))
+        return (None, *[by_name.get(field.name) for field in _DIFFERENTIABLE])

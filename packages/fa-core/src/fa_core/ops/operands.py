@@ -10,27 +10,27 @@ from torch import Tensor
 from fa_core.backend import Call, lse_dtype, sequences
 from fa_core.backend.call import FIELDS
 
-_INDICES = [field for field in FIELDS if field.option.indices]
+_INDICES = [field.position for field in FIELDS if field.option.indices]
+_AT = {field.name: field.position for field in FIELDS}
 
 
 def for_plan(call: Call) -> Call:
     q = call.q
-    changed: dict[str, Any] = {}
-    for field in _INDICES:
-        indices: Any = call[field.position]
-        if indices is not None and (indices.dtype != torch.int32 or not indices.is_contiguous()):
-            changed[field.name] = sequences.as_int32(indices)
+    fields: list[Any] = list(call)  # far cheaper than `_replace`
+    for position in _INDICES:
+        if fields[position] is not None:
+            fields[position] = sequences.as_int32(fields[position])
     if call.scale is None:  # left until here, where the head dim is never symbolic
-        changed["scale"] = q.shape[-1] ** -0.5
+        fields[_AT["scale"]] = q.shape[-1] ** -0.5
     if call.new_k is not None and not call.new_k.numel():
-        changed["new_k"] = changed["new_v"] = None
+        fields[_AT["new_k"]] = fields[_AT["new_v"]] = None
     if call.sinks is not None:
-        changed["sinks"] = call.sinks.to(lse_dtype(q.dtype)).contiguous()
+        fields[_AT["sinks"]] = call.sinks.to(lse_dtype(q.dtype)).contiguous()
     if call.bias is not None:
-        changed["bias"] = call.bias[(None,) * (4 - call.bias.ndim)].to(bias_dtype(call))
+        fields[_AT["bias"]] = call.bias[(None,) * (4 - call.bias.ndim)].to(bias_dtype(call))
     if call.alibi_slopes is not None and q.numel():
-        changed["alibi_slopes"] = _by_token(call, call.alibi_slopes.to(lse_dtype(q.dtype)))
-    return call._replace(**changed) if changed else call
+        fields[_AT["alibi_slopes"]] = _by_token(call, call.alibi_slopes.to(lse_dtype(q.dtype)))
+    return Call._make(fields)
 
 
 def bias_dtype(call: Call) -> torch.dtype | None:

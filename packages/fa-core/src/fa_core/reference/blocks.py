@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import Call, Gradients, is_modified
-from fa_core.reference.groups import BLOCK_ROWS, Group
+from fa_core.reference.groups import BLOCK_ROWS, SequenceGroup
 from fa_core.reference.modifiers import BlockModifiers
 
 
@@ -32,7 +32,7 @@ class _Softmax(NamedTuple):
 
 
 class BlockedAttention:
-    def __init__(self, call: Call, group: Group, dtype: torch.dtype) -> None:
+    def __init__(self, call: Call, group: SequenceGroup, dtype: torch.dtype) -> None:
         self.call, self.group, self.dtype = call, group, dtype
         assert call.scale is not None
         self.scale = call.scale

@@ -51,7 +51,7 @@ class PackedRows:
         target[self._packed] = values[self._padded].to(target.dtype)
 
 
-class Group(NamedTuple):
+class SequenceGroup(NamedTuple):
     queries: DenseRows | PackedRows
     keys: DenseRows | PackedRows
     seq_q: Tensor  # (sequences, 1): the lengths before padding
@@ -60,7 +60,7 @@ class Group(NamedTuple):
     max_shift: int
 
 
-def groups(call: Call) -> Iterator[Group]:
+def groups(call: Call) -> Iterator[SequenceGroup]:
     if call.cu_seqlens_q is None or call.cu_seqlens_k is None:
         return _dense_groups(call)
     return _packed_groups(call, call.cu_seqlens_q, call.cu_seqlens_k)
@@ -70,17 +70,19 @@ def _sequences_per_group(heads: int, seq_q: int, seq_k: int) -> int:
     return max(1, _SCORE_BUDGET // (heads * min(seq_q, BLOCK_ROWS) * max(seq_k, 1)))
 
 
-def _dense_groups(call: Call) -> Iterator[Group]:
+def _dense_groups(call: Call) -> Iterator[SequenceGroup]:
     batch, seq_q, heads, _ = call.q.shape
     seq_k = call.k.shape[1]
     size = _sequences_per_group(heads, seq_q, seq_k)
     for first in range(0, batch, size):
         rows = DenseRows(slice(first, first + size))
         ones = call.q.new_ones((min(size, batch - first), 1), dtype=torch.int64)
-        yield Group(rows, rows, ones * seq_q, ones * seq_k, seq_k - seq_q, seq_k - seq_q)
+        yield SequenceGroup(rows, rows, ones * seq_q, ones * seq_k, seq_k - seq_q, seq_k - seq_q)
 
 
-def _packed_groups(call: Call, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> Iterator[Group]:
+def _packed_groups(
+    call: Call, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor
+) -> Iterator[SequenceGroup]:
     if sequences.is_capturing(call.q):
         raise RuntimeError(
             "the reference backend reads cu_seqlens on the host, "
@@ -94,7 +96,7 @@ def _packed_groups(call: Call, cu_seqlens_q: Tensor, cu_seqlens_k: Tensor) -> It
         longest_q, longest_k = int(lengths_q[members].max()), int(lengths_k[members].max())
         for chosen in members.split(_sequences_per_group(call.q.shape[1], longest_q, longest_k)):
             seq_q, seq_k = lengths_q[chosen], lengths_k[chosen]
-            yield Group(
+            yield SequenceGroup(
                 queries=PackedRows(bounds_q[chosen], seq_q, device),
                 keys=PackedRows(bounds_k[chosen], seq_k, device),
                 seq_q=seq_q[:, None].to(device),

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import MASKING_BIAS, Call, dropout
-from fa_core.reference.groups import Group
+from fa_core.reference.groups import SequenceGroup
 
 
 class BlockModifiers:
     """Its indices broadcast against scores of shape `(batch, kv_heads, group, rows, keys)`."""
 
-    def __init__(self, call: Call, group: Group, rows: slice, keys: slice) -> None:
+    def __init__(self, call: Call, group: SequenceGroup, rows: slice, keys: slice) -> None:
         self.call, device = call, call.q.device
         self.token = group.queries.take(_numbered(call.q))[:, None, None, rows, None]
         self.head = torch.arange(call.q.shape[-2], device=device).view(call.k.shape[-2], -1, 1, 1)
