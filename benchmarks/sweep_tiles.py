@@ -17,6 +17,7 @@ from __future__ import annotations
 import argparse
 import ast
 import functools
+import importlib
 import multiprocessing
 import re
 import statistics
@@ -35,7 +36,6 @@ from fa_core import dispatch
 from fa_core.backend import OPEN_SIDE, Call, Device, Problem
 from fa_core.backend.compiler import Kernel
 from fa_core.cli.precompile import parse_target
-from fa_sm90._toolkit.attention.plan import KernelPlan
 
 Group = tuple[str, str, int, int]  # backend, pass, head dim, head dim of v
 
@@ -50,15 +50,14 @@ def parse(candidates: Sequence[str]) -> dict[Group, list[str]]:
     return groups
 
 
-def plan_of(group: Group, changes: str, causal: bool, device: Device) -> KernelPlan:
+def plan_of(group: Group, changes: str, causal: bool, device: Device) -> Any:
     backend, pass_name, dim, dim_v = group
-    problem = Problem.of(torch.bfloat16, dim, dim_v, window=causal, backward=pass_name != "forward")
-    problem = replace(problem, deterministic=pass_name == "two_kernels")
+    switches = {"backward": pass_name != "forward", "deterministic": pass_name == "two_kernels"}
+    problem = Problem.of(torch.bfloat16, dim, dim_v, window=causal, **switches)
     chosen: Any = dispatch.plan(problem, device, backend)
     # A plain plan, which has no other kernels to turn to for some sizes.
-    plan = KernelPlan(
-        chosen.forward_variant, chosen.backward_variant, chosen.arch, chosen.needs_grad
-    )
+    plain: Any = importlib.import_module(f"fa_{backend}._toolkit.attention.plan").KernelPlan
+    plan = plain(chosen.forward_variant, chosen.backward_variant, chosen.arch, chosen.needs_grad)
     call: Any = ast.parse(f"f({changes})", mode="eval").body
     fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     field = f"{direction(group)}_variant"
@@ -82,7 +81,7 @@ def fits(variant: Any) -> bool:
 
 
 def own_gpu() -> Device:
-    return dispatch.describe_device(torch.device("cuda"))
+    return Device.of(torch.device("cuda"))
 
 
 def screen(groups: dict[Group, list[str]], device: Device) -> None:
@@ -133,14 +132,15 @@ def time_cell(group: Group, labels: list[str], cell: Cell, rounds: int, budget: 
         for shape in shapes
     )
     right = 0 if cell.causal else OPEN_SIDE
-    call = Call(q, k, v, None, None, None, None, dim**-0.5, 0.0, OPEN_SIDE, right)
+    call = Call(q, k, v, dim**-0.5, window_right=right)
     plans = [plan_of(group, changes, cell.causal, own_gpu()) for changes in labels]
     runs: list[Callable[[], Any]] = [functools.partial(plan.forward, call) for plan in plans]
     if pass_name == "backward":
-        saved = (call, *plans[0].forward(call), dout, None)
+        saved = (call, plans[0].forward(call), dout, None)
         runs = [functools.partial(plan.backward, *saved) for plan in plans]
-    expected = runs[0]()
-    agrees = [all(map(_close, run()[:3], expected)) for run in runs]
+    count = 3 if pass_name == "backward" else 2  # dq, dk and dv, or out and lse
+    expected = runs[0]()[:count]
+    agrees = [all(map(_close, run()[:count], expected)) for run in runs]
     times = [[gpu_milliseconds(run, budget) for run in runs] for _ in range(rounds)]
     work = cell._replace(dim=(dim + dim_v) // 2)
     return [

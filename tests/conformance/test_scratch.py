@@ -56,7 +56,7 @@ def test_a_backward_in_several_launches(backend, monkeypatch, packed, modified):
         inputs, options = inputs._replace(bias=bias.requires_grad_()), {"dropout_p": 0.3}
     torch.manual_seed(0)
     whole = run(backend, inputs, deterministic=True, **options)
-    monkeypatch.setattr("fa_core.kernels.plan._most_sequences", lambda *_: 2)
+    monkeypatch.setattr(f"{backend.package}._toolkit.attention.plan.max_sequences", lambda *_: 2)
     torch.manual_seed(0)
     assert_identical(run(backend, inputs, deterministic=True, **options), whole)
 
@@ -89,5 +89,6 @@ def test_decoding_in_several_rounds(backend, monkeypatch, packed, round_rows):
         return {"out": out, "lse": lse}
 
     at_once = results()
-    monkeypatch.setattr("fa_core.kernels.splitting.ROUND_BYTES", round_rows * 528)
+    split_kv = f"{backend.package}._toolkit.decode.split_kv"
+    monkeypatch.setattr(f"{split_kv}.ROUND_BYTES", round_rows * 528)
     assert_identical(results(), at_once)

@@ -7,9 +7,11 @@ import torch
 
 import fa_core as fa
 from fa_core import dispatch
-from fa_core.backend import OPEN_SIDE, CacheCall, Device, Problem
-from fa_sm90._toolkit.decode import plan as serving
-from fa_sm90._toolkit.decode.plan import Limits, ServingPlan
+from fa_core.backend import Call, Device, Problem
+from fa_sm90._toolkit.attention import backward_launches
+from fa_sm90._toolkit.attention import plan as plan_module
+from fa_sm90._toolkit.decode import plan as kv_cache_plan
+from fa_sm90._toolkit.decode.plan import KvCachePlan, SplitLimits
 
 
 def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="meta", **fields):
@@ -18,9 +20,8 @@ def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="m
 
     caches = (zeros(batch, capacity, kv_heads, dim) for _ in range(2))
     lengths = torch.zeros(batch, dtype=torch.int32, device=device)
-    options = (1.0, 0.0, OPEN_SIDE, 0, 0)
-    call = CacheCall(zeros(batch, seq, heads, dim), *caches, lengths, *[None] * 6, *options)
-    return call._replace(**fields)
+    q = zeros(batch, seq, heads, dim)
+    return Call(q, *caches, 1.0, window_right=0, cache_seqlens=lengths, **fields)
 
 
 @pytest.mark.parametrize(
@@ -37,8 +38,8 @@ def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="m
 def test_scratch_memory_grows_with_neither_keys_nor_prefill(
     call, deterministic, splits, partial_rows
 ):
-    limits = Limits.of(call, 64, deterministic, resident_blocks=264)
-    assert (limits.most_splits, limits.partial_rows) == (splits, partial_rows)
+    limits = SplitLimits.of(call, 64, deterministic, resident_blocks=264)
+    assert (limits.max_splits, limits.partial_rows) == (splits, partial_rows)
 
 
 @pytest.fixture
@@ -51,22 +52,22 @@ def launches(monkeypatch):
         for mark in (1, 2):
             arguments[mark].data[0, 0] = mark
 
-    monkeypatch.setattr(serving.Kernel, "launcher", lambda kernel: partial(launch, kernel))
-    monkeypatch.setattr(serving, "_resident_blocks", lambda *_: 264)
-    monkeypatch.setattr(serving, "multiprocessors", lambda _: 132)
+    monkeypatch.setattr(kv_cache_plan.Kernel, "launcher", lambda kernel: partial(launch, kernel))
+    monkeypatch.setattr(kv_cache_plan, "_resident_blocks", lambda *_: 264)
+    monkeypatch.setattr(kv_cache_plan, "multiprocessors", lambda _: 132)
     return recorded
 
 
 @pytest.mark.parametrize(("dim", "in_place"), [(64, True), (37, False)])
 def test_an_append_reaches_the_cache_even_through_a_copy(launches, dim, in_place):
     call = cache_call(2, 1, 16, heads=2, kv_heads=2, dim=dim, device="cpu")
-    call = call._replace(k=call.q, v=call.q)
-    plan = ServingPlan.of(
+    call = call._replace(new_k=call.q, new_v=call.q)
+    plan = KvCachePlan.of(
         Problem.of(torch.bfloat16, dim, dim, kv_cache=True), Device("cuda", (9, 0))
     )
-    out, lse = plan.attend(call)
-    assert (launches[0][1][1] is call.k_cache) == in_place
-    assert (call.k_cache[0, 0] == 1).all() and (call.v_cache[0, 0] == 2).all()
+    out, lse, _ = plan.forward(call)
+    assert (launches[0][1][1] is call.k) == in_place
+    assert (call.k[0, 0] == 1).all() and (call.v[0, 0] == 2).all()
     assert (out.shape, lse.shape) == (call.q.shape, (2, 2, 1))
 
 
@@ -78,9 +79,9 @@ def test_only_hopper_decoding_takes_one_block_a_multiprocessor(
     launches, capability, seq, dim, resident
 ):
     problem = Problem.of(torch.bfloat16, dim, dim, kv_cache=True)
-    plan = ServingPlan.of(problem, Device("cuda", capability))
-    plan.attend(cache_call(2, seq, 16, dim=dim, device="cpu"))
-    *_, shared_among, _most_splits, _rounds, _round_rows, _deterministic = launches[0][1]
+    plan = KvCachePlan.of(problem, Device("cuda", capability))
+    plan.forward(cache_call(2, seq, 16, dim=dim, device="cpu"))
+    *_, shared_among, _max_splits, _rounds, _round_rows, _deterministic = launches[0][1]
     assert shared_among == resident
 
 
@@ -91,10 +92,10 @@ def test_the_launch_has_the_arguments_that_the_program_declares(launches, packed
     if packed:
         call = call._replace(q=call.q[:, 0], cu_seqlens_q=torch.arange(3).int())
     if appends:
-        call = call._replace(k=call.q[..., :8, :], v=call.q[..., :8, :])
+        call = call._replace(new_k=call.q[..., :8, :], new_v=call.q[..., :8, :])
     problem = Problem.of(torch.bfloat16, 64, 64, packed=packed, kv_cache=True, paged=True)
-    plan = ServingPlan.of(problem, Device("cuda", (9, 0)))
-    plan.attend(call)
+    plan = KvCachePlan.of(problem, Device("cuda", (9, 0)))
+    plan.forward(call)
 
     assert_declared(*launches[0])
 
@@ -102,7 +103,8 @@ def test_the_launch_has_the_arguments_that_the_program_declares(launches, packed
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("bias", [None, torch.bool, torch.float32])
 def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, packed, bias):
-    monkeypatch.setattr("fa_core.kernels.plan.multiprocessors", lambda device: 132)
+    for module in (plan_module, backward_launches):
+        monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
     q = torch.zeros((4, 2, 64) if packed else (1, 4, 2, 64), dtype=torch.half, requires_grad=True)
     options = {}
@@ -111,13 +113,13 @@ def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, pac
         options = {"bias": given, "alibi_slopes": torch.ones(2), "dropout_p": 0.5}
     bounds = [torch.tensor([0, 1, 4])] * 2 if packed else []
     (fa.attention_varlen if packed else fa.attention)(q, q, q, *bounds, **options).sum().backward()
-    assert len(launches) == 2 + (bias is not None)
+    assert len(launches) == 2
     for launch in launches:
         assert_declared(*launch)
 
 
-def plan_for_hopper(fields, *_):
-    return dispatch.plan(Problem(*fields), Device("cuda", (9, 0)))
+def plan_for_hopper(problem, *_):
+    return dispatch.plan(problem, Device("cuda", (9, 0)))
 
 
 def assert_declared(variant, arguments):

@@ -1,4 +1,4 @@
-"""Check the kernels' barriers, races and hold on tensor memory with sentryward, without a GPU.
+"""Check the kernels' barriers, races and use of tensor memory with sentryward, without a GPU.
 
     python tests/sm100/sentry.py [part of a check's name ...]
 
@@ -21,18 +21,19 @@ from sentry_ptx import checkable, main_kernel, shifted, without, without_wait_be
 
 from fa_core.backend import OPEN_SIDE
 from fa_core.backend.compiler import Kernel
-from fa_sm100._toolkit.attention.features import Features, round_up
+from fa_sm100._toolkit.attention.features import Features
 from fa_sm100._toolkit.attention.workspace import QueryGradientSums, RowRecord
 from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.shared_memory import PANEL_COLUMNS, SharedMemory
-from fa_sm100.variants import BackwardVariant, ForwardVariant
+from fa_sm100._toolkit.primitives.sizes import round_up
+from fa_sm100.variants import Sm100BackwardVariant, Sm100ForwardVariant
 
 SECONDS, MEBIBYTES = 900, 6000  # for one check
 FEATURES = Features("bfloat16", 32, 32, packed=False, key_range=False, softcap=False, sinks=False)
 CLEAN, FOUND = {"race_free"}, {"potential_race", "not_wellsynced", "invalid_lifecycle"}
 
 
-class AlignedBackward(BackwardVariant):
+class AlignedBackward(Sm100BackwardVariant):
     """Its records are padded in shared memory, so that a tensor map can fetch them."""
 
     @property
@@ -140,7 +141,7 @@ def backward(variant, *steps):
     launch.memory("sums")
     launch.scalars(QueryGradientSums.octet(queries, 1))
     launch.sequences(queries, keys)
-    launch.scalars(1, 0, OPEN_SIDE, OPEN_SIDE, 1.0, 1.0, 1, 1)  # as above, scale, group, share
+    launch.scalars(1, 0, OPEN_SIDE, OPEN_SIDE, 1.0, 1.0, 1, 1)  # as above, scale, group, heads
     box = [variant.memory.rings["record"][1] // 8]
     launch.tensor_map("record", "u64", box, [8], box, "none")
     return launch
@@ -153,16 +154,16 @@ class Check(NamedTuple):
 
 
 def checks():
-    two_tiles = ForwardVariant(FEATURES, rows=256, keys=16, stages=2, q_stages=1)
-    one_tile = ForwardVariant(FEATURES, rows=128, keys=16, stages=2, q_stages=2)
+    two_tiles = Sm100ForwardVariant(FEATURES, rows=256, keys=16, stages=2, q_stages=1)
+    one_tile = Sm100ForwardVariant(FEATURES, rows=128, keys=16, stages=2, q_stages=2)
     narrow = AlignedBackward(FEATURES, deterministic=False, rows=16, stages=2)
     yield from with_faults(
         "forward",
         forward(one_tile, tiles=1, steps=2),
         reads_scores_early=without_wait_before(r"tcgen05\.ld"),
         overwrites_scores_early=without_wait_before(r"tcgen05\.mma"),
-        overwrites_weights_early=without_wait_before(r"tcgen05\.st"),
-        stores_weights_over_scores=shifted(r"tcgen05\.st\S+16x128b", -32),
+        overwrites_probs_early=without_wait_before(r"tcgen05\.st"),
+        stores_probs_over_scores=shifted(r"tcgen05\.st\S+16x128b", -32),
         leaves_stores_unfinished=without(r"tcgen05\.wait::st"),
         frees_early=without_wait_before(r"tcgen05\.dealloc"),
     )

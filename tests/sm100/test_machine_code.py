@@ -49,7 +49,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     assert f".target {kernel.arch}" in code.ptx
     main = code.function("attention_")
     for name, function in code.functions.items():
-        # With 640 threads registers are scarce, and a warp may park an address or two.
+        # With 640 threads registers are scarce, and a warp may spill an address or two.
         assert function.stack_bytes <= (16 if "attention_forward" in name else 0), f"{name} spills"
     assert main.static_shared_bytes <= 1024  # the driver's own
 
@@ -62,6 +62,9 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     if kernel.name.startswith("forward"):
         assert main.count("USETMAXREG") == 2
         # Registers that the launch did not get would never come, and the block would hang.
-        copying, computing = kernel.variant.registers
+        producer_registers, consumer_registers = kernel.variant.registers
         warpgroups = 2 * kernel.variant.tiles
-        assert copying + warpgroups * computing <= (1 + warpgroups) * main.registers
+        assert (
+            producer_registers + warpgroups * consumer_registers
+            <= (1 + warpgroups) * main.registers
+        )

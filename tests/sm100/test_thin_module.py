@@ -17,11 +17,11 @@ from fa_core.backend.compiler import Kernel
 from fa_sm100._toolkit.primitives import symbolic
 from fa_sm100._toolkit.primitives.memory import registers
 from fa_sm100._toolkit.primitives.tile import Tile, Transposed
-from fa_sm100.tcgen05 import LANE_STRIDE, Cells, TensorCore
+from fa_sm100.tcgen05 import LANE_STRIDE, TensorCore, TmemRegion
 
 from .twin import TwinCore, block_of, cell_of
 
-RESULT, LEFT_CELLS, LEFT_TILE, RIGHT_TILE = 256, 128, 0x4000, 0x20400
+RESULT, LEFT_TMEM, LEFT_TILE, RIGHT_TILE = 256, 128, 0x4000, 0x20400
 
 
 class Product(NamedTuple):
@@ -39,19 +39,19 @@ class Product(NamedTuple):
             return Transposed(tile) if kind == "transposed" else tile
 
         left = operand(self.left, LEFT_TILE, self.left_rows)
-        if self.left == "cells":
-            left = Cells(number(LEFT_CELLS), self.depth // 2)
+        if self.left == "tmem":
+            left = TmemRegion(number(LEFT_TMEM), self.depth // 2)
         return left, operand(self.right, RIGHT_TILE, self.right_rows)
 
 
 PRODUCTS = {
     "scores": Product(BFloat16, "tile", 256, "tile", 128, 128, 104),
     "scores at dim 256": Product(Float16, "tile", 128, "tile", 80, 80, 256),
-    "output": Product(BFloat16, "cells", 0, "transposed", 128, 128, 128),
-    "output at dim 256": Product(Float16, "cells", 0, "transposed", 80, 256, 80),
-    "output at dim 192": Product(BFloat16, "cells", 0, "transposed", 96, 192, 96),
+    "output": Product(BFloat16, "tmem", 0, "transposed", 128, 128, 128),
+    "output at dim 256": Product(Float16, "tmem", 0, "transposed", 80, 256, 80),
+    "output at dim 192": Product(BFloat16, "tmem", 0, "transposed", 96, 192, 96),
     "transposed scores": Product(BFloat16, "tile", 128, "tile", 64, 64, 8),
-    "dk": Product(BFloat16, "cells", 0, "transposed", 64, 64, 64),
+    "dk": Product(BFloat16, "tmem", 0, "transposed", 64, 64, 64),
     "dq": Product(BFloat16, "transposed", 128, "tile", 64, 64, 128),
 }
 # The lane, the column, how many columns, and the type of a fragment's values.
@@ -66,10 +66,10 @@ class Probe:
         def use_the_core():
             core = TensorCore()
             for p in PRODUCTS.values():
-                core.multiply(Cells(Int32(RESULT), p.columns), *p.operands(Int32), p.depth)
+                core.multiply(TmemRegion(Int32(RESULT), p.columns), *p.operands(Int32), p.depth)
             for lane, column, columns, dtype in FRAGMENTS:
                 values = registers(columns * 16 // dtype.width, dtype, 1.0)
-                core.store(Cells(Int32(lane * LANE_STRIDE + column), columns), values)
+                core.store(TmemRegion(Int32(lane * LANE_STRIDE + column), columns), values)
 
         @cute.kernel
         def probe():
@@ -129,8 +129,8 @@ def test_products_read_what_the_twin_reads(instructions):
             fields |= {15: p.left == "transposed", 16: p.right == "transposed", 24: 128 >> 4}
             assert shape == sum(value << first for first, value in fields.items()), name
             shared = [(right, b, p.columns)]
-            if isinstance(left, Cells):
-                assert a == LEFT_CELLS + term // 2, name
+            if isinstance(left, TmemRegion):
+                assert a == LEFT_TMEM + term // 2, name
             else:
                 shared.append((left, a, 128))
             for operand, descriptor, extent in shared:

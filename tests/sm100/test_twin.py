@@ -39,15 +39,15 @@ class Heedless(Channel):
 
 
 def remove_forward_waits(name, patch):
-    """Only the softmax warps stop waiting: the issuing warp has the same channels."""
-    step = getattr(forward.Block, name)
+    """Only the softmax warps stop waiting: the MMA warp has the same channels."""
+    step = getattr(forward.Sm100ForwardBlock, name)
 
-    class Block(forward.Block):
+    class Block(forward.Sm100ForwardBlock):
         pass
 
     setattr(Block, name, lambda self, tile: Heedless(**vars(step(self, tile))))
-    softmax = forward.Softmax
-    patch.setattr(forward, "Softmax", lambda block, *rest: softmax(Block(**vars(block)), *rest))
+    softmax = forward.SoftmaxWarp
+    patch.setattr(forward, "SoftmaxWarp", lambda block, *rest: softmax(Block(**vars(block)), *rest))
 
 
 def remove_backward_waits(role, name, patch):
@@ -55,7 +55,7 @@ def remove_backward_waits(role, name, patch):
 
     def heedless(block, *rest):
         channel = Heedless(**vars(getattr(block, name)))
-        return original(backward.Block(**vars(block) | {name: channel}), *rest)
+        return original(backward.Sm100BackwardBlock(**vars(block) | {name: channel}), *rest)
 
     patch.setattr(backward, role, heedless)
 
@@ -64,21 +64,23 @@ def shift_a_column(role, name, patch):
     own = role._own
 
     def shifted(self, which, *tile):
-        cells = own(self, which, *tile)
-        return cells._replace(address=cells.address + int(which == name))
+        region = own(self, which, *tile)
+        return region._replace(address=region.address + int(which == name))
 
     patch.setattr(role, "_own", shifted)
 
 
 FAULTS = {
     "forward: no wait for scores": functools.partial(remove_forward_waits, "scores"),
-    "forward: no wait for the output": functools.partial(remove_forward_waits, "weights"),
-    "forward: weights one column off": functools.partial(
-        shift_a_column, forward.Softmax, "weights"
+    "forward: no wait for the output": functools.partial(remove_forward_waits, "probs"),
+    "forward: P one column off": functools.partial(shift_a_column, forward.SoftmaxWarp, "probs"),
+    "backward: no wait for dP": functools.partial(
+        remove_backward_waits, "ScoreGradientWarp", "dprobs"
     ),
-    "backward: no wait for dP": functools.partial(remove_backward_waits, "Keys", "dweights"),
-    "backward: no wait for dQ": functools.partial(remove_backward_waits, "Adder", "dq"),
-    "backward: dS one column off": functools.partial(shift_a_column, backward.Keys, "dscores"),
+    "backward: no wait for dQ": functools.partial(remove_backward_waits, "DqReduceWarp", "dq"),
+    "backward: dS one column off": functools.partial(
+        shift_a_column, backward.ScoreGradientWarp, "dscores"
+    ),
 }
 
 

@@ -14,7 +14,7 @@ from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.memory import load, registers, store
 from fa_sm100._toolkit.primitives.scalar import lane_index, select, warp_index
 from fa_sm100._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed
-from fa_sm100.tcgen05 import LANE_STRIDE, Cells, TensorCore
+from fa_sm100.tcgen05 import LANE_STRIDE, TensorCore, TmemRegion
 from fa_sm100.variants import COLUMNS, LANES
 
 BLOCK_BYTES = 4 * LANES * COLUMNS
@@ -57,20 +57,20 @@ class TwinCore(TensorCore):
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(barrier)
 
-    def _read(self, cells, values):
+    def _read(self, region, values):
         words = cute.recast_tensor(values, Int32)
-        for i, address in enumerate(self._addresses(cells, values)):
+        for i, address in enumerate(self._addresses(region, values)):
             (words[i],) = load(address, Int32)
 
-    def _write(self, cells, values):
+    def _write(self, region, values):
         words = cute.recast_tensor(values, Int32)
-        for i, address in enumerate(self._addresses(cells, values)):
+        for i, address in enumerate(self._addresses(region, values)):
             store(address, [words[i]])
 
-    def _addresses(self, cells, values):
+    def _addresses(self, region, values):
         count = cute.size(values) * values.element_type.width // 32
-        assert 2 * count <= cells.columns
-        lane, column = cells.address >> 16, cells.address & 0xFFFF
+        assert 2 * count <= region.columns
+        lane, column = region.address >> 16, region.address & 0xFFFF
         _trap_unless((Uint32(lane) <= LANES - FRAGMENT_ROWS) & (column + 2 * count <= COLUMNS))
         is_result = values.element_type is Float32
         down, across = cell_of(lane_index(), 0, is_result)
@@ -100,7 +100,7 @@ def _product(core, result, left, right, depth, accumulate):
     dtype = (right if isinstance(right, Tile) else right.tile).dtype
 
     def place(row, column):
-        return Cells(result.address + row * LANE_STRIDE + column, 16)
+        return TmemRegion(result.address + row * LANE_STRIDE + column, 16)
 
     def start(total, row, column):
         core._read(place(row, column), total)
@@ -108,10 +108,10 @@ def _product(core, result, left, right, depth, accumulate):
             total[i] = select(accumulate, total[i], 0.0)
 
     def add(total, row, column, term):
-        if isinstance(left, Cells):
+        if isinstance(left, TmemRegion):
             assert depth <= 2 * left.columns
             a = registers(8, dtype)
-            core._read(Cells(left.address + row * LANE_STRIDE + (term >> 1), 8), a)
+            core._read(TmemRegion(left.address + row * LANE_STRIDE + (term >> 1), 8), a)
         else:
             a = block_of(left, row, term)
         mma.multiply([total], [a], block_of(right, column, term), PRODUCT_STEP, accumulate=True)
@@ -133,8 +133,8 @@ def _by_blocks(columns, depth, start, add, finish):
             finish(total, row, column)
 
 
-def _is_in_own_quarter(cells):
-    lane = cells.address >> 16
+def _is_in_own_quarter(region):
+    lane = region.address >> 16
     return ((lane >> 5) == (warp_index() & 3)) & ((lane & 15) == 0)
 
 

@@ -9,8 +9,7 @@ import fa_sm100
 from fa_core.backend import Device
 from fa_core.backend import compiler as cache
 from fa_sm100._toolkit.attention.plan import KernelPlan
-from fa_sm100.variants import BackwardVariant, ForwardVariant
-from fa_sm120 import ladder
+from fa_sm100.variants import Sm100BackwardVariant, Sm100ForwardVariant
 
 BLACKWELL = Device("cuda", (10, 0))
 _Backend = type(fa_sm100.backend)
@@ -48,13 +47,13 @@ def _sources():
 
 
 @dataclass(frozen=True)
-class TwinForward(_Twinned, ForwardVariant):
+class TwinForward(_Twinned, Sm100ForwardVariant):
     sources: str = field(default_factory=_sources)
     fault: str = ""  # keeps a mutant apart in the kernel cache
 
 
 @dataclass(frozen=True)
-class TwinBackward(_Twinned, BackwardVariant):
+class TwinBackward(_Twinned, Sm100BackwardVariant):
     sources: str = field(default_factory=_sources)
     fault: str = ""
 
@@ -83,7 +82,7 @@ class TwinPlan(KernelPlan):
 def decline(problem, device):
     """Accept all that the forward accepts. `plan` borrows the backward that is missing."""
     device = BLACKWELL if device.type == "cuda" else device
-    return _Backend().decline(replace(problem, needs_grad=False), device)
+    return _Backend().decline(replace(problem, features=problem.features - {"backward"}), device)
 
 
 def plan(problem, device, fault=""):
@@ -94,5 +93,7 @@ def plan(problem, device, fault=""):
         forward = TwinForward(**vars(forward), fault=fault)
         backward = TwinBackward(**vars(backward), fault=fault)
     if _Backend().decline(problem, BLACKWELL):
-        backward = ladder.backward_variant(problem, device)
+        from fa_sm120 import tiles  # not above: the twin's compile checks run without it
+
+        backward = tiles.backward_variant(problem, device)
     return TwinPlan(forward, backward, device.arch, problem.has("backward"))

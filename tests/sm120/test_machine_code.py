@@ -1,4 +1,4 @@
-"""A covering set of variants on four targets: every rung, and every switch both ways."""
+"""A covering set of variants on four targets: every tile config, and every switch both ways."""
 
 import pytest
 import torch

@@ -36,7 +36,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     assert kernel.variant.memory.size <= 227 * 1024
 
     assert main.count("HGMMA") > 0
-    # A warp redoes its own scores in the rare step where they outgrow the softmax's shift.
+    # A warp redoes its own scores in the rare step where they outgrow the softmax's row_max.
     is_forward = kernel.name.startswith("forward")
     assert main.count("HMMA") == (kernel.variant.keys // 8 if is_forward else 0)
     assert main.count("UTMALDG") > 0

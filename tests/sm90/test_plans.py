@@ -71,7 +71,8 @@ def test_only_plain_calls_to_head_dim_128_have_both_backwards():
 def test_typical_keys(queries, keys, window, sequences, expected):
     batch, bounds = ((3,), None) if sequences is None else ((), torch.zeros(sequences + 1))
     q, k = (torch.empty(*batch, rows, 2, 8, device="meta") for rows in (queries, keys))
-    assert typical_keys(Call(q, k, k, bounds, bounds, None, None, 1.0, 0.0, *window)) == expected
+    call = Call(q, k, k, 1.0, *window, cu_seqlens_q=bounds, cu_seqlens_k=bounds)
+    assert typical_keys(call) == expected
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,7 @@ def test_refusals_name_their_cause(problem, device, cause):
 )
 def test_gating_of_causal_calls(length, kv_heads, left, expected):
     q, k = (torch.empty(1, length, heads, 64, device="meta") for heads in (2, kv_heads))
-    call = Call(q, k, k, None, None, None, None, 1.0, 0.0, left, 0)
+    call = Call(q, k, k, 1.0, window_left=left, window_right=0)
     plan = backend.plan(Problem.of(torch.bfloat16, 64, 64, backward=True), HOPPER)
     assert plan.gating(call) == expected
 
@@ -113,7 +114,8 @@ def test_it_is_the_choice_on_hopper():
 def test_planning_does_not_load_the_dsl():
     code = (
         "import sys, torch, fa_sm90; from fa_core.backend import Device, Problem;"
-        "fa_sm90.backend.plan(Problem.of(torch.float16, 64, 64), Device('cuda', (9, 0))).describe();"
+        "problem = Problem.of(torch.float16, 64, 64);"
+        "fa_sm90.backend.plan(problem, Device('cuda', (9, 0))).describe();"
         "print('cutlass' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

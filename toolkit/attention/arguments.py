@@ -1,4 +1,4 @@
-"""A `Call` as the kernels take it. `symbolic` declares the same, and `Inputs` receives it."""
+"""A `Call` as the kernels take it. `symbolic` declares it, and `AttentionInputs` receives it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from torch import Tensor
 from fa_core.backend import Call, capacity, dropout, is_modified
 
 from ..primitives.layout import readable
+from ..primitives.sequence_table import SequenceTable
 from .features import Features
 
 
@@ -22,7 +23,7 @@ class KernelModifiers(NamedTuple):
     seed: Any
     statistics: Any  # as in `Results`, with a batch axis
     threshold: Any
-    boost: Any  # the factor on the weights that dropout keeps
+    dropout_scale: Any  # the factor on the probabilities that dropout keeps
     first_token: Any  # dropout's number for q's first row, if q is part of a batch
 
     def of_batch(self, entries: slice, rows: int) -> KernelModifiers:
@@ -88,6 +89,17 @@ def bias_sums(call: Call, ordered: bool) -> Tensor | None:
         return None
     shape = _scores_shape(call) if ordered else (*call.bias.shape[:-1], capacity(call))
     return call.q.new_zeros(shape, dtype=torch.float32)
+
+
+def sequence_count(call: Call) -> int:
+    return call.q.shape[0] if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
+
+
+def table_sequences(call: Call) -> int:
+    """As the kernels count them: a packed call's rows outside `cu_seqlens` are two more."""
+    if call.cu_seqlens_q is None:
+        return call.q.shape[0]
+    return int(SequenceTable.sequences(call.cu_seqlens_q.shape[0]))
 
 
 def scratch(call: Call, size: int) -> Tensor:

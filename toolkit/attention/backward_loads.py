@@ -1,4 +1,4 @@
-"""The two warps that feed a warp-specialised backward by TMA."""
+"""The TMA loads of a warp-specialised backward, by its scheduler and producer warps."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,31 +8,31 @@ from cutlass import Int32, cute
 
 from ..primitives import tma
 from ..primitives.channel import Channel
-from ..primitives.roles import WorkQueue
 from ..primitives.tile import Tile
 from ..primitives.tma import RowSource
-from .backward_pass import BackwardPass, Work
-from .inputs import Inputs
-from .plan import TiledVariant
+from ..primitives.warp_roles import WorkQueue
+from .backward_pass import BackwardPass, BackwardWork
+from .inputs import AttentionInputs
+from .variants import TiledVariant
 
 
-class Sources(NamedTuple):
+class BackwardSources(NamedTuple):
     q: RowSource
     k: RowSource
     v: RowSource
     dout: RowSource
 
     @staticmethod
-    def of(variant: TiledVariant, inputs: Inputs, dout: cute.Tensor) -> "Sources":
+    def of(variant: TiledVariant, inputs: AttentionInputs, dout: cute.Tensor) -> "BackwardSources":
         rows, keys = variant.rows, variant.keys
         boxes = ((inputs.q, rows), (inputs.k, keys), (inputs.v, keys), (dout, rows))
-        return Sources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
+        return BackwardSources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
 
 
 @dataclass(frozen=True)
 class BackwardLoads:
     variant: TiledVariant
-    sources: Sources
+    sources: BackwardSources
     backward: BackwardPass
     queue: WorkQueue
     k: Channel
@@ -47,24 +47,26 @@ class BackwardLoads:
     def query_tile(self, address: Int32) -> Tile:
         return Tile(address, self.variant.rows, self.backward.dk.element_type)
 
-    def load_keys(self, work: Work, turn: Int32) -> None:
-        self.load_key_tile(self.k, self.sources.k, work, turn)
-        self.load_key_tile(self.v, self.sources.v, work, turn)
+    def load_keys(self, work: BackwardWork, tile_index: Int32) -> None:
+        self.load_key_tile(self.k, self.sources.k, work, tile_index)
+        self.load_key_tile(self.v, self.sources.v, work, tile_index)
 
-    def load_key_tile(self, channel: Channel, source: RowSource, work: Work, turn: Int32) -> None:
-        head, tile = self.backward.kv_head(work), self.key_tile(channel.acquire(turn))
-        channel.expect(turn)
-        source.load(tile, work.keys, head, work.first_key, channel.full(turn))
+    def load_key_tile(
+        self, channel: Channel, source: RowSource, work: BackwardWork, tile_index: Int32
+    ) -> None:
+        head, tile = self.backward.kv_head(work), self.key_tile(channel.acquire(tile_index))
+        channel.expect(tile_index)
+        source.load(tile, work.keys, head, work.first_key, channel.full(tile_index))
 
     @cute.jit
-    def stream_queries(self, work: Work, turn: Int32, first: Int32) -> None:
+    def produce_queries(self, work: BackwardWork, tile_index: Int32, first: Int32) -> None:
         if work.steps == 0:
-            self.queue.report_progress(turn, Int32(0), work.steps)
+            self.queue.report_progress(tile_index, Int32(0), work.steps)
         for index in cutlass.range(work.steps, unroll=1):
-            self.queue.report_progress(turn, index, work.steps)
+            self.queue.report_progress(tile_index, index, work.steps)
             self._load_queries(work, index, first + index)
 
-    def _load_queries(self, work: Work, index: Int32, item: Int32) -> None:
+    def _load_queries(self, work: BackwardWork, index: Int32, item: Int32) -> None:
         step, record_bytes = self.backward.step(work, index), self.record.stage_bytes
         place = (work.queries, step.head, step.first_row)
         tile = self.query_tile(self.q.acquire(item))

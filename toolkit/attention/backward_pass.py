@@ -14,24 +14,24 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from ..primitives import fragment
 from ..primitives.fragment import FRAGMENT_ROWS
-from ..primitives.memory import load
-from ..primitives.scalar import ceil_div, clamp, divide, lane_index, larger, ptx, select, smaller
+from ..primitives.memory import load, load_acquire, store_release
+from ..primitives.scalar import ceil_div, clamp, divide, lane_index, larger, select, smaller
 from ..primitives.sequences import KEYS, QUERIES, Sequence, Span
 from .gradient_workspace import GradientWorkspace, octets_within
-from .mask import Interval, Mask, mask_by_column, no_keys, warp_hull
-from .modifiers import Cell
-from .schedule import Schedule
+from .mask import Interval, IntervalMask, mask_by_column, no_keys, warp_hull
+from .modifiers import ScoreIndex
+from .scheduler import TileScheduler
 from .score_gradients import ScoreGradients
-from .softmax import Score
+from .softmax import ScoreTransform
 from .workspace import OCTET_BYTES
 
 _PROBES_IN_FLIGHT = 4
 
 
-class Work(NamedTuple):
-    steps: Int32  # query tiles times the heads of the share; 0 if no row sees these keys
+class BackwardWork(NamedTuple):
+    steps: Int32  # query tiles times the heads of the split; 0 if no row sees these keys
     first_key: Int32
-    share: Int32  # a run of query heads with one KV head, and its index in dK and dV
+    head_split: Int32  # a run of query heads with one KV head, and its index in dK and dV
     last_tile: Int32  # within the sequence
     first_tile: Int32  # of the sequence, within the call
     first_octet: Int32
@@ -39,21 +39,21 @@ class Work(NamedTuple):
     keys: Span
 
     @staticmethod
-    def stop() -> "Work":
+    def stop() -> "BackwardWork":
         zero = Int32(0)
-        return Work(Int32(-1), zero, zero, zero, zero, zero, Span.empty(), Span.empty())
+        return BackwardWork(Int32(-1), zero, zero, zero, zero, zero, Span.empty(), Span.empty())
 
 
-class Step(NamedTuple):
+class BackwardStep(NamedTuple):
     head: Int32
     first_row: Int32
     record: Int64
 
 
-class Patch(NamedTuple):
+class FragmentCoords(NamedTuple):
     """Where a fragment of transposed scores lies."""
 
-    work: Work
+    work: BackwardWork
     index: Int32  # of the step
     record: Int32  # the step's, in shared memory
     first_key: Int32
@@ -62,8 +62,8 @@ class Patch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Turn:
-    """A key tile's place in the queue to add to a tile of dQ. One thread waits and passes."""
+class Semaphore:
+    """A key tile's place in the order of additions to a tile of dQ. One thread waits for it."""
 
     counter: Int64
     number: Int32
@@ -73,11 +73,10 @@ class Turn:
     def wait(self) -> None:
         current = Int32(-1)
         while current != self.number:
-            code = "ld.acquire.gpu.global.b32 {$w0}, [{$r0}];"
-            current = ptx(code, self.counter, results=(Int32,))
+            current = load_acquire(self.counter)
 
-    def pass_on(self) -> None:
-        ptx("st.release.gpu.global.b32 [{$r0}], {$r1};", self.counter, self.number + 1)
+    def release(self) -> None:
+        store_release(self.counter, self.number + 1)
 
 
 @dataclass(frozen=True)
@@ -85,23 +84,23 @@ class BackwardPass:
     dk: cute.Tensor
     dv: cute.Tensor
     workspace: GradientWorkspace
-    schedule: Schedule
-    mask: Mask
-    score: Score
+    scheduler: TileScheduler
+    mask: IntervalMask
+    score: ScoreTransform
     modifiers: Any
     scale: Float32
     group: Int32
-    heads_in_share: Int32
+    heads_per_split: Int32
 
-    def describe(self, number: Int32) -> Work:
+    def describe(self, number: Int32) -> BackwardWork:
         """The key tile with this number in the schedule. A whole warp calls this."""
-        ticket = self.schedule.ticket(number)
-        sequence, first_key = ticket.sequence, ticket.rank * self._keys
+        tile = self.scheduler.tile_coords(number)
+        sequence, first_key = tile.sequence, tile.rank * self._keys
         tiles = self._tiles_that_see(sequence, first_key)
-        return Work(
-            steps=larger(tiles.hi - tiles.lo, 0) * self.heads_in_share,
+        return BackwardWork(
+            steps=larger(tiles.hi - tiles.lo, 0) * self.heads_per_split,
             first_key=first_key,
-            share=ticket.head,
+            head_split=tile.head,
             last_tile=tiles.hi - 1,
             first_tile=sequence.first_tiles[QUERIES],
             first_octet=self.workspace.first_octet(sequence),
@@ -109,48 +108,52 @@ class BackwardPass:
             keys=sequence.keys,
         )
 
-    def kv_head(self, work: Work) -> Int32:
-        return divide(work.share * self.heads_in_share, self.group)[0]
+    def kv_head(self, work: BackwardWork) -> Int32:
+        return divide(work.head_split * self.heads_per_split, self.group)[0]
 
-    def step(self, work: Work, index: Int32) -> Step:
+    def step(self, work: BackwardWork, index: Int32) -> BackwardStep:
         """Query tiles descend, so that the blocks of a causal head move through L2 together."""
-        back, member = divide(index, self.heads_in_share)
-        tile, head = work.last_tile - back, work.share * self.heads_in_share + member
+        back, member = divide(index, self.heads_per_split)
+        tile, head = work.last_tile - back, work.head_split * self.heads_per_split + member
         record = self.workspace.record_of(head, work.first_tile + tile)
-        return Step(head, tile * self.workspace.record.rows, record)
+        return BackwardStep(head, tile * self.workspace.record.rows, record)
 
-    def steps_of_keys(self, work: Work, first_key: Int32, count: int) -> Interval:
+    def steps_of_keys(self, work: BackwardWork, first_key: Int32, count: int) -> Interval:
         """The steps whose window meets a run of the tile's keys."""
         rows, length = self.workspace.record.rows, work.keys.length
         keys = Interval(first_key, smaller(first_key + count, length))
         near = self.mask.rows_near(keys, work.queries.length, length)
         tiles_back = (ceil_div(near.hi, rows), divide(near.lo, rows)[0])
         lo, hi = (
-            clamp((work.last_tile + 1 - tile) * self.heads_in_share, 0, work.steps)
+            clamp((work.last_tile + 1 - tile) * self.heads_per_split, 0, work.steps)
             for tile in tiles_back
         )
         return Interval(lo, select(keys.is_empty, lo, larger(lo, hi)))
 
-    def turn(self, work: Work, step: Step, queue: Int32 | int) -> Turn:
+    def semaphore(self, work: BackwardWork, step: BackwardStep, queue: Int32 | int) -> Semaphore:
         layout = self.workspace.record
         reached = Interval(*load(step.record + layout.reached_keys, Int32, 2))
-        counter = step.record + Int64(layout.turns + 4 * queue)
+        counter = step.record + Int64(layout.semaphores + 4 * queue)
         number = divide(work.first_key, self._keys)[0]
-        return Turn(counter, number, reached.meets(work.first_key, self._keys))
+        return Semaphore(counter, number, reached.meets(work.first_key, self._keys))
 
-    def fetch(self, patch: Patch, scores: cute.Tensor, *names: str) -> Patch:
+    def fetch(self, coords: FragmentCoords, scores: cute.Tensor, *names: str) -> FragmentCoords:
         """Read parts of the record early. Behind a product's own reads, they would wait long."""
-        parts = {name: self._part(patch, scores, name) for name in names}
-        return patch._replace(fetched={**patch.fetched, **parts})
+        parts = {name: self._part(coords, scores, name) for name in names}
+        return coords._replace(fetched={**coords.fetched, **parts})
 
-    def weights(self, scores: cute.Tensor, patch: Patch) -> cute.Tensor:
-        """P for a fragment of keys. The scores become slopes, for `dscores`."""
-        return self._gradients(scores, patch).weights(scores)
+    def probs(self, scores: cute.Tensor, coords: FragmentCoords) -> cute.Tensor:
+        """P for a fragment of keys. The scores become scaled probs, for `dscores`."""
+        return self._gradients(scores, coords).probs(scores)
 
-    def dscores(self, slopes: cute.Tensor, dweights: cute.Tensor, patch: Patch) -> cute.Tensor:
-        return self._gradients(slopes, patch).dscores(slopes, dweights)
+    def dscores(
+        self, scaled_probs: cute.Tensor, dprobs: cute.Tensor, coords: FragmentCoords
+    ) -> cute.Tensor:
+        return self._gradients(scaled_probs, coords).dscores(scaled_probs, dprobs)
 
-    def add_dq(self, work: Work, dq: cute.Tensor, head: Int32, row: Int32, column: Int32) -> None:
+    def add_dq(
+        self, work: BackwardWork, dq: cute.Tensor, head: Int32, row: Int32, column: Int32
+    ) -> None:
         """Add a fragment of the transposed dQ to its sums, from this row and column on."""
         workspace, width = self.workspace, self.workspace.sums_layout.floats_at_once
         octets = octets_within(work.queries.length, row, 2 * cute.size(dq))
@@ -164,7 +167,7 @@ class BackwardPass:
             operands += [dq[first + i] for i in range(width)]
             cute.arch.inline_ptx(code, read_only_args=operands, predicate=octet < octets)
 
-    def store(self, work: Work, first_key: Int32, dk: Any, dv: Any) -> None:
+    def store(self, work: BackwardWork, first_key: Int32, dk: Any, dv: Any) -> None:
         """Write the gradients of a fragment of keys. Either may be None."""
         span = work.keys
         if dk is not None:
@@ -172,55 +175,56 @@ class BackwardPass:
         for gradient, target in ((dv, self.dv), (dk, self.dk)):
             if gradient is not None:
                 row = span.start + first_key
-                fragment.store_rows(gradient, target, span.batch, row, work.share, span.end)
+                fragment.store_rows(gradient, target, span.batch, row, work.head_split, span.end)
 
     @property
     def _keys(self) -> int:
-        return int(self.schedule.sequences.tile_rows[KEYS])
+        return int(self.scheduler.sequences.tile_rows[KEYS])
 
-    def _gradients(self, scores: cute.Tensor, patch: Patch) -> ScoreGradients:
-        mask, cells = partial(self._mask, scores, patch), partial(self._cells, scores, patch)
-        of_rows = partial(self._part, patch, scores)
+    def _gradients(self, scores: cute.Tensor, coords: FragmentCoords) -> ScoreGradients:
+        mask, indices = partial(self._mask, scores, coords), partial(self._indices, scores, coords)
+        of_rows = partial(self._part, coords, scores)
         return ScoreGradients(
-            self.score, self.modifiers, self.dk.element_type, mask, cells, of_rows
+            self.score, self.modifiers, self.dk.element_type, mask, indices, of_rows
         )
 
-    def _part(self, patch: Patch, scores: cute.Tensor, name: str) -> Any:
+    def _part(self, coords: FragmentCoords, scores: cute.Tensor, name: str) -> Any:
         """The record's `common_keys`, or an array's value for each of this thread's scores."""
-        if name in patch.fetched:
-            return patch.fetched[name]
+        if name in coords.fetched:
+            return coords.fetched[name]
         if name == "common_keys":
-            return Interval(*load(patch.record + self.workspace.record.common_keys, Int32, 2))
+            return Interval(*load(coords.record + self.workspace.record.common_keys, Int32, 2))
         if self.workspace.record.folded:  # the products have subtracted it
             return [Float32(0)] * cute.size(scores)
-        own, values = self._array(patch, name) + 4 * fragment.own_column(), []
+        own, values = self._array(coords, name) + 4 * fragment.own_column(), []
         for first in range(0, cute.size(scores), 4):
             values += 2 * load(own + 4 * fragment.column(first), Float32, 2)
         return values
 
-    def _array(self, patch: Patch, name: str) -> Int32:
-        return patch.record + 4 * patch.first_row + self.workspace.record.array(name)
+    def _array(self, coords: FragmentCoords, name: str) -> Int32:
+        return coords.record + 4 * coords.first_row + self.workspace.record.array(name)
 
     @cute.jit
-    def _mask(self, scores: cute.Tensor, patch: Patch) -> None:
-        common, first_key = self._part(patch, scores, "common_keys"), patch.first_key
-        lows, counts = self._array(patch, "lo"), self._array(patch, "count")
+    def _mask(self, scores: cute.Tensor, coords: FragmentCoords) -> None:
+        common, first_key = self._part(coords, scores, "common_keys"), coords.first_key
+        lows, counts = self._array(coords, "lo"), self._array(coords, "count")
         if cute.arch.vote_any_sync(not common.covers(first_key, FRAGMENT_ROWS)):
             mask_by_column(scores, lows, counts, first_key)
 
-    def _cells(self, scores: cute.Tensor, patch: Patch) -> list[Cell]:
-        work, step = patch.work, self.step(patch.work, patch.index)
+    def _indices(self, scores: cute.Tensor, coords: FragmentCoords) -> list[ScoreIndex]:
+        work, step = coords.work, self.step(coords.work, coords.index)
         first, elements = (
-            step.first_row + patch.first_row + fragment.own_column(),
+            step.first_row + coords.first_row + fragment.own_column(),
             range(cute.size(scores)),
         )
         queries = {
             column: self.modifiers.query(work.queries, work.keys.length, step.head, first + column)
             for column in map(fragment.column, fragment.row_elements(scores, 0))
         }
-        keys = [patch.first_key + fragment.own_row(half) for half in range(2)]
+        keys = [coords.first_key + fragment.own_row(half) for half in range(2)]
         return [
-            Cell(queries[fragment.column(i)], keys[fragment.half(i)], work.keys) for i in elements
+            ScoreIndex(queries[fragment.column(i)], keys[fragment.half(i)], work.keys)
+            for i in elements
         ]
 
     @cute.jit

@@ -9,30 +9,30 @@ from ..primitives.sequence_index import index_sequences
 from ..primitives.sequence_table import Padding
 from ..primitives.sequences import KEYS
 from ..primitives.symbolic import current_stream, scratch_bytes
-from . import backward_edges, symbolic
+from . import backward_postprocess, backward_preprocess, symbolic
 from .backward_pass import BackwardPass
 from .forward_pass import ForwardPass
 from .gradient_workspace import GradientWorkspace
-from .inputs import Inputs, batched
-from .mask import Mask
+from .inputs import AttentionInputs, batched
+from .mask import IntervalMask
 from .modifiers import Modifiers
-from .plan import BackwardVariant, Gating, Tiles
 from .query_gradient_pass import QueryGradientPass
-from .schedule import Schedule
+from .scheduler import TileScheduler
+from .variants import Gating, TiledBackwardVariant, TileShape
 
-Launch = Callable[[Any, Inputs, cute.Tensor, BackwardPass, Int32, Any], None]
+BackwardLaunch = Callable[[Any, AttentionInputs, cute.Tensor, BackwardPass, Int32, Any], None]
 
 
 class QueryKernel(NamedTuple):
     """Finds dQ if the variant does not sum it. It may start before the sequences are indexed."""
 
-    variant: Tiles
-    launch: Callable[[Any, Inputs, QueryGradientPass, Int32, Any], None]
+    variant: TileShape
+    launch: Callable[[Any, AttentionInputs, QueryGradientPass, Int32, Any], None]
 
 
 def backward_program(
-    variant: BackwardVariant,
-    launch: Launch,
+    variant: TiledBackwardVariant,
+    launch: BackwardLaunch,
     *,
     floats_at_once: int = 4,
     dq_kernel: QueryKernel | None = None,
@@ -45,10 +45,10 @@ def backward_program(
     follows the plan's `Gating`.
     """
     features, sums_dq = variant.features, variant.sums_dq
-    takes_turns = variant.deterministic and sums_dq
+    is_ordered = variant.deterministic and sums_dq
 
     def launch_all(*arguments: Any) -> None:
-        inputs, rest = Inputs.split(arguments)
+        inputs, rest = AttentionInputs.split(arguments)
         score, modifiers, rest = Modifiers.split(inputs, features, rest)
         out, dout, dq, dk, dv = (batched(tensor, 4) for tensor in rest[:5])
         lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
@@ -58,38 +58,44 @@ def backward_program(
         workspace = GradientWorkspace.of(
             inputs, sequences, records, sums, variant.record, floats_at_once
         )
-        mask = Mask.of(inputs)
-        results = backward_edges.Results(
+        mask = IntervalMask.of(inputs)
+        outputs = backward_preprocess.OutputTensors(
             out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks, score.to_exponent
         )
-        shares = dk.shape[2]
+        head_splits = dk.shape[2]
         if not has_gates:
-            staggered = Int32(1) if takes_turns else None
+            staggered = Int32(1) if is_ordered else None
         shared = BackwardPass(
             dk,
             dv,
             workspace,
-            Schedule.of(inputs, sequences, KEYS, shares, multiprocessors, staggered),
+            TileScheduler.of(inputs, sequences, KEYS, head_splits, multiprocessors, staggered),
             mask,
             score,
             modifiers,
             inputs.scale,
             inputs.group,
-            inputs.q.shape[2] // shares,
+            inputs.q.shape[2] // head_splits,
         )
         if dq_kernel is not None:
-            schedule = (table, multiprocessors, stream)
+            launch_arguments = (table, multiprocessors, stream)
             forward = ForwardPass.start(
-                dq_kernel.variant, inputs, (out, lse), (score, modifiers), schedule, True, padding
+                dq_kernel.variant,
+                inputs,
+                (out, lse),
+                (score, modifiers),
+                launch_arguments,
+                True,
+                padding,
             )
-            gradients = QueryGradientPass.of(forward, results, workspace, dq, inputs.scale)
+            gradients = QueryGradientPass.of(forward, outputs, workspace, dq, inputs.scale)
             dq_kernel.launch(dq_kernel.variant, inputs, gradients, multiprocessors, stream)
         index_sequences(inputs.cu_seqlens, sequences, stream, padding=padding)
-        start = backward_edges.Start(Int32(takes_turns), gated) if sums_dq else None
-        backward_edges.prepare(workspace, results, mask, start, most_tiles, stream)
+        start = backward_preprocess.DqOrdering(Int32(is_ordered), gated) if sums_dq else None
+        backward_preprocess.launch(workspace, outputs, mask, start, most_tiles, stream)
         launch(variant, inputs, dout, shared, multiprocessors, stream)
         if sums_dq:
-            backward_edges.finish(workspace, dq, inputs.scale, most_tiles, stream)
+            backward_postprocess.launch(workspace, dq, inputs.scale, most_tiles, stream)
 
     @cute.jit
     def backward(*arguments: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 from fa_core.backend import Problem
 
 from ..primitives.layout import DIM_MULTIPLE
+from ..primitives.shared_memory import panel_count, tile_bytes
 from ..primitives.sizes import round_up
 
 
@@ -45,6 +46,16 @@ class Features:
     @property
     def modified(self) -> bool:
         return bool(self.bias) or self.alibi or self.dropout
+
+    @property
+    def panels(self) -> int:
+        """Of the larger head dim. Tile tables are indexed by it."""
+        return panel_count(max(self.head_dim, self.head_dim_v))
+
+    def kv_rings(self, keys: int, stages: int) -> dict[str, tuple[int, int]]:
+        """For the `SharedMemory` of a kernel that streams tiles of K and V."""
+        dims = {"k": self.head_dim, "v": self.head_dim_v}
+        return {name: (stages, tile_bytes(keys, dim)) for name, dim in dims.items()}
 
     @property
     def name(self) -> str:

@@ -1,7 +1,7 @@
 """The forward, as far as it does not depend on how a kernel loads and multiplies.
 
-A tile of queries is a run of fragments, each 16 tokens of one query head, numbered with the heads of
-a KV group innermost. So one kernel packs any group.
+A tile of queries is a run of fragments, each 16 tokens of one query head, numbered with the heads
+of a KV group innermost. So one kernel packs any group.
 """
 
 from collections.abc import Callable
@@ -27,15 +27,15 @@ from ..primitives.sequence_table import Padding
 from ..primitives.sequences import KEYS, QUERIES, Span
 from ..primitives.symbolic import current_stream, scratch_bytes
 from . import symbolic
-from .inputs import Inputs, batched
-from .mask import Interval, Mask, mask_by_row, warp_intersection
-from .modifiers import Cell, Modifiers
-from .plan import TiledVariant, Tiles
-from .schedule import Schedule
-from .softmax import OnlineSoftmax, Score
+from .inputs import AttentionInputs, batched
+from .mask import Interval, IntervalMask, mask_by_row, warp_intersection
+from .modifiers import Modifiers, ScoreIndex
+from .scheduler import TileScheduler
+from .softmax import OnlineSoftmax, ScoreTransform
+from .variants import TiledVariant, TileShape
 
 
-class Work(NamedTuple):
+class ForwardWork(NamedTuple):
     steps: Int32  # key tiles, at least one
     first_key: Int32
     first_fragment: Int32
@@ -45,13 +45,13 @@ class Work(NamedTuple):
     is_padding: Int32
 
     @staticmethod
-    def stop() -> "Work":
+    def stop() -> "ForwardWork":
         zero = Int32(0)
-        return Work(Int32(-1), zero, zero, zero, Span.empty(), Span.empty(), zero)
+        return ForwardWork(Int32(-1), zero, zero, zero, Span.empty(), Span.empty(), zero)
 
 
 @dataclass(frozen=True)
-class Rows:
+class QueryFragment:
     """One fragment of queries, from its first key to its result."""
 
     first: Int32
@@ -62,12 +62,12 @@ class Rows:
     modifiers: Any = None
     queries: Any = None  # this thread's two rows, as the modifiers know them
     keys: Any = None
-    parking: Any = None  # where `seen` is, if in shared memory
+    stash: Any = None  # where `seen` is, if in shared memory
 
     def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.softmax.score.cap(scores)
         if self.modifiers is not None:
-            self.modifiers.to_exponents(scores, self.cells(scores, first_key))
+            self.modifiers.to_exponents(scores, self.indices(scores, first_key))
         self.mask(scores, first_key)
 
     @cute.jit
@@ -75,42 +75,42 @@ class Rows:
         if not self.common.covers(first_key, 2 * cute.size(scores)):
             mask_by_row(scores, self.seen_keys(), first_key)
 
-    def weigh(self, scores: cute.Tensor, first_key: Int32) -> None:
+    def softmax_step(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.cap_and_mask(scores, first_key)
-        self.exponentiate(scores, self.softmax.advance(scores), first_key)
+        self.exponentiate(scores, self.softmax.update_row_max(scores), first_key)
 
     def exponentiate(self, scores: cute.Tensor, factor: Float32, first_key: Int32) -> None:
         self.softmax.exponentiate(scores, factor)
         if self.modifiers is not None:
-            self.modifiers.drop(scores, self.cells(scores, first_key))
+            self.modifiers.drop(scores, self.indices(scores, first_key))
 
     def modified(
         self, modifiers: Any, queries: Span, keys: Span, places: list[tuple[Int32, Int32]]
-    ) -> "Rows":
+    ) -> "QueryFragment":
         """`places` holds the head and the row of each of this thread's two rows."""
         if modifiers is None:
             return self
         own = [modifiers.query(queries, keys.length, *place) for place in places]
         return replace(self, modifiers=modifiers, queries=own, keys=keys)
 
-    def parked(self, buffer: Int32) -> "Rows":
+    def stashed(self, buffer: Int32) -> "QueryFragment":
         """Keep `seen`, which few steps need, out of registers. A quad takes 16 bytes."""
-        parking = buffer + 16 * (thread_index() >> 2)
+        stash = buffer + 16 * (thread_index() >> 2)
         cute.arch.sync_warp()
-        store_if((lane_index() & 3) == 0, parking, [*self.seen[0], *self.seen[1]])
+        store_if((lane_index() & 3) == 0, stash, [*self.seen[0], *self.seen[1]])
         cute.arch.sync_warp()
-        return replace(self, seen=[], parking=buffer)
+        return replace(self, seen=[], stash=buffer)
 
     def seen_keys(self) -> list[Interval]:
-        if self.parking is None:
+        if self.stash is None:
             return self.seen
-        bounds = load(self.parking + 16 * (thread_index() >> 2), Int32, 4)
+        bounds = load(self.stash + 16 * (thread_index() >> 2), Int32, 4)
         return [Interval(*bounds[:2]), Interval(*bounds[2:])]
 
-    def cells(self, scores: cute.Tensor, first_key: Int32) -> list[Cell]:
+    def indices(self, scores: cute.Tensor, first_key: Int32) -> list[ScoreIndex]:
         first, elements = first_key + fragment.own_column(), range(cute.size(scores))
         return [
-            Cell(self.queries[fragment.half(i)], first + fragment.column(i), self.keys)
+            ScoreIndex(self.queries[fragment.half(i)], first + fragment.column(i), self.keys)
             for i in elements
         ]
 
@@ -120,50 +120,50 @@ class ForwardPass:
     out: cute.Tensor
     lse: cute.Tensor
     sinks: Any
-    schedule: Schedule
-    mask: Mask
-    score: Score
+    scheduler: TileScheduler
+    mask: IntervalMask
+    score: ScoreTransform
     modifiers: Any
 
     @staticmethod
     def start(
-        variant: Tiles,
-        inputs: Inputs,
+        variant: TileShape,
+        inputs: AttentionInputs,
         results: tuple[cute.Tensor, cute.Tensor],
-        scores: tuple[Score, Any],
-        schedule: tuple[cute.Tensor, Int32, Any],
+        scores: tuple[ScoreTransform, Any],
+        launch_arguments: tuple[cute.Tensor, Int32, Any],
         starts_early: bool,
         padding: Padding | None = None,
     ) -> "ForwardPass":
         """Index the sequences, given `out` and `lse`, the score and its modifiers, and the
         sequence table, the number of multiprocessors and the stream.
         """
-        table, multiprocessors, stream = schedule
+        table, multiprocessors, stream = launch_arguments
         sequences = inputs.sequences(table, (variant.rows, variant.keys), inputs.group)
         index_sequences(
             inputs.cu_seqlens, sequences, stream, release_early=starts_early, padding=padding
         )
-        order = Schedule.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
-        return ForwardPass(*results, inputs.sinks, order, Mask.of(inputs), *scores)
+        order = TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
+        return ForwardPass(*results, inputs.sinks, order, IntervalMask.of(inputs), *scores)
 
-    def describe(self, number: Int32) -> Work:
+    def describe(self, number: Int32) -> ForwardWork:
         """The tile with this number in the schedule. A whole warp calls this."""
-        ticket, tile_rows = self.schedule.ticket(number), self.schedule.sequences.tile_rows
-        sequence, fragments = ticket.sequence, tile_rows[QUERIES] // FRAGMENT_ROWS
+        coords, tile_rows = self.scheduler.tile_coords(number), self.scheduler.sequences.tile_rows
+        sequence, fragments = coords.sequence, tile_rows[QUERIES] // FRAGMENT_ROWS
         queries, keys = sequence.queries, sequence.keys._replace(length=sequence.visible_keys)
-        first_fragment = (ticket.tiles - 1 - ticket.rank) * fragments  # the last rows see most keys
+        first_fragment = (coords.tiles - 1 - coords.rank) * fragments  # the last rows see most keys
         rows = self._rows_of(first_fragment, fragments)
         reached = self.mask.hull_of_run(rows, tile_rows[QUERIES], queries, keys.length)
         # A tile that sees nothing takes one step past the last key, where all reads as 0.
         first_key = smaller(reached.lo, keys.length)
         steps = ceil_div(larger(reached.hi - first_key, 1), tile_rows[KEYS])
-        return Work(
-            steps, first_key, first_fragment, ticket.head, queries, keys, sequence.is_padding
+        return ForwardWork(
+            steps, first_key, first_fragment, coords.head, queries, keys, sequence.is_padding
         )
 
-    def steps_of_fragments(self, work: Work, first: Int32, count: int) -> Interval:
+    def steps_of_fragments(self, work: ForwardWork, first: Int32, count: int) -> Interval:
         """The steps that a run of the tile's fragments needs: at least one."""
-        keys = self.schedule.sequences.tile_rows[KEYS]
+        keys = self.scheduler.sequences.tile_rows[KEYS]
         rows = self._rows_of(work.first_fragment + first, count)
         reached = self.mask.hull_of_run(rows, count * FRAGMENT_ROWS, work.queries, work.keys.length)
         is_idle = reached.is_empty | (rows.lo >= work.queries.length)
@@ -172,12 +172,12 @@ class ForwardPass:
         steps = Interval(Int32(0), Int32(1)).where(is_idle, needed)
         return Interval(*map(cute.arch.make_warp_uniform, steps))
 
-    def place_of_fragment(self, work: Work, index: Int32) -> tuple[Int32, Int32]:
+    def place_of_fragment(self, work: ForwardWork, index: Int32) -> tuple[Int32, Int32]:
         """The first row and the query head of a fragment of the tile."""
         tokens, member = divide(work.first_fragment + index, self._group)
         return tokens * FRAGMENT_ROWS, work.kv_head * self._group + member
 
-    def rows(self, work: Work, index: Int32) -> Rows:
+    def rows(self, work: ForwardWork, index: Int32) -> QueryFragment:
         first, head = self.place_of_fragment(work, index)
         # Rows past the end are never stored. They borrow the last row's keys to avoid the mask.
         own = [
@@ -188,10 +188,10 @@ class ForwardPass:
         if self.sinks is not None:
             sink = select(work.is_padding == 0, self.sinks[head], -Float32.inf)
         softmax = OnlineSoftmax.start(self.score, sink)
-        rows = Rows(first, head, seen, warp_intersection(seen), softmax)
+        rows = QueryFragment(first, head, seen, warp_intersection(seen), softmax)
         return rows.modified(self.modifiers, work.queries, work.keys, [(head, row) for row in own])
 
-    def store_lse(self, work: Work, rows: Rows) -> list[Float32]:
+    def store_lse(self, work: ForwardWork, rows: QueryFragment) -> list[Float32]:
         """End the softmax, and return the factors that normalise the output."""
         span, (factors, lses) = work.queries, rows.softmax.finish()
         for half, lse in enumerate(lses):
@@ -203,10 +203,12 @@ class ForwardPass:
                 address = address_of(self.modifiers.given.statistics, *at)
                 store_if(wanted, address, rows.softmax.statistics(half))
         if self.modifiers is not None:
-            return [factor * self.modifiers.given.boost for factor in factors]
+            return [factor * self.modifiers.given.dropout_scale for factor in factors]
         return factors
 
-    def store_out(self, work: Work, rows: Rows, output: cute.Tensor, factors: Any) -> None:
+    def store_out(
+        self, work: ForwardWork, rows: QueryFragment, output: cute.Tensor, factors: Any
+    ) -> None:
         span = work.queries
         fragment.scale_rows(output, factors)
         fragment.store_rows(
@@ -221,14 +223,14 @@ class ForwardPass:
 
     @property
     def _group(self) -> Int32:
-        return self.schedule.sequences.heads_in_tile
+        return self.scheduler.sequences.heads_in_tile
 
 
-Launch = Callable[[Any, Inputs, ForwardPass, Int32, Any], None]
+ForwardLaunch = Callable[[Any, AttentionInputs, ForwardPass, Int32, Any], None]
 
 
 def forward_program(
-    variant: TiledVariant, launch: Launch, *, starts_early: bool = False
+    variant: TiledVariant, launch: ForwardLaunch, *, starts_early: bool = False
 ) -> tuple[Any, tuple[Any, ...]]:
     """The function that `KernelPlan.forward` calls, and symbolic arguments for it.
 
@@ -239,12 +241,15 @@ def forward_program(
 
     @cute.jit
     def forward(*arguments: Any) -> None:
-        inputs, rest = Inputs.split(arguments)
+        inputs, rest = AttentionInputs.split(arguments)
         score, modifiers, rest = Modifiers.split(inputs, features, rest)
         out, lse, table, multiprocessors, stream = rest
-        results, schedule = (batched(out, 4), batched(lse, 3)), (table, multiprocessors, stream)
+        results, launch_arguments = (
+            (batched(out, 4), batched(lse, 3)),
+            (table, multiprocessors, stream),
+        )
         shared = ForwardPass.start(
-            variant, inputs, results, (score, modifiers), schedule, starts_early
+            variant, inputs, results, (score, modifiers), launch_arguments, starts_early
         )
         launch(variant, inputs, shared, multiprocessors, stream)
 

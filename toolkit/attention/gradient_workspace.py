@@ -1,15 +1,23 @@
 """Addresses in the scratch memory that the three passes of a backward share."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cutlass import Constexpr, Int32, Int64, cute
 
 from ..primitives.memory import address_of, load
-from ..primitives.scalar import ceil_div, clamp
+from ..primitives.scalar import ceil_div, clamp, divide
 from ..primitives.sequences import QUERIES, Sequence, Sequences
-from .inputs import Inputs
+from .inputs import AttentionInputs
 from .mask import Interval
 from .workspace import OCTET_ROWS, QueryGradientSums, RowRecord
+
+
+class QueryTileCoords(NamedTuple):
+    sequence: Sequence
+    head: Int32
+    tile: Int32
+    first_row: Int32
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class GradientWorkspace:
 
     @staticmethod
     def of(
-        inputs: Inputs,
+        inputs: AttentionInputs,
         sequences: Sequences,
         records: cute.Tensor,
         sums: cute.Tensor,
@@ -41,6 +49,18 @@ class GradientWorkspace:
             record,
             QueryGradientSums(dim, floats_at_once),
         )
+
+    def tile_and_head(self) -> tuple[Int32, Int32]:
+        """For a block of the preprocess or the postprocess.
+
+        They go against the order of the main kernel, so that each starts on what is still in L2.
+        """
+        return divide(cute.arch.grid_dim()[0] - 1 - cute.arch.block_idx()[0], self.heads)
+
+    def locate(self, tile: Int32, head: Int32) -> QueryTileCoords:
+        sequence = self.sequences.holding(QUERIES, tile)
+        first_row = (tile - sequence.first_tiles[QUERIES]) * self.record.rows
+        return QueryTileCoords(sequence, head, tile, first_row)
 
     def record_of(self, head: Int32, tile: Int32) -> Int64:
         """`tile` counts query tiles over the whole call."""

@@ -9,7 +9,7 @@ from ..primitives.sequence_table import SequenceTable
 from ..primitives.sequences import Sequences
 
 
-class Inputs(NamedTuple):
+class AttentionInputs(NamedTuple):
     """What `arguments.inputs` passes. Packed tensors have gained a batch axis of size 1."""
 
     q: cute.Tensor
@@ -25,10 +25,10 @@ class Inputs(NamedTuple):
     window_right: Int32
 
     @staticmethod
-    def split(arguments: tuple[Any, ...]) -> tuple["Inputs", tuple[Any, ...]]:
+    def split(arguments: tuple[Any, ...]) -> tuple["AttentionInputs", tuple[Any, ...]]:
         """The inputs that a program's arguments begin with, and the other arguments."""
-        count = len(Inputs._fields)
-        given = Inputs(*arguments[:count])
+        count = len(AttentionInputs._fields)
+        given = AttentionInputs(*arguments[:count])
         q, k, v = (batched(tensor, 4) for tensor in given[:3])
         inputs = given._replace(q=q, k=k, v=v, key_range=batched(given.key_range, 3))
         return inputs, arguments[count:]

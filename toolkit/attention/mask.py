@@ -21,7 +21,7 @@ from ..primitives.scalar import (
     warp_min,
 )
 from ..primitives.sequences import Span
-from .inputs import Inputs
+from .inputs import AttentionInputs
 
 _ROWS_AT_ONCE = 64  # whose key ranges a warp with few registers can load
 
@@ -64,14 +64,14 @@ def warp_intersection(intervals: list[Interval]) -> Interval:
 
 
 @dataclass(frozen=True)
-class Mask:
+class IntervalMask:
     left: Int32
     right: Int32
     key_range: Any
 
     @staticmethod
-    def of(inputs: Inputs) -> "Mask":
-        return Mask(inputs.window_left, inputs.window_right, inputs.key_range)
+    def of(inputs: AttentionInputs) -> "IntervalMask":
+        return IntervalMask(inputs.window_left, inputs.window_right, inputs.key_range)
 
     def keys_of(self, row: Int32, queries: Span, key_count: Int32) -> Interval:
         """What a row of a sequence with at least one row sees. Rows past its end see nothing."""
@@ -108,10 +108,10 @@ class Mask:
 
     def rows_near(self, keys: Interval, query_count: Int32, key_count: Int32) -> Interval:
         """Rows whose window meets these keys. `key_range` may rule out more."""
-        shift = query_count - key_count
+        offset = query_count - key_count
         return Interval(
-            clamp(keys.lo + shift - self.right, 0, query_count),
-            clamp(keys.hi + shift + self.left, 0, query_count),
+            clamp(keys.lo + offset - self.right, 0, query_count),
+            clamp(keys.hi + offset + self.left, 0, query_count),
         )
 
 

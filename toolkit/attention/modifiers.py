@@ -13,11 +13,11 @@ from ..primitives.scalar import LOG2_E, exp2, ptx, rounded_product, select, smal
 from ..primitives.sequences import Span
 from .arguments import KernelModifiers
 from .features import Features
-from .inputs import Inputs
-from .softmax import Score
+from .inputs import AttentionInputs
+from .softmax import ScoreTransform
 
 
-class Query(NamedTuple):
+class ModifierRow(NamedTuple):
     """What is known of one row of the scores. The fields of absent modifiers are None."""
 
     exists: Boolean
@@ -29,8 +29,8 @@ class Query(NamedTuple):
     statistics: Any  # the address of those that the forward leaves for the backward
 
 
-class Cell(NamedTuple):
-    query: Query
+class ScoreIndex(NamedTuple):
+    query: ModifierRow
     key: Int32  # within the sequence
     keys: Span
 
@@ -43,17 +43,17 @@ class Modifiers:
 
     @staticmethod
     def split(
-        inputs: Inputs, features: Features, arguments: tuple[Any, ...]
-    ) -> tuple[Score, Any, tuple[Any, ...]]:
+        inputs: AttentionInputs, features: Features, arguments: tuple[Any, ...]
+    ) -> tuple[ScoreTransform, Any, tuple[Any, ...]]:
         """The softmax's score, the modifiers that the arguments begin with if any, and the rest."""
-        score, count = Score.of(inputs, features.softcap), len(KernelModifiers._fields)
+        score, count = ScoreTransform.of(inputs, features.softcap), len(KernelModifiers._fields)
         if not features.modified:
             return score, None, arguments
         given = KernelModifiers(*arguments[:count])
         modifiers = Modifiers(given, score.to_exponent, inputs.q.shape[1])
         return replace(score, to_exponent=None), modifiers, arguments[count:]
 
-    def query(self, queries: Span, key_count: Int32, head: Int32, row: Int32) -> Query:
+    def query(self, queries: Span, key_count: Int32, head: Int32, row: Int32) -> ModifierRow:
         """A row past the end borrows the last one's bias, and not a neighbour's."""
         given, token = self.given, queries.token(row)
         bias, dbias, statistics = (
@@ -69,91 +69,94 @@ class Modifiers:
             number = Uint32(given.first_token + queries.batch * self.rows + token)
             bits = dropout.row_bits(seed, number, Uint32(head), Uint32)
         position = row + key_count - queries.length
-        return Query(row < queries.length, position, bias, dbias, slope, bits, statistics)
+        return ModifierRow(row < queries.length, position, bias, dbias, slope, bits, statistics)
 
-    def to_exponents(self, scores: cute.Tensor, cells: list[Cell]) -> None:
+    def to_exponents(self, scores: cute.Tensor, indices: list[ScoreIndex]) -> None:
         """Scale capped scores, and add the bias and ALiBi.
 
         Each rounding is spelt out: beside a large bias, the backward must repeat the forward's.
         """
-        for i, cell in enumerate(cells):
-            bias, addend = None if cell.query.bias is None else self._bias(cell), Float32(0)
+        for i, index in enumerate(indices):
+            bias, addend = None if index.query.bias is None else self._bias(index), Float32(0)
             is_flag = bias is not None and self.given.bias.element_type is Uint8
             if bias is not None and not is_flag:
                 addend = rounded_product(Float32(bias), LOG2_E)
-            if cell.query.slope is not None:
-                distance = cute.math.absf(Float32(cell.query.position - cell.key))
-                addend = cute.math.fma(-cell.query.slope, distance, addend)
+            if index.query.slope is not None:
+                distance = cute.math.absf(Float32(index.query.position - index.key))
+                addend = cute.math.fma(-index.query.slope, distance, addend)
             exponent = Float32(cute.math.fma(scores[i], self.to_exponent, addend))
             scores[i] = select(bias != 0, exponent, -Float32.inf) if is_flag else exponent
 
-    def drop(self, weights: cute.Tensor, cells: list[Cell]) -> None:
-        """The forward applies `boost` to its output instead."""
+    def drop(self, probs: cute.Tensor, indices: list[ScoreIndex]) -> None:
+        """The forward applies `dropout_scale` to its output instead."""
         if self.given.seed is not None:
-            for i, cell in enumerate(cells):
-                weights[i] = select(self._keeps(cell), weights[i], 0.0)
+            for i, index in enumerate(indices):
+                probs[i] = select(self._keeps(index), probs[i], 0.0)
 
-    def weights_and_slopes(
-        self, exponents: cute.Tensor, caps: Any, cells: list[Cell], weights: cute.Tensor
+    def recompute_probs(
+        self, exponents: cute.Tensor, caps: Any, indices: list[ScoreIndex], probs: cute.Tensor
     ) -> None:
-        """As `Score.weights_and_slopes`, from masked exponents and the derivatives of the cap.
+        """As `ScoreTransform.recompute_probs`, from masked exponents and the cap's derivatives.
 
-        A slope is negative if its weight was dropped. Where dbias needs the weight apart from the
-        cap's derivative, a slope is the two side by side, in 16 bits each.
+        The exponents become scaled probs, which are negative where dropout struck. Where dbias
+        needs P apart from the cap's derivative, each holds the two side by side, in 16 bits each.
         """
         exact = registers(cute.size(exponents), Float32)
-        for i, cell in enumerate(cells):
-            shift, log_total = load(cell.query.statistics, Float32, 2)
-            exponent = exponents[i] - shift - select(cell.query.exists, log_total, Float32.inf)
+        for i, index in enumerate(indices):
+            row_max, log_sum = load(index.query.statistics, Float32, 2)
+            exponent = exponents[i] - row_max - select(index.query.exists, log_sum, Float32.inf)
             exact[i] = signed = exp2(select(exponent > 0.0, Float32(0), exponent))
             if self.given.seed is not None:
-                keeps = self._keeps(cell)
-                exact[i] = select(keeps, signed * self.given.boost, 0.0)
+                keeps = self._keeps(index)
+                exact[i] = select(keeps, signed * self.given.dropout_scale, 0.0)
                 signed = select(keeps, signed, -signed)
             if caps is None:
                 exponents[i] = signed
             elif self.given.dbias is None:
                 exponents[i] = signed * caps[i]
             else:
-                exponents[i] = _side_by_side(signed, caps[i], weights.element_type)
-        fragment.narrow(exact, weights)
+                exponents[i] = _side_by_side(signed, caps[i], probs.element_type)
+        fragment.narrow(exact, probs)
 
     def score_gradients(
         self,
-        slopes: cute.Tensor,
-        dweights: cute.Tensor,
-        cells: list[Cell],
+        scaled_probs: cute.Tensor,
+        dprobs: cute.Tensor,
+        indices: list[ScoreIndex],
         delta: list[Float32],
         pair: Any,
     ) -> None:
-        """As `softmax.score_gradients`, and add to dbias. `pair` is a dtype if slopes are pairs."""
-        for i, (cell, mean) in enumerate(zip(cells, delta, strict=True)):
-            slope, cap = (slopes[i], None) if pair is None else _apart(slopes[i], pair)
-            dweight = dweights[i]
-            if self.given.seed is not None:
-                dweight = select(slope > 0.0, dweight * self.given.boost, 0.0)
-                slope = cute.arch.fmax(slope, -slope)
-            dscore = slope * (dweight - mean)
-            if cell.query.dbias is not None:
-                _add_to_dbias(cell, dscore)
-            dweights[i] = dscore if cap is None else dscore * cap
+        """As `softmax.score_gradients`, and add to dbias.
 
-    def _bias(self, cell: Cell) -> Any:
+        If each scaled prob is two halves, `pair` is their dtype.
+        """
+        for i, (index, row_delta) in enumerate(zip(indices, delta, strict=True)):
+            prob, cap = (scaled_probs[i], None) if pair is None else _apart(scaled_probs[i], pair)
+            dprob = dprobs[i]
+            if self.given.seed is not None:
+                dprob = select(prob > 0.0, dprob * self.given.dropout_scale, 0.0)
+                prob = cute.arch.fmax(prob, -prob)
+            dscore = prob * (dprob - row_delta)
+            if index.query.dbias is not None:
+                _add_to_dbias(index, dscore)
+            dprobs[i] = dscore if cap is None else dscore * cap
+
+    def _bias(self, index: ScoreIndex) -> Any:
         kind = self.given.bias.element_type
         # A key past the sequence is masked afterwards, so any address in the tensor will do.
-        column = smaller(cell.keys.start + cell.key, self.given.bias.shape[3] - 1)
-        return load(cell.query.bias + Int64(column) * (kind.width // 8), kind)[0]
+        column = smaller(index.keys.start + index.key, self.given.bias.shape[3] - 1)
+        return load(index.query.bias + Int64(column) * (kind.width // 8), kind)[0]
 
-    def _keeps(self, cell: Cell) -> Boolean:
-        bits = dropout.weight_bits(cell.query.bits, Uint32(cell.key), Uint32)
+    def _keeps(self, index: ScoreIndex) -> Boolean:
+        bits = dropout.weight_bits(index.query.bits, Uint32(index.key), Uint32)
         return Boolean(bits >= Uint32(self.given.threshold))
 
 
-def _add_to_dbias(cell: Cell, dscore: Float32) -> None:
+def _add_to_dbias(index: ScoreIndex, dscore: Float32) -> None:
     cute.arch.inline_ptx(
         "red.relaxed.gpu.global.add.f32 [{$r0}], {$r1};",
-        read_only_args=[cell.query.dbias + 4 * Int64(cell.keys.start + cell.key), dscore],
-        predicate=cell.query.exists & (cell.key < cell.keys.length) & (dscore != 0.0),
+        read_only_args=[index.query.dbias + 4 * Int64(index.keys.start + index.key), dscore],
+        predicate=index.query.exists & (index.key < index.keys.length) & (dscore != 0.0),
     )
 
 

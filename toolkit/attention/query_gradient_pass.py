@@ -14,23 +14,23 @@ from ..primitives import fragment
 from ..primitives.memory import address_of, load, store_if
 from ..primitives.scalar import LOG2_E, lane_index, select, smaller
 from ..primitives.tile import Tile
-from .backward_edges import Results
-from .forward_pass import ForwardPass, Rows, Work
+from .backward_preprocess import OutputTensors
+from .forward_pass import ForwardPass, ForwardWork, QueryFragment
 from .gradient_workspace import GradientWorkspace
 from .score_gradients import ScoreGradients
 from .softmax import sum_across_quad
 
 
-class Fetched(NamedTuple):
+class FetchedRow(NamedTuple):
     out: list[list[Float32]]  # this lane's chunks
     lse: Float32
     dlse: Float32
 
 
-class Queries(NamedTuple):
+class DqFragment(NamedTuple):
     """One fragment. Each list has an entry for each of this thread's two rows."""
 
-    rows: Rows
+    rows: QueryFragment
     lse: list[Float32]
     delta: list[Float32]
 
@@ -38,7 +38,7 @@ class Queries(NamedTuple):
 @dataclass(frozen=True)
 class QueryGradientPass:
     forward: ForwardPass
-    results: Results
+    outputs: OutputTensors
     workspace: GradientWorkspace
     dq: cute.Tensor
     scale: Float32
@@ -46,7 +46,7 @@ class QueryGradientPass:
     @staticmethod
     def of(
         forward: ForwardPass,
-        results: Results,
+        outputs: OutputTensors,
         workspace: GradientWorkspace,
         dq: cute.Tensor,
         scale: Float32,
@@ -54,47 +54,54 @@ class QueryGradientPass:
         if forward.modifiers is not None:  # the other pass adds to dbias
             given = forward.modifiers.given._replace(dbias=None)
             forward = replace(forward, modifiers=replace(forward.modifiers, given=given))
-        return QueryGradientPass(forward, results, workspace, dq, scale)
+        return QueryGradientPass(forward, outputs, workspace, dq, scale)
 
-    def fetch(self, work: Work, rows: Rows) -> list[Fetched]:
+    def fetch(self, work: ForwardWork, rows: QueryFragment) -> list[FetchedRow]:
         """Start reading what `queries` needs of this thread's two rows."""
-        results, batch, fetched = self.results, work.queries.batch, []
+        outputs, batch, fetched = self.outputs, work.queries.batch, []
         for half in range(2):
             token = _token(work, rows, half)
-            start = address_of(results.out, batch, token, rows.head)
+            start = address_of(outputs.out, batch, token, rows.head)
             places = (start + Int64(16 * smaller(chunk, self._chunks - 1)) for chunk in self._own)
-            out = [load(place, results.out.element_type, 8) for place in places]
+            out = [load(place, outputs.out.element_type, 8) for place in places]
             (lse,), (dlse,) = (
                 load(address_of(tensor, batch, rows.head, token), Float32)
-                for tensor in (results.lse, results.dlse)
+                for tensor in (outputs.lse, outputs.dlse)
             )
-            fetched.append(Fetched(out, lse, dlse))
+            fetched.append(FetchedRow(out, lse, dlse))
         return fetched
 
-    def queries(self, work: Work, rows: Rows, fetched: list[Fetched], dout: Tile) -> Queries:
+    def queries(
+        self, work: ForwardWork, rows: QueryFragment, fetched: list[FetchedRow], dout: Tile
+    ) -> DqFragment:
         """`dout` starts at the fragment's first row, and is 0 past the head dim."""
-        results, lses, deltas = self.results, [], []
+        outputs, lses, deltas = self.outputs, [], []
         for half, seen in enumerate(rows.seen_keys()):
             out, lse, dlse = fetched[half]
             at = (work.queries.batch, rows.head, _token(work, rows, half))
             product = self._row_product(out, dout, half)
             exists = rows.first + fragment.own_row(half) < work.queries.length
             store_if(exists & ((lane_index() & 3) == 0), self.workspace.product_of(*at), [product])
-            # An lse of +inf makes every weight of the row 0.
+            # An lse of +inf makes every probability of the row 0.
             lses.append(select(seen.is_empty, Float32(Float32.inf), lse * LOG2_E))
-            deltas.append(product - select(results.has_dlse != 0, dlse, 0.0))
-        return Queries(rows, lses, deltas)
+            deltas.append(product - select(outputs.has_dlse != 0, dlse, 0.0))
+        return DqFragment(rows, lses, deltas)
 
-    def gradients(self, queries: Queries, scores: cute.Tensor, first_key: Int32) -> ScoreGradients:
+    def gradients(
+        self, queries: DqFragment, scores: cute.Tensor, first_key: Int32
+    ) -> ScoreGradients:
         def of_rows(name: str) -> list[Float32]:
             return [getattr(queries, name)[fragment.half(i)] for i in range(cute.size(scores))]
 
         rows, forward = queries.rows, self.forward
-        mask, cells = partial(rows.mask, scores, first_key), partial(rows.cells, scores, first_key)
+        mask, indices = (
+            partial(rows.mask, scores, first_key),
+            partial(rows.indices, scores, first_key),
+        )
         dtype = self.dq.element_type
-        return ScoreGradients(forward.score, forward.modifiers, dtype, mask, cells, of_rows)
+        return ScoreGradients(forward.score, forward.modifiers, dtype, mask, indices, of_rows)
 
-    def store(self, work: Work, rows: Rows, dq: cute.Tensor) -> None:
+    def store(self, work: ForwardWork, rows: QueryFragment, dq: cute.Tensor) -> None:
         """A row that sees no key gets 0, even if its q or dout is NaN."""
         span, seen = work.queries, rows.seen_keys()
         for i in range(cute.size(dq)):
@@ -112,7 +119,7 @@ class QueryGradientPass:
 
     @property
     def _chunks(self) -> int:
-        return int(self.results.out.shape[3]) // 8
+        return int(self.outputs.out.shape[3]) // 8
 
     @property
     def _own(self) -> list[Int32]:
@@ -120,5 +127,5 @@ class QueryGradientPass:
         return [first + (lane_index() & 3) for first in range(0, self._chunks, 4)]
 
 
-def _token(work: Work, rows: Rows, half: int) -> Int32:
+def _token(work: ForwardWork, rows: QueryFragment, half: int) -> Int32:
     return work.queries.token(rows.first + fragment.own_row(half))

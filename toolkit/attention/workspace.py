@@ -15,7 +15,7 @@ OCTET_BYTES = OCTET_ROWS * 64 * 4
 class RowRecord:
     """What the backward needs to know of one head's query tile, fetched in one copy.
 
-    Four arrays with a value for each row come first, then two intervals of keys, then the counters
+    Four arrays with a value for each row come first, then two intervals of keys, then the semaphores
     that order the additions to dQ. They start at the first key tile that the rows reach, or at
     `OPEN` if any order will do.
 
@@ -26,7 +26,7 @@ class RowRecord:
     rows: int
     folded: bool = False
 
-    TURNS = 4
+    SEMAPHORES = 4
     OPEN = -1
     FOLDED_BYTES = 16
 
@@ -43,12 +43,12 @@ class RowRecord:
         return self.common_keys + 8
 
     @property
-    def turns(self) -> int:
+    def semaphores(self) -> int:
         return self.reached_keys + 8
 
     @property
     def size(self) -> int:
-        return self.turns + 4 * self.TURNS
+        return self.semaphores + 4 * self.SEMAPHORES
 
     def offset(self, head: Count, tile: Count, heads: Count) -> Count:
         return (tile * heads + head) * self.size

@@ -7,14 +7,14 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from ..primitives.memory import address_of, load, store
 from ..primitives.scalar import divide, thread_index
-from .call import Cache, Requests, Slot, follow_previous_kernel
+from .call import CacheSlot, KvCache, Requests, follow_previous_kernel
 
 _THREADS = 128
 
 
 def launch(
     requests: Requests,
-    cache: Cache,
+    cache: KvCache,
     new: tuple[cute.Tensor, cute.Tensor],
     tokens: Int32,
     overlaps_launches: bool,
@@ -28,7 +28,7 @@ def launch(
 @cute.kernel
 def _append_kernel(
     requests: Requests,
-    cache: Cache,
+    cache: KvCache,
     k: cute.Tensor,
     v: cute.Tensor,
     overlaps_launches: Constexpr[bool],
@@ -47,7 +47,7 @@ def _append_kernel(
 
 @cute.jit
 def _copy_heads(
-    source: cute.Tensor, batch: Int32, token: Int32, target: cute.Tensor, slot: Slot
+    source: cute.Tensor, batch: Int32, token: Int32, target: cute.Tensor, slot: CacheSlot
 ) -> None:
     chunks = source.shape[3] // 8
     for piece in cutlass.range(thread_index(), source.shape[2] * chunks, _THREADS, unroll=1):

@@ -8,10 +8,10 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 from ..primitives.memory import address_of, load, store_if
 from ..primitives.scalar import divide, larger, smaller
 from ..primitives.sequences import Span, search
-from .splitting import Partials, RequestTable
+from .split_kv import Partials, RequestTable
 
 
-class Request(NamedTuple):
+class RequestRow(NamedTuple):
     """A row of the table. An item is one query tile of one KV head over one split of the keys."""
 
     first_token: Int32  # counted over the whole call, as the next two are
@@ -31,15 +31,15 @@ class Requests:
     seq: Int32  # the length of q: the tokens of each request, or of all if packed
     packed: Constexpr[bool]
 
-    def read(self, number: Int32) -> Request:
+    def read(self, number: Int32) -> RequestRow:
         row = self._row(number)
-        return Request(*load(row, Int32, 4), *load(row + 16, Int32, 4))
+        return RequestRow(*load(row, Int32, 4), *load(row + 16, Int32, 4))
 
-    def write(self, number: Int32, request: Request) -> None:
+    def write(self, number: Int32, request: RequestRow) -> None:
         for first in (0, 4):
             store_if(number <= self.count, self._row(number) + 4 * first, request[first:][:4])
 
-    def queries(self, number: Int32, request: Request) -> Span:
+    def queries(self, number: Int32, request: RequestRow) -> Span:
         if self.packed:
             return Span(Int32(0), request.first_token, request.tokens)
         return Span(number, Int32(0), request.tokens)
@@ -64,13 +64,13 @@ class Requests:
         return self.table + Int64(number) * RequestTable.ROW_BYTES
 
 
-class Slot(NamedTuple):
+class CacheSlot(NamedTuple):
     page: Int32
     row: Int32
 
 
 @dataclass(frozen=True)
-class Cache:
+class KvCache:
     """A dense cache has one page for each request."""
 
     k: cute.Tensor
@@ -78,20 +78,20 @@ class Cache:
     page_table: Any
     capacity: Int32
 
-    def slot(self, request: Int32, key: Int32) -> Slot:
+    def slot(self, request: Int32, key: Int32) -> CacheSlot:
         """Where a key is stored. Past the capacity it is some slot, and must not be used."""
         if self.page_table is None:
-            return Slot(request, key)
+            return CacheSlot(request, key)
         index, row = divide(smaller(key, self.capacity - 1), self.k.shape[1])
-        return Slot(load(address_of(self.page_table, request, index), Int32)[0], row)
+        return CacheSlot(load(address_of(self.page_table, request, index), Int32)[0], row)
 
-    def has(self, slot: Slot) -> Boolean:
+    def has(self, slot: CacheSlot) -> Boolean:
         return (slot.page >= 0) & (slot.page < self.k.shape[0])
 
 
 @dataclass(frozen=True)
-class Results:
-    """If the partial results could outgrow their scratch memory, `attend` and `merge` take turns.
+class DecodeOutputs:
+    """If the partial results could outgrow their scratch memory, `attend` and `merge` alternate.
 
     A round serves the requests whose first partial row is among its own `round_rows`.
     """
@@ -106,12 +106,12 @@ class Results:
     def layout(self) -> Partials:
         return Partials(self.out.shape[3])
 
-    def partial(self, request: Request, token: Int32, head: Int32, split: Int32 | int) -> Int64:
+    def partial(self, request: RequestRow, token: Int32, head: Int32, split: Int32 | int) -> Int64:
         row = (token * self.out.shape[2] + head) * request.splits + split
         row += request.first_partial - self.first_row
         return self.partials + self.layout.offset(Int64(row))
 
-    def is_in_round(self, request: Request) -> Boolean:
+    def is_in_round(self, request: RequestRow) -> Boolean:
         row = request.first_partial - self.first_row
         return (self.round_rows == 0) | ((row >= 0) & (row < self.round_rows))
 

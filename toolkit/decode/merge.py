@@ -5,35 +5,38 @@ takes 32 columns, and each quarter of it every fourth split.
 """
 
 import functools
+import operator
 from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
 
-from ..attention.softmax import LOWEST_SHIFT
+from ..attention.softmax import LOWEST_ROW_MAX, natural_lse, normaliser
 from ..primitives.memory import address_of, load, registers, store
 from ..primitives.scalar import (
-    LOG2_E,
+    across_lanes,
     ceil_div,
     clamp,
     divide,
     exp2,
     lane_index,
-    log2,
     select,
     smaller,
     thread_index,
 )
-from .call import Requests, Results
+from .call import DecodeOutputs, Requests
 
 _QUARTERS = 4
+_ACROSS_QUARTERS = (8, 16)  # distances between lanes
 _LOADS_AT_ONCE = 10
 _ENOUGH_BLOCKS = 4096  # heads get blocks of their own up to this many
 
 
-def launch(requests: Requests, results: Results, overlaps_launches: bool, stream: Any) -> None:
-    batch, tokens, heads, dim = results.out.shape
-    _merge_kernel(requests, results, overlaps_launches).launch(
+def launch(
+    requests: Requests, outputs: DecodeOutputs, overlaps_launches: bool, stream: Any
+) -> None:
+    batch, tokens, heads, dim = outputs.out.shape
+    _merge_kernel(requests, outputs, overlaps_launches).launch(
         grid=(batch * tokens, clamp(ceil_div(Int32(_ENOUGH_BLOCKS), batch * tokens), 1, heads), 1),
         block=32 * -(-dim // 32),
         use_pdl=overlaps_launches,
@@ -42,71 +45,78 @@ def launch(requests: Requests, results: Results, overlaps_launches: bool, stream
 
 
 @cute.kernel
-def _merge_kernel(requests: Requests, results: Results, overlaps_launches: Constexpr[bool]) -> None:
+def _merge_kernel(
+    requests: Requests, outputs: DecodeOutputs, overlaps_launches: Constexpr[bool]
+) -> None:
     # The table is complete: `attend` waited for it before it let this kernel start.
     token, first_head, _ = cute.arch.block_idx()
     request = requests.read(requests.holding_token(token))
     index = token - request.first_token
-    splits = select(results.is_in_round(request), request.splits, 1)  # 1 leaves nothing to do
+    splits = select(outputs.is_in_round(request), request.splits, 1)  # 1 leaves nothing to do
     splits = select(Uint32(index) < Uint32(request.tokens), splits, 0)
     if cutlass.const_expr(overlaps_launches):
         if (splits != 1) | (token == 0):  # this kernel must not end before `attend` does
             cute.arch.griddepcontrol_wait()
     if splits != 1:
-        heads, stride = results.out.shape[2], cute.arch.grid_dim()[1]
+        heads, stride = outputs.out.shape[2], cute.arch.grid_dim()[1]
         for head in cutlass.range(first_head, heads, stride, unroll=1):
-            _merge(results, results.partial(request, index, head, 0), splits, token, head)
+            _merge(outputs, outputs.partial(request, index, head, 0), splits, token, head)
 
 
 @cute.jit
-def _merge(results: Results, rows: Int64, splits: Int32, token: Int32, head: Int32) -> None:
-    sums = registers(5, Float32, 0.0)  # four columns, and the weights
-    top = Float32(LOWEST_SHIFT)
+def _merge(outputs: DecodeOutputs, rows: Int64, splits: Int32, token: Int32, head: Int32) -> None:
+    sums = registers(5, Float32, 0.0)  # four columns, and the row's sum
+    running_max = Float32(LOWEST_ROW_MAX)
     for first in cutlass.range(0, splits, _QUARTERS * _LOADS_AT_ONCE, unroll=1):
-        top = _add(results, rows, first + (lane_index() >> 3), splits, sums, top)
+        running_max = _add(outputs, rows, first + (lane_index() >> 3), splits, sums, running_max)
     for i in cutlass.range_constexpr(5):
-        sums[i] = _across_quarters(sums[i], lambda a, b: a + b)
-    if (lane_index() < 8) & (_own_column() < results.out.shape[3]):
-        _store(results, token, head, sums, top)
+        sums[i] = across_lanes(sums[i], operator.add, _ACROSS_QUARTERS)
+    if (lane_index() < 8) & (_own_column() < outputs.out.shape[3]):
+        _store(outputs, token, head, sums, running_max)
 
 
 def _add(
-    results: Results, rows: Int64, first: Int32, splits: Int32, sums: cute.Tensor, top: Float32
+    outputs: DecodeOutputs,
+    rows: Int64,
+    first: Int32,
+    splits: Int32,
+    sums: cute.Tensor,
+    running_max: Float32,
 ) -> Float32:
-    column = Int64(4 * smaller(_own_column(), results.out.shape[3] - 4))
-    shifts, totals, values = [], [], []
+    column = Int64(4 * smaller(_own_column(), outputs.out.shape[3] - 4))
+    row_maxes, row_sums, values = [], [], []
     for ahead in range(0, _QUARTERS * _LOADS_AT_ONCE, _QUARTERS):
-        row = rows + Int64(results.layout.offset(smaller(first + ahead, splits - 1)))
-        shift, total = load(row + results.layout.sums, Float32, 2)
-        shifts.append(select(first + ahead < splits, shift, -Float32.inf))
-        totals.append(total)
+        row = rows + Int64(outputs.layout.offset(smaller(first + ahead, splits - 1)))
+        row_max, row_sum = load(row + outputs.layout.sums, Float32, 2)
+        row_maxes.append(select(first + ahead < splits, row_max, -Float32.inf))
+        row_sums.append(row_sum)
         values.append([*load(row + column, Float32, 4), 1.0])
-    raised = _across_quarters(functools.reduce(cute.arch.fmax, shifts, top), cute.arch.fmax)
-    decay = exp2(top - raised)
-    weights = [total * exp2(shift - raised) for shift, total in zip(shifts, totals, strict=True)]
+    own_max = functools.reduce(cute.arch.fmax, row_maxes, running_max)
+    new_max = across_lanes(own_max, cute.arch.fmax, _ACROSS_QUARTERS)
+    correction = exp2(running_max - new_max)
+    weights = [
+        row_sum * exp2(row_max - new_max)
+        for row_max, row_sum in zip(row_maxes, row_sums, strict=True)
+    ]
     for i in range(5):
         terms = (weight * own[i] for weight, own in zip(weights, values, strict=True))
-        sums[i] = sum(terms, sums[i] * decay)
-    return raised
+        sums[i] = sum(terms, sums[i] * correction)
+    return new_max
 
 
 @cute.jit
-def _store(results: Results, token: Int32, head: Int32, sums: cute.Tensor, top: Float32) -> None:
-    out, total = results.out, sums[4]
+def _store(
+    outputs: DecodeOutputs, token: Int32, head: Int32, sums: cute.Tensor, running_max: Float32
+) -> None:
+    out, row_sum = outputs.out, sums[4]
     batch, row = divide(token, out.shape[1])
-    factor = select(total == 0.0, Float32(0), cute.arch.rcp_approx(total))
+    factor = normaliser(row_sum)
     values = [(sums[i] * factor).to(out.element_type) for i in range(4)]
     store(address_of(out, batch, row, head) + Int64(2 * _own_column()), values)
     if thread_index() == 0:
-        lse = (top + log2(total)) * (1 / LOG2_E)
-        store(address_of(results.lse, batch, head, row), [lse])
+        lse = natural_lse(running_max, row_sum)
+        store(address_of(outputs.lse, batch, head, row), [lse])
 
 
 def _own_column() -> Int32:
     return (thread_index() & ~31) + 4 * (lane_index() & 7)
-
-
-def _across_quarters(value: Float32, combine: Any) -> Float32:
-    for distance in (8, 16):
-        value = combine(value, Float32(cute.arch.shuffle_sync_bfly(value, distance)))
-    return value

@@ -116,13 +116,13 @@ def gather_rows(tensor: cute.Tensor, start: Callable[[int], Int64]) -> cute.Tens
     return cute.recast_tensor(pairs, tensor.element_type)
 
 
-def spill(fragment: cute.Tensor, buffer: Int32) -> None:
-    """Write the fragments of four warps to shared memory, four elements of each thread at a time."""
+def to_shared(fragment: cute.Tensor, buffer: Int32) -> None:
+    """Write four warps' fragments to shared memory, four elements of each thread at a time."""
     for first, address in _quartets(fragment, buffer):
         store(address, [fragment[first + i] for i in range(4)])
 
 
-def unspill(fragment: cute.Tensor, buffer: Int32) -> None:
+def from_shared(fragment: cute.Tensor, buffer: Int32) -> None:
     for first, address in _quartets(fragment, buffer):
         for i, value in enumerate(load(address, Float32, 4)):
             fragment[first + i] = value

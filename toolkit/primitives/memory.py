@@ -5,6 +5,8 @@ from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
+from .scalar import ptx
+
 
 def registers(count: int, dtype: Any, fill: Any = None) -> cute.Tensor:
     tensor = cute.make_rmem_tensor(count, dtype)
@@ -63,3 +65,12 @@ def _gather(values: Sequence[Any]) -> cute.Tensor:
 def _vector(address: Int32 | Int64, dtype: Any, count: int) -> cute.Tensor:
     start = pointer(address, dtype, count * dtype.width // 8)
     return cute.make_tensor(start, cute.make_layout(count))
+
+
+def load_acquire(address: Int64) -> Int32:
+    """A word that another block writes with `store_release`."""
+    return ptx("ld.acquire.gpu.global.b32 {$w0}, [{$r0}];", address, results=(Int32,))
+
+
+def store_release(address: Int64, value: Int32) -> None:
+    ptx("st.release.gpu.global.b32 [{$r0}], {$r1};", address, value)

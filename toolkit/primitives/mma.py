@@ -22,7 +22,7 @@ def multiply(
     *,
     accumulate: bool = False,
 ) -> None:
-    """`result (+)= left @ right.T` over `depth` terms, for fragments that share the loads of `right`.
+    """`result (+)= left @ right.T` over `depth` terms, sharing the loads of `right`.
 
     `depth` and the results' columns are read in whole blocks of 16.
     """

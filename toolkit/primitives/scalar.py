@@ -1,6 +1,7 @@
 """Arithmetic on one thread's values, and across the lanes of a warp."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import cutlass
@@ -79,3 +80,12 @@ def warp_min(value: Int32) -> Int32:
 
 def warp_max(value: Int32) -> Int32:
     return Int32(cute.arch.warp_redux_sync(value, "max"))
+
+
+def across_lanes(
+    value: Float32, combine: Callable[[Float32, Float32], Float32], distances: tuple[int, ...]
+) -> Float32:
+    """A butterfly reduction over the lanes whose indices differ in these bits."""
+    for distance in distances:
+        value = combine(value, Float32(cute.arch.shuffle_sync_bfly(value, distance)))
+    return value

@@ -7,7 +7,7 @@ from .sizes import round_up
 PANEL_COLUMNS = 64  # 16-bit elements in the 128 bytes that one swizzle pattern spans
 PANEL_ROW_BYTES = 128
 BARRIER_BYTES = 8
-WORK_QUEUE = {"mail": (2, 64), "demand": (1, 0)}  # the rings of `roles.WorkQueue`
+WORK_QUEUE = {"work_ring": (2, 64), "demand": (1, 0)}  # the rings of `warp_roles.WorkQueue`
 
 
 def panel_count(columns: int) -> int:

@@ -75,7 +75,7 @@ BACKENDS = (
         "cuda",
         runs_on=lambda capability: capability == (9, 0),
         rung="summed",
-        patches=(("fa_sm90.plan.MOST_SHORT_KEYS", -1), ("fa_sm90.plan.MOST_GATED_KEYS", 2**31)),
+        patches=(("fa_sm90.plan.MAX_SHORT_KEYS", -1), ("fa_sm90.plan.MAX_GATED_KEYS", 2**31)),
     ),
     Backend("sm100", "fa_sm100", "cuda", {(9, 0)}.__contains__, "twin", _SM100_PATCHES),
     Backend("sm120", "fa_sm120", "cuda", lambda capability: capability >= (9, 0), "tma"),
@@ -85,7 +85,7 @@ BACKENDS = (
         "cuda",
         runs_on=lambda capability: capability >= (8, 0),
         rung="cp.async",
-        patches=(("fa_sm120.ladder.has_bulk_instructions", lambda device: False),),
+        patches=(("fa_sm120.tiles.has_bulk_instructions", lambda device: False),),
     ),
     Backend("reference", "fa_core", "cpu"),
 )

@@ -18,7 +18,7 @@ from fa_sm100.variants import COLUMNS, LANES
 LANE_STRIDE = 1 << 16  # an address is a lane and a column, 16 bits each (9.7.16.1.1)
 
 
-class Cells(NamedTuple):
+class TmemRegion(NamedTuple):
     """A run of 32-bit columns of tensor memory, from some lane down.
 
     A column holds one fp32 value of a result, or two 16-bit values of a left operand.
@@ -27,11 +27,11 @@ class Cells(NamedTuple):
     address: Int32
     columns: int
 
-    def moved(self, lanes: Int32 | int = 0, columns: int = 0) -> "Cells":
-        return Cells(self.address + (lanes * LANE_STRIDE + columns), self.columns - columns)
+    def moved(self, lanes: Int32 | int = 0, columns: int = 0) -> "TmemRegion":
+        return TmemRegion(self.address + (lanes * LANE_STRIDE + columns), self.columns - columns)
 
 
-Left: TypeAlias = Cells | Tile | Transposed
+Left: TypeAlias = TmemRegion | Tile | Transposed
 
 
 @dataclass(frozen=True)
@@ -46,27 +46,27 @@ class TensorCore:
         _fence_after_sync()
         cute.arch.dealloc_tmem(_pointer(address, Float32), COLUMNS)
 
-    def load(self, source: Cells, fragment: cute.Tensor) -> None:
+    def load(self, source: TmemRegion, fragment: cute.Tensor) -> None:
         """Read 16 lanes, which must be among the 32 of this warp (9.7.16.8.1), as a fragment."""
         _fence_after_sync()
-        for atom, cells, values in _pieces(tcgen05.Ld16x256bOp, 8, source, fragment):
-            cute.copy(atom, cells, values)
+        for atom, region, values in _pieces(tcgen05.Ld16x256bOp, 8, source, fragment):
+            cute.copy(atom, region, values)
         cute.arch.fence_view_async_tmem_load()
         _fence_before_sync()
 
-    def store(self, target: Cells, fragment: cute.Tensor) -> None:
+    def store(self, target: TmemRegion, fragment: cute.Tensor) -> None:
         """Write a fragment of an fp32 result, or of a 16-bit left operand."""
         is_result = fragment.element_type is Float32
         shape = (tcgen05.St16x256bOp, 8) if is_result else (tcgen05.St16x128bOp, 4)
         _fence_after_sync()
-        for atom, cells, values in _pieces(*shape, target, cute.recast_tensor(fragment, Float32)):
-            cute.copy(atom, values, cells)
+        for atom, region, values in _pieces(*shape, target, cute.recast_tensor(fragment, Float32)):
+            cute.copy(atom, values, region)
         cute.arch.fence_view_async_tmem_store()
         _fence_before_sync()
 
     def multiply(
         self,
-        result: Cells,
+        result: TmemRegion,
         left: Left,
         right: Tile | Transposed,
         depth: int,
@@ -76,12 +76,12 @@ class TensorCore:
         steps = -(-depth // PRODUCT_STEP)
         dtype = (right.tile if isinstance(right, Transposed) else right).dtype
         atom = _product_atom(dtype, left, right, result.columns)
-        if isinstance(left, Cells):
-            a = _cells(left.address, dtype, PRODUCT_STEP, steps)
+        if isinstance(left, TmemRegion):
+            a = _tmem_tensor(left.address, dtype, PRODUCT_STEP, steps)
         else:
             a = atom.make_fragment_A(by_step(left, LANES, steps))
         b = atom.make_fragment_B(by_step(right, result.columns, steps))
-        c = _cells(result.address, Float32, result.columns, 1)
+        c = _tmem_tensor(result.address, Float32, result.columns, 1)
         _fence_after_sync()
         for step in range(steps):
             atom.set(tcgen05.Field.ACCUMULATE, True if step else accumulate)
@@ -99,31 +99,35 @@ def _product_atom(dtype: Any, left: Left, right: Tile | Transposed, columns: int
         OperandMajorMode.MN if isinstance(operand, Transposed) else OperandMajorMode.K
         for operand in (left, right)
     )
-    source = tcgen05.OperandSource.TMEM if isinstance(left, Cells) else tcgen05.OperandSource.SMEM
+    source = (
+        tcgen05.OperandSource.TMEM if isinstance(left, TmemRegion) else tcgen05.OperandSource.SMEM
+    )
     shape = (LANES, columns, PRODUCT_STEP)
     op = tcgen05.MmaF16BF16Op(dtype, Float32, shape, tcgen05.CtaGroup.ONE, source, *majors)
     return cute.make_mma_atom(op)
 
 
-def _cells(address: Int32, dtype: Any, width: int, steps: int) -> cute.Tensor:
+def _tmem_tensor(address: Int32, dtype: Any, width: int, steps: int) -> cute.Tensor:
     """Row `i` of a product is in lane `i`: layout D of 9.7.16.10.5."""
     lane = LANE_STRIDE * 32 // dtype.width
     layout = cute.make_layout(((LANES, width), 1, steps), stride=((lane, 1), 0, width))
     return cute.make_tensor(_pointer(address, dtype), layout)
 
 
-def _pieces(op: Any, unit: int, cells: Cells, words: cute.Tensor) -> list[tuple[Any, Any, Any]]:
+def _pieces(
+    op: Any, unit: int, region: TmemRegion, words: cute.Tensor
+) -> list[tuple[Any, Any, Any]]:
     """Cut a copy of 16 lanes into instructions, which repeat `unit` columns a power of two times.
 
     Their fragments (9.7.16.2.3.1) are those of an mma.sync result and left operand.
     """
     pieces, done, columns = [], 0, 2 * cute.size(words)
-    assert columns <= cells.columns and columns % unit == 0
+    assert columns <= region.columns and columns % unit == 0
     while done < columns:
         width = 1 << ((columns - done).bit_length() - 1)
         atom = cute.make_copy_atom(op(tcgen05.Repetition(width // unit)), Float32)
         layout = cute.make_layout((((width, 16), 1),), stride=(((1, LANE_STRIDE), 0),))
-        there = cute.make_tensor(_pointer(cells.address + done, Float32), layout)
+        there = cute.make_tensor(_pointer(region.address + done, Float32), layout)
         here = cute.make_tensor(words.iterator + done // 2, cute.make_layout(((width // 2, 1),)))
         pieces.append((atom, there, here))
         done += width
@@ -131,8 +135,8 @@ def _pieces(op: Any, unit: int, cells: Cells, words: cute.Tensor) -> list[tuple[
 
 
 def _pointer(address: Int32, dtype: Any) -> cute.Pointer:
-    cells = cute.make_ptr(Float32, address, cute.AddressSpace.tmem, assumed_align=16)
-    return cute.recast_ptr(cells, dtype=dtype)
+    region = cute.make_ptr(Float32, address, cute.AddressSpace.tmem, assumed_align=16)
+    return cute.recast_ptr(region, dtype=dtype)
 
 
 def _fence_before_sync() -> None:

@@ -18,7 +18,7 @@ from fa_sm100._toolkit.primitives.sizes import round_up
 SHARED_MEMORY_LIMIT = 227 * 1024
 LANES, COLUMNS = 128, 512  # of tensor memory. A product has a row for each lane.
 
-_LEASE = {"lease": (1, 16)}  # the ring of `lease.Lease`
+_TMEM = {"tmem": (1, 16)}  # the ring of `tmem.TmemAllocation`
 _SIGNAL = (1, 0)  # barriers for data that lives in tensor memory
 
 
@@ -40,7 +40,7 @@ def _in_panels(dim: int) -> int:
 
 
 @dataclass(frozen=True)
-class ForwardVariant:
+class Sm100ForwardVariant:
     features: Features
     rows: int  # one or two tiles of `LANES`
     keys: int
@@ -57,26 +57,24 @@ class ForwardVariant:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Of a thread that copies or issues products, and of one that does the softmax."""
+        """Of a thread that loads or issues products, and of one that does the softmax."""
         return (32, 112) if self.tiles == 2 else (72, 216)
 
     @property
     def memory(self) -> SharedMemory:
-        dim, dim_v = self.features.head_dim, self.features.head_dim_v
         return SharedMemory(
-            q=(self.q_stages, tile_bytes(self.rows, dim)),
-            k=(self.stages, tile_bytes(self.keys, dim)),
-            v=(self.stages, tile_bytes(self.keys, dim_v)),
+            q=(self.q_stages, tile_bytes(self.rows, self.features.head_dim)),
+            **self.features.kv_rings(self.keys, self.stages),
             scores=(self.tiles, 0),
-            weights=(self.tiles, 0),
+            probs=(self.tiles, 0),
             **WORK_QUEUE,
-            **_LEASE,
+            **_TMEM,
         )
 
     @property
     def columns(self) -> ColumnMap:
-        """The tiles take turns with one buffer of scores. Each has its own weights and output."""
-        own = {"weights": self.keys // 2, "output": _in_panels(self.features.head_dim_v)}
+        """The tiles take turns with one buffer of scores. Each has its own P and output."""
+        own = {"probs": self.keys // 2, "output": _in_panels(self.features.head_dim_v)}
         by_tile = {f"{name}{tile}": own[name] for name in own for tile in range(self.tiles)}
         return ColumnMap(scores=self.keys, **by_tile)
 
@@ -93,7 +91,7 @@ class ForwardVariant:
 
 
 @dataclass(frozen=True)
-class BackwardVariant:
+class Sm100BackwardVariant:
     features: Features
     deterministic: bool
     rows: int = 64
@@ -124,9 +122,9 @@ class BackwardVariant:
             dout=(self.stages, tile_bytes(self.rows, dim_v)),
             dscores=(1, tile_bytes(self.rows, self.keys)),
             record=(self.stages, self.record.size),
-            **dict.fromkeys(("scores", "dweights", "weights", "dq"), _SIGNAL),
+            **dict.fromkeys(("scores", "dprobs", "probs", "dq"), _SIGNAL),
             **WORK_QUEUE,
-            **_LEASE,
+            **_TMEM,
         )
 
     @property
@@ -134,8 +132,8 @@ class BackwardVariant:
         return ColumnMap(
             dk=_in_panels(self.features.head_dim),
             dv=_in_panels(self.features.head_dim_v),
-            **dict.fromkeys(("scores", "dweights", "dq"), self.rows),
-            **dict.fromkeys(("weights", "dscores"), self.rows // 2),
+            **dict.fromkeys(("scores", "dprobs", "dq"), self.rows),
+            **dict.fromkeys(("probs", "dscores"), self.rows // 2),
         )
 
     def program(self, core: Any = None) -> tuple[Any, tuple[Any, ...]]:

@@ -4,7 +4,7 @@ from fa_sm120 import _toolkit  # noqa: F401 (first, as it checks the version of 
 
 # isort: split
 from fa_core.backend import Device, Plan, Problem
-from fa_sm120 import ladder
+from fa_sm120 import tiles
 from fa_sm120._toolkit.attention.backend import CACHE_FEATURES, TRAINING_FEATURES, KernelBackend
 from fa_sm120._toolkit.decode.few_queries import kernel_plan
 
@@ -20,7 +20,7 @@ class _Portable(KernelBackend):
         return capability >= (8, 0)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
-        variants = ladder.forward_variant(problem, device), ladder.backward_variant(problem, device)
+        variants = tiles.forward_variant(problem, device), tiles.backward_variant(problem, device)
         return kernel_plan(problem, device, *variants)
 
 

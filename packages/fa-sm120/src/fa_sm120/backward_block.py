@@ -6,33 +6,33 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Int32, cute
 
-from fa_sm120._toolkit.attention.backward_pass import BackwardPass, Step, Work
+from fa_sm120._toolkit.attention.backward_pass import BackwardPass, BackwardStep, BackwardWork
 from fa_sm120._toolkit.primitives import async_copy, fragment, mma
 from fa_sm120._toolkit.primitives.channel import Channel
 from fa_sm120._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm120._toolkit.primitives.scalar import thread_index, warp_index
 from fa_sm120._toolkit.primitives.shared_memory import PANEL_COLUMNS
 from fa_sm120._toolkit.primitives.tile import Tile, Transposed
-from fa_sm120.variants import THREADS, WARPS, BackwardVariant
+from fa_sm120.variants import THREADS, WARPS, Sm120BackwardVariant
 
 
-class Sources(NamedTuple):
+class BackwardTensors(NamedTuple):
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
     dout: cute.Tensor
 
 
-def buffer(variant: BackwardVariant, name: str, step: Int32 | int = 0) -> Int32:
+def buffer(variant: Sm120BackwardVariant, name: str, step: Int32 | int = 0) -> Int32:
     return Channel.of(variant.memory, name, readers=0).buffer(Int32(step))
 
 
 @dataclass(frozen=True)
-class Block:
-    variant: BackwardVariant
-    sources: Sources
+class Sm120BackwardBlock:
+    variant: Sm120BackwardVariant
+    sources: BackwardTensors
     backward: BackwardPass
-    work: Work
+    work: BackwardWork
 
     @property
     def kv_head(self) -> Int32:
@@ -67,10 +67,10 @@ class Block:
         """With one stage, the next queries arrive while dQ is computed, which needs none."""
         step = self.backward.step(self.work, index)
         if cutlass.const_expr(self.variant.deterministic):
-            turn = self.backward.turn(self.work, step, 0)
-            keeps_order = turn.exists & (thread_index() == 0)
+            semaphore = self.backward.semaphore(self.work, step, 0)
+            keeps_order = semaphore.exists & (thread_index() == 0)
             if keeps_order:
-                turn.wait()
+                semaphore.wait()
         cute.arch.sync_threads()
         if cutlass.const_expr(self.variant.stages == 1):
             self._load_queries(index + 1)
@@ -78,7 +78,7 @@ class Block:
         if cutlass.const_expr(self.variant.deterministic):
             cute.arch.sync_threads()
             if keeps_order:
-                turn.pass_on()
+                semaphore.release()
 
     @cute.jit
     def _load_queries(self, index: Int32) -> None:
@@ -91,7 +91,7 @@ class Block:
         async_copy.commit()
 
     @cute.jit
-    def _add_dq(self, step: Step) -> None:
+    def _add_dq(self, step: BackwardStep) -> None:
         """Warps take fragments of 16 dims. With only four of those, they also halve the rows."""
         variant, dim = self.variant, self.variant.features.head_dim
         parts = 2 if cutlass.const_expr(dim <= PANEL_COLUMNS) else 1

@@ -15,7 +15,7 @@ THREADS = 32 * WARPS
 
 
 @dataclass(frozen=True)
-class ForwardVariant:
+class Sm120ForwardVariant:
     features: Features
     tma: bool  # or cp.async
     keys: int
@@ -25,8 +25,8 @@ class ForwardVariant:
 
     @property
     def name(self) -> str:
-        rung = f"{'tma' if self.tma else 'cp.async'}-{self.stages}stage"
-        return f"forward-{self.features.name}-{self.rows}x{self.keys}-{rung}"
+        config = f"{'tma' if self.tma else 'cp.async'}-{self.stages}stage"
+        return f"forward-{self.features.name}-{self.rows}x{self.keys}-{config}"
 
     @property
     def rows(self) -> int:
@@ -34,10 +34,7 @@ class ForwardVariant:
 
     @property
     def memory(self) -> SharedMemory:
-        return SharedMemory(
-            k=(self.stages, tile_bytes(self.keys, self.features.head_dim)),
-            v=(self.stages, tile_bytes(self.keys, self.features.head_dim_v)),
-        )
+        return SharedMemory(**self.features.kv_rings(self.keys, self.stages))
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_sm120._toolkit.attention.forward_pass import forward_program
@@ -47,7 +44,7 @@ class ForwardVariant:
 
 
 @dataclass(frozen=True)
-class BackwardVariant:
+class Sm120BackwardVariant:
     features: Features
     deterministic: bool
     floats_at_once: int  # in an atomic addition to dQ
@@ -67,8 +64,8 @@ class BackwardVariant:
     @property
     def name(self) -> str:
         order = "-deterministic" if self.deterministic else ""
-        rung = f"cp.async-{self.stages}stage"
-        return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}-{rung}"
+        config = f"cp.async-{self.stages}stage"
+        return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}-{config}"
 
     @property
     def splits_keys(self) -> bool:

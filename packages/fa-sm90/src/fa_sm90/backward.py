@@ -1,38 +1,40 @@
-"""The backward kernel: persistent blocks in which some warps copy and two warpgroups compute."""
+"""The backward kernel: persistent blocks of a scheduler, a producer, writers and two consumers."""
 
 from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_sm90._toolkit.attention.backward_loads import Sources
+from fa_sm90._toolkit.attention.backward_loads import BackwardSources
 from fa_sm90._toolkit.attention.backward_pass import BackwardPass
-from fa_sm90._toolkit.attention.inputs import Inputs
-from fa_sm90._toolkit.primitives import roles
+from fa_sm90._toolkit.attention.inputs import AttentionInputs
+from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import open_channels
 from fa_sm90._toolkit.primitives.scalar import warp_index
-from fa_sm90.backward_block import Block, Targets
-from fa_sm90.backward_by_keys import ByKeys
-from fa_sm90.backward_by_role import KeyGradients, ValueGradients
-from fa_sm90.backward_summing import Summing
-from fa_sm90.backward_writers import Writer
-from fa_sm90.variants import BackwardVariant
+from fa_sm90.backward_block import GradientTargets, Sm90BackwardBlock
+from fa_sm90.backward_by_keys import KeySplitConsumer
+from fa_sm90.backward_by_role import DkConsumer, DvConsumer
+from fa_sm90.backward_summing import DqSummingConsumer
+from fa_sm90.backward_writers import GradientWriter
+from fa_sm90.variants import Sm90BackwardVariant
 
 _FIRST_WRITING_WARP = 2
 
 
 def launch(
-    variant: BackwardVariant,
-    inputs: Inputs,
+    variant: Sm90BackwardVariant,
+    inputs: AttentionInputs,
     dout: cute.Tensor,
     backward: BackwardPass,
     blocks: Int32,
     stream: Any,
 ) -> None:
-    targets = Targets.of(variant, backward) if variant.staged else None
-    attention_backward(variant, Sources.of(variant, inputs, dout), targets, backward).launch(
+    targets = GradientTargets.of(variant, backward) if variant.staged else None
+    attention_backward(
+        variant, BackwardSources.of(variant, inputs, dout), targets, backward
+    ).launch(
         grid=blocks,
-        block=3 * roles.THREADS,
+        block=3 * warp_roles.THREADS,
         smem=variant.memory.size,
         min_blocks_per_mp=1,
         stream=stream,
@@ -41,38 +43,41 @@ def launch(
 
 @cute.kernel
 def attention_backward(
-    variant: Constexpr[BackwardVariant], sources: Sources, targets: Any, backward: BackwardPass
+    variant: Constexpr[Sm90BackwardVariant],
+    sources: BackwardSources,
+    targets: Any,
+    backward: BackwardPass,
 ) -> None:
-    block = Block.of(variant, sources, targets, backward)
+    block = Sm90BackwardBlock.of(variant, sources, targets, backward)
     open_channels(block.channels)
-    copying, computing = variant.registers
+    producer_registers, consumer_registers = variant.registers
     warp = warp_index()
-    if warp < roles.WARPS:
-        cute.arch.setmaxregister_decrease(copying)
-        if warp == roles.CLAIMING_WARP:
+    if warp < warp_roles.WARPS:
+        cute.arch.setmaxregister_decrease(producer_registers)
+        if warp == warp_roles.SCHEDULER_WARP:
             block.queue.fill(backward, block.load_keys)
-        if warp == roles.STREAMING_WARP:
-            block.queue.drain(block.stream_queries)
+        if warp == warp_roles.PRODUCER_WARP:
+            block.queue.drain(block.produce_queries)
         for number in cutlass.range_constexpr(variant.writers):
             if warp == _FIRST_WRITING_WARP + number:
-                block.queue.drain(Writer(block, number).write_tile)
+                block.queue.drain(GradientWriter(block, number).write_tile)
                 cute.arch.cp_async_bulk_wait_group(0)
     else:
-        cute.arch.setmaxregister_increase(computing)
-        index = warp - roles.WARPS
+        cute.arch.setmaxregister_increase(consumer_registers)
+        index = warp - warp_roles.WARPS
         if cutlass.const_expr(variant.splits_keys):
             block.queue.drain(_by_keys(block, index).compute)
         else:
             _compute_by_role(block, index)
 
 
-def _by_keys(block: Block, index: Int32) -> ByKeys:
-    return (Summing if block.variant.sums_dq else ByKeys)(block, index)
+def _by_keys(block: Sm90BackwardBlock, index: Int32) -> KeySplitConsumer:
+    return (DqSummingConsumer if block.variant.sums_dq else KeySplitConsumer)(block, index)
 
 
 @cute.jit
-def _compute_by_role(block: Block, index: Int32) -> None:
-    if index < roles.WARPS:
-        block.queue.drain(ValueGradients(block, index).compute)
+def _compute_by_role(block: Sm90BackwardBlock, index: Int32) -> None:
+    if index < warp_roles.WARPS:
+        block.queue.drain(DvConsumer(block, index).compute)
     else:
-        block.queue.drain(KeyGradients(block, index - roles.WARPS).compute)
+        block.queue.drain(DkConsumer(block, index - warp_roles.WARPS).compute)

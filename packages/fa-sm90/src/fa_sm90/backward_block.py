@@ -5,46 +5,48 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32
 
-from fa_sm90._toolkit.attention.backward_loads import BackwardLoads, Sources
-from fa_sm90._toolkit.attention.backward_pass import BackwardPass, Patch, Work
+from fa_sm90._toolkit.attention.backward_loads import BackwardLoads, BackwardSources
+from fa_sm90._toolkit.attention.backward_pass import BackwardPass, BackwardWork, FragmentCoords
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
-from fa_sm90._toolkit.primitives.roles import WARPS, WorkQueue
 from fa_sm90._toolkit.primitives.tma import RowTarget
-from fa_sm90.variants import BackwardVariant
+from fa_sm90._toolkit.primitives.warp_roles import WARPS, WorkQueue
+from fa_sm90.variants import Sm90BackwardVariant
 
 
-class Targets(NamedTuple):
+class GradientTargets(NamedTuple):
     dk: RowTarget
     dv: RowTarget
 
     @staticmethod
-    def of(variant: BackwardVariant, backward: BackwardPass) -> "Targets":
+    def of(variant: Sm90BackwardVariant, backward: BackwardPass) -> "GradientTargets":
         keys, packed = variant.keys, variant.features.packed
-        return Targets._make(RowTarget.of(t, keys, packed) for t in (backward.dk, backward.dv))
+        return GradientTargets._make(
+            RowTarget.of(t, keys, packed) for t in (backward.dk, backward.dv)
+        )
 
 
 @dataclass(frozen=True)
-class Block(BackwardLoads):
-    variant: BackwardVariant
+class Sm90BackwardBlock(BackwardLoads):
+    variant: Sm90BackwardVariant
     targets: Any  # if the variant is staged
-    slopes: Channel
+    scaled_probs: Channel
     dscores: Channel
     results: Channel  # has no buffers: it says that those of k and v hold their gradients
 
     @staticmethod
     def of(
-        variant: BackwardVariant, sources: Sources, targets: Any, backward: BackwardPass
-    ) -> "Block":
+        variant: Sm90BackwardVariant, sources: BackwardSources, targets: Any, backward: BackwardPass
+    ) -> "Sm90BackwardBlock":
         memory, both = variant.memory, 2 * WARPS
         key_readers = 1 if variant.staged else both if variant.splits_keys else WARPS
-        return Block(
+        return Sm90BackwardBlock(
             variant,
             sources,
             backward,
-            WorkQueue.of(memory, readers=both + 1 + variant.writers, stop=Work.stop()),
+            WorkQueue.of(memory, readers=both + 1 + variant.writers, stop=BackwardWork.stop()),
             targets=targets,
-            slopes=Channel.of(memory, "slopes", readers=WARPS, writers=WARPS),
+            scaled_probs=Channel.of(memory, "scaled_probs", readers=WARPS, writers=WARPS),
             dscores=Channel.of(memory, "dscores", both, both),
             results=Channel.of(memory, "results", readers=1, writers=both),
             **{name: Channel.of(memory, name, key_readers) for name in ("k", "v")},
@@ -53,24 +55,34 @@ class Block(BackwardLoads):
 
     @property
     def channels(self) -> tuple[Channel, ...]:
-        operands = (self.k, self.v, self.q, self.dout, self.slopes, self.dscores, self.results)
+        operands = (
+            self.k,
+            self.v,
+            self.q,
+            self.dout,
+            self.scaled_probs,
+            self.dscores,
+            self.results,
+        )
         return (*operands, self.dq(0), self.dq(1), *self.queue.channels)
 
     def dq(self, warpgroup: Int32 | int) -> Channel:
         return Channel.of(self.variant.memory, "dq", readers=1, writers=WARPS).part(warpgroup, 2)
 
-    def load_keys(self, work: Work, turn: Int32) -> None:
+    def load_keys(self, work: BackwardWork, tile_index: Int32) -> None:
         """Single buffers are still in use, so their next tiles wait in L2. V's is free first."""
         if self.variant.staged:
-            super().load_keys(work, turn)
+            super().load_keys(work, tile_index)
             return
         for source in (self.sources.v, self.sources.k):
             tile, head = self.key_tile(self.k.buffers), self.backward.kv_head(work)
             source.prefetch(tile, work.keys, head, work.first_key)
-        self.load_key_tile(self.v, self.sources.v, work, turn)
-        self.load_key_tile(self.k, self.sources.k, work, turn)
+        self.load_key_tile(self.v, self.sources.v, work, tile_index)
+        self.load_key_tile(self.k, self.sources.k, work, tile_index)
 
-    def patch(self, work: Work, fragment: Int32, step: Int32, item: Int32) -> Patch:
-        return Patch(
+    def coords(
+        self, work: BackwardWork, fragment: Int32, step: Int32, item: Int32
+    ) -> FragmentCoords:
+        return FragmentCoords(
             work, step, self.record.buffer(item), work.first_key + FRAGMENT_ROWS * fragment
         )

@@ -1,4 +1,4 @@
-"""The backward's computing warps to head dim 128: each warpgroup finds dK and dV of 64 keys."""
+"""The backward's consumers to head dim 128: each warpgroup finds dK and dV of 64 keys."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,24 +6,24 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Int32, cute
 
-from fa_sm90._toolkit.attention.backward_pass import Patch, Work
+from fa_sm90._toolkit.attention.backward_pass import BackwardWork, FragmentCoords
 from fa_sm90._toolkit.attention.mask import Interval
 from fa_sm90._toolkit.primitives import fragment, wgmma
 from fa_sm90._toolkit.primitives.channel import Channel, pass_over
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm90._toolkit.primitives.memory import registers
 from fa_sm90._toolkit.primitives.tile import Tile, Transposed
-from fa_sm90.backward_block import Block
+from fa_sm90.backward_block import Sm90BackwardBlock
 
-_MOST_OVERLAPPED_ROWS = 112  # beyond, the registers cannot hold all of P beside S and dP
+_MAX_OVERLAPPED_ROWS = 112  # beyond, the registers cannot hold all of P beside S and dP
 
 
 @dataclass(frozen=True)
-class KeyTile:
+class KvTile:
     """A block's resident operands, and the gradients that this warpgroup keeps for them."""
 
-    work: Work
-    turn: Int32
+    work: BackwardWork
+    tile_index: Int32
     k: Tile
     v: Tile
     dk: cute.Tensor
@@ -31,34 +31,34 @@ class KeyTile:
 
 
 @dataclass(frozen=True)
-class ByKeys:
-    block: Block
+class KeySplitConsumer:
+    block: Sm90BackwardBlock
     index: Int32  # of this warp, and of its fragment of keys
 
     @cute.jit
-    def compute(self, work: Work, turn: Int32, first: Int32) -> None:
-        keys, own = self._take_keys(work, turn), self._own_steps(work)
+    def compute(self, work: BackwardWork, tile_index: Int32, first: Int32) -> None:
+        keys, own = self._take_keys(work, tile_index), self._own_steps(work)
         self._pass_over(first, first + own.lo)
         for step in cutlass.range(own.lo, own.hi, unroll=1):
             self._step(keys, step, first + step)
         self._end(keys)
         self._pass_over(first + own.hi, first + work.steps)
 
-    def _own_steps(self, work: Work) -> Interval:
+    def _own_steps(self, work: BackwardWork) -> Interval:
         """Along a diagonal or past the last key, a warpgroup needs only some steps."""
         first_key = work.first_key + wgmma.ROWS * self._warpgroup
         return self.block.backward.steps_of_keys(work, first_key, wgmma.ROWS)
 
-    def _step(self, keys: KeyTile, step: Int32, item: Int32) -> None:
+    def _step(self, keys: KvTile, step: Int32, item: Int32) -> None:
         block = self.block
-        scores, dweights, patch = self._start_products(keys, step, item)
-        if block.variant.rows > _MOST_OVERLAPPED_ROWS:
+        scores, dprobs, coords = self._start_products(keys, step, item)
+        if block.variant.rows > _MAX_OVERLAPPED_ROWS:
             wgmma.wait()
-            weights = block.backward.weights(scores, patch)
-            dscores = block.backward.dscores(scores, dweights, patch)
-            self._add(keys.dv, weights, block.dout, item)
+            probs = block.backward.probs(scores, coords)
+            dscores = block.backward.dscores(scores, dprobs, coords)
+            self._add(keys.dv, probs, block.dout, item)
         else:
-            dscores = self._differentiate(keys, scores, dweights, patch, item, block.dout.wait)
+            dscores = self._differentiate(keys, scores, dprobs, coords, item, block.dout.wait)
         self._add(keys.dk, dscores, block.q, item)
         wgmma.wait(pending=1)
         block.dout.release(item)
@@ -66,29 +66,29 @@ class ByKeys:
         block.q.release(item)
 
     def _start_products(
-        self, keys: KeyTile, step: Int32, item: Int32
-    ) -> tuple[cute.Tensor, cute.Tensor, Patch]:
+        self, keys: KvTile, step: Int32, item: Int32
+    ) -> tuple[cute.Tensor, cute.Tensor, FragmentCoords]:
         """S and dP."""
         block, rows, features = self.block, self.block.variant.rows, self.block.variant.features
-        scores, dweights = fragment.accumulator(rows), fragment.accumulator(rows)
-        patch = block.patch(keys.work, self.index, step, item)
+        scores, dprobs = fragment.accumulator(rows), fragment.accumulator(rows)
+        coords = block.coords(keys.work, self.index, step, item)
         k, v = (tile.view(row=self._warpgroup * wgmma.ROWS) for tile in (keys.k, keys.v))
 
         q = block.query_tile(block.q.wait(item))
-        patch = block.backward.fetch(patch, scores, "common_keys")
+        coords = block.backward.fetch(coords, scores, "common_keys")
         if block.variant.reads_ahead:
-            patch = block.backward.fetch(patch, scores, "lse")
-        wgmma.multiply(scores, k, q, features.head_dim, less=self._folded(patch, 0))
+            coords = block.backward.fetch(coords, scores, "lse")
+        wgmma.multiply(scores, k, q, features.head_dim, less=self._folded(coords, 0))
         dout = block.query_tile(block.dout.wait(item))
-        wgmma.multiply(dweights, v, dout, features.head_dim_v, less=self._folded(patch, 1))
-        return scores, dweights, patch
+        wgmma.multiply(dprobs, v, dout, features.head_dim_v, less=self._folded(coords, 1))
+        return scores, dprobs, coords
 
     def _differentiate(
         self,
-        keys: KeyTile,
+        keys: KvTile,
         scores: cute.Tensor,
-        dweights: cute.Tensor,
-        patch: Patch,
+        dprobs: cute.Tensor,
+        coords: FragmentCoords,
         item: Int32,
         wait: Callable[[Int32], Int32],
     ) -> cute.Tensor:
@@ -98,38 +98,38 @@ class ByKeys:
         """
         block = self.block
         wgmma.wait(pending=1)
-        weights = block.backward.weights(scores, patch)
+        probs = block.backward.probs(scores, coords)
         if block.variant.reads_ahead:
-            patch = block.backward.fetch(patch, scores, "delta")
+            coords = block.backward.fetch(coords, scores, "delta")
         wait(item)
-        self._add(keys.dv, weights, block.dout, item)
+        self._add(keys.dv, probs, block.dout, item)
         wgmma.wait(pending=1)
-        self._used_values(keys, patch.index)
-        return block.backward.dscores(scores, dweights, patch)
+        self._used_values(keys, coords.index)
+        return block.backward.dscores(scores, dprobs, coords)
 
     def _add(self, gradient: cute.Tensor, left: cute.Tensor, right: Channel, item: Int32) -> None:
         tile = Transposed(self.block.query_tile(right.buffer(item)))
         wgmma.multiply(gradient, left, tile, self.block.variant.rows, accumulate=True)
 
-    def _folded(self, patch: Patch, half: int) -> wgmma.Subtrahend | None:
+    def _folded(self, coords: FragmentCoords, half: int) -> wgmma.Subtrahend | None:
         record = self.block.variant.record
         if not record.folded:
             return None
-        return wgmma.Subtrahend(patch.record + record.array("folded"), half)
+        return wgmma.Subtrahend(coords.record + record.array("folded"), half)
 
     def _pass_over(self, first: Int32, end: Int32) -> None:
         pass_over((self.block.q, self.block.dout), first, end)
 
-    def _used_values(self, keys: KeyTile, step: Int32) -> None:
+    def _used_values(self, keys: KvTile, step: Int32) -> None:
         """Called when a step's dP is done."""
 
-    def _end(self, keys: KeyTile) -> None:
+    def _end(self, keys: KvTile) -> None:
         if not self.block.variant.staged:
-            self.block.v.release(keys.turn)
-            self.block.k.release(keys.turn)
+            self.block.v.release(keys.tile_index)
+            self.block.k.release(keys.tile_index)
         self._store(keys)
 
-    def _store(self, keys: KeyTile) -> None:
+    def _store(self, keys: KvTile) -> None:
         block = self.block
         if not block.variant.staged:
             first_key = keys.work.first_key + FRAGMENT_ROWS * self.index
@@ -140,15 +140,15 @@ class ByKeys:
             rounded = registers(cute.size(gradient), operand.dtype)
             fragment.narrow(gradient, rounded)
             operand.view(row=FRAGMENT_ROWS * self.index).store_fragment(rounded)
-        block.results.publish(keys.turn)
+        block.results.publish(keys.tile_index)
 
-    def _take_keys(self, work: Work, turn: Int32) -> KeyTile:
+    def _take_keys(self, work: BackwardWork, tile_index: Int32) -> KvTile:
         block, features = self.block, self.block.variant.features
         dk, dv = (
             fragment.accumulator(dim, 0.0) for dim in (features.head_dim, features.head_dim_v)
         )
-        k, v = (block.key_tile(channel.wait(turn)) for channel in (block.k, block.v))
-        return KeyTile(work, turn, k, v, dk, dv)
+        k, v = (block.key_tile(channel.wait(tile_index)) for channel in (block.k, block.v))
+        return KvTile(work, tile_index, k, v, dk, dv)
 
     @property
     def _warpgroup(self) -> Int32:

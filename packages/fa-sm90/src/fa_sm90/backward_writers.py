@@ -10,41 +10,42 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from fa_sm90._toolkit.attention.backward_pass import Work
+from fa_sm90._toolkit.attention.backward_pass import BackwardWork
 from fa_sm90._toolkit.attention.gradient_workspace import octets_within
 from fa_sm90._toolkit.attention.workspace import OCTET_BYTES, RowRecord
 from fa_sm90._toolkit.primitives import tma
-from fa_sm90._toolkit.primitives.scalar import divide, lane_index, ptx, smaller
-from fa_sm90.backward_block import Block
+from fa_sm90._toolkit.primitives.memory import load_acquire, store_release
+from fa_sm90._toolkit.primitives.scalar import divide, lane_index, smaller
+from fa_sm90.backward_block import Sm90BackwardBlock
 
 
 @dataclass(frozen=True)
-class Writer:
+class GradientWriter:
     """Sends one warpgroup's blocks of dQ. The first also stores dK and dV, if they are staged."""
 
-    block: Block
+    block: Sm90BackwardBlock
     warpgroup: int
 
-    def write_tile(self, work: Work, turn: Int32, first: Int32) -> None:
+    def write_tile(self, work: BackwardWork, tile_index: Int32, first: Int32) -> None:
         if self.block.variant.sums_dq:
             self._send_dq(work, first)
         if self.block.variant.staged and self.warpgroup == 0:
-            self._store_staged(work, turn)
+            self._store_staged(work, tile_index)
 
-    def _store_staged(self, work: Work, turn: Int32) -> None:
+    def _store_staged(self, work: BackwardWork, tile_index: Int32) -> None:
         block = self.block
-        block.results.wait(turn)
+        block.results.wait(tile_index)
         tma.make_visible_to_async_readers()
         for channel, target in zip((block.k, block.v), block.targets, strict=True):
-            tile = block.key_tile(channel.buffer(turn))
-            target.store(tile, work.keys, work.share, work.first_key)
+            tile = block.key_tile(channel.buffer(tile_index))
+            target.store(tile, work.keys, work.head_split, work.first_key)
         cute.arch.cp_async_bulk_commit_group()
         cute.arch.cp_async_bulk_wait_group(0, read=True)
-        block.k.release(turn)
-        block.v.release(turn)
+        block.k.release(tile_index)
+        block.v.release(tile_index)
 
     @cute.jit
-    def _send_dq(self, work: Work, first: Int32) -> None:
+    def _send_dq(self, work: BackwardWork, first: Int32) -> None:
         """A gate is opened a step late, so that the wait for its store is hidden."""
         own = divide(work.first_key, self.block.variant.keys)[0]
         gates, has_stored = Int32(0), Boolean(False)
@@ -65,7 +66,9 @@ class Writer:
             self._open(work, work.steps - 1, 0)
 
     @cute.jit
-    def _start(self, work: Work, index: Int32, item: Int32, stores: Boolean, adds: Boolean) -> None:
+    def _start(
+        self, work: BackwardWork, index: Int32, item: Int32, stores: Boolean, adds: Boolean
+    ) -> None:
         """A key tile before the first one has only zeros, and does neither."""
         variant, backward = self.block.variant, self.block.backward
         step, (panel, offset) = backward.step(work, index), variant.dq_block(self.warpgroup)
@@ -82,25 +85,20 @@ class Writer:
         cute.arch.cp_async_bulk_commit_group()
 
     @cute.jit
-    def _open(self, work: Work, index: Int32, later_groups: Constexpr[int]) -> None:
+    def _open(self, work: BackwardWork, index: Int32, later_groups: Constexpr[int]) -> None:
         if lane_index() == 0:
             cute.arch.cp_async_bulk_wait_group(later_groups)
             cute.arch.fence_proxy("async.global")
-            ptx(
-                "st.release.gpu.global.b32 [{$r0}], {$r1};",
-                self._gate(work, index),
-                Int32(RowRecord.OPEN),
-            )
+            store_release(self._gate(work, index), Int32(RowRecord.OPEN))
 
-    def _read_gates(self, work: Work, index: Int32) -> Int32:
+    def _read_gates(self, work: BackwardWork, index: Int32) -> Int32:
         """Each lane reads that of one of the 32 steps around this one."""
         step = smaller((index & -32) + lane_index(), work.steps - 1)
-        code = "ld.acquire.gpu.global.b32 {$w0}, [{$r0}];"
-        gates = ptx(code, self._gate(work, step), results=(Int32,))
+        gates = load_acquire(self._gate(work, step))
         cute.arch.sync_warp()
         cute.arch.fence_proxy("async.global")
         return gates
 
-    def _gate(self, work: Work, index: Int32) -> Int64:
-        offset = self.block.variant.record.turns + 4 * self.warpgroup
+    def _gate(self, work: BackwardWork, index: Int32) -> Int64:
+        offset = self.block.variant.record.semaphores + 4 * self.warpgroup
         return self.block.backward.step(work, index).record + offset

@@ -1,4 +1,4 @@
-"""The forward kernel: persistent blocks in which two warps copy and warpgroups compute."""
+"""The forward kernel: persistent blocks of a scheduler, a producer and consumer warpgroups."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_sm90._toolkit.attention.forward_loads import Sources
-from fa_sm90._toolkit.attention.forward_pass import ForwardPass, Rows, Work
-from fa_sm90._toolkit.attention.inputs import Inputs
+from fa_sm90._toolkit.attention.forward_loads import ForwardSources
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from fa_sm90._toolkit.attention.inputs import AttentionInputs
 from fa_sm90._toolkit.attention.softmax import KEPT, LOST, OUTGROWN
 from fa_sm90._toolkit.primitives import fragment, mma, wgmma
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
@@ -16,40 +16,44 @@ from fa_sm90._toolkit.primitives.memory import registers
 from fa_sm90._toolkit.primitives.scalar import warp_index
 from fa_sm90._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed
 from fa_sm90.query_block import QueryBlock, launch_blocks
-from fa_sm90.variants import ForwardVariant
+from fa_sm90.variants import Sm90ForwardVariant
 
 
 def launch(
-    variant: ForwardVariant, inputs: Inputs, forward: ForwardPass, blocks: Int32, stream: Any
+    variant: Sm90ForwardVariant,
+    inputs: AttentionInputs,
+    forward: ForwardPass,
+    blocks: Int32,
+    stream: Any,
 ) -> None:
-    kernel = attention_forward(variant, Sources.of(variant, inputs), forward)
+    kernel = attention_forward(variant, ForwardSources.of(variant, inputs), forward)
     launch_blocks(kernel, variant, blocks, stream)
 
 
 @cute.kernel
 def attention_forward(
-    variant: Constexpr[ForwardVariant], sources: Sources, forward: ForwardPass
+    variant: Constexpr[Sm90ForwardVariant], sources: ForwardSources, forward: ForwardPass
 ) -> None:
-    Block.of(variant, sources, forward).run()
+    Sm90ForwardBlock.of(variant, sources, forward).run()
 
 
 @dataclass(frozen=True)
-class Block(QueryBlock):
+class Sm90ForwardBlock(QueryBlock):
     @cute.jit
-    def attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
+    def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
         """The softmax of a step runs while the step before multiplies its values."""
         features, keys = self.variant.features, self.variant.keys
         rows = self.rows(work, warp)
         scores = fragment.accumulator(keys)
-        weights = registers(keys // 2, self.forward.out.element_type)
+        probs = registers(keys // 2, self.forward.out.element_type)
         output = fragment.accumulator(features.head_dim_v, 0.0)
 
-        q = self.tile(self.q.wait(turn), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
+        q = self.tile(self.q.wait(tile_index), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
         wgmma.multiply(scores, q, self.tile(self.k.wait(first), keys), features.head_dim)
         wgmma.wait()
         self.k.release(first)
-        may_guess = self._weigh(rows, scores, work.first_key)
-        fragment.narrow(scores, weights)
+        may_speculate = self._softmax_step(rows, scores, work.first_key)
+        fragment.narrow(scores, probs)
         self.v.wait(first)
 
         first_key, last = work.first_key, first + work.steps - 1
@@ -57,52 +61,52 @@ class Block(QueryBlock):
             first_key += keys
             k = self.tile(self.k.wait(item), keys)
             wgmma.multiply(scores, q, k, features.head_dim)
-            wgmma.multiply(output, weights, self._values(item - 1), keys, accumulate=True)
+            wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
             wgmma.wait(pending=1)
-            outcome = self._guess(rows, may_guess, scores, first_key, q, k)
+            outcome = self._speculate(rows, may_speculate, scores, first_key, q, k)
             self.k.release(item)
             if outcome == LOST:
-                may_guess = self._weigh(rows, scores, first_key)
+                may_speculate = self._softmax_step(rows, scores, first_key)
             elif outcome == OUTGROWN:
-                rows.softmax.follow_largest(scores)
+                rows.softmax.raise_row_max(scores)
             # This also ends a basic block, or ptxas would hoist the next wait above the softmax.
             self.v.wait(item)
             wgmma.wait()
             self.v.release(item - 1)
             if outcome != KEPT:
                 rows.softmax.rescale(output)
-            fragment.narrow(scores, weights)
+            fragment.narrow(scores, probs)
 
-        self.q.release(turn)
-        wgmma.multiply(output, weights, self._values(last), keys, accumulate=True)
+        self.q.release(tile_index)
+        wgmma.multiply(output, probs, self._values(last), keys, accumulate=True)
         factors = self.forward.store_lse(work, rows)
         wgmma.wait()
         self.v.release(last)
         self.forward.store_out(work, rows, output, factors)
 
     @staticmethod
-    def _weigh(rows: Rows, scores: cute.Tensor, first_key: Int32) -> Boolean:
-        """Says whether the next step may guess."""
-        rows.weigh(scores, first_key)
-        return rows.softmax.prepare_to_guess() if rows.modifiers is None else Boolean(False)
+    def _softmax_step(rows: QueryFragment, scores: cute.Tensor, first_key: Int32) -> Boolean:
+        """Says whether the next step may speculate."""
+        rows.softmax_step(scores, first_key)
+        return rows.softmax.prepare_to_speculate() if rows.modifiers is None else Boolean(False)
 
     @cute.jit
-    def _guess(
+    def _speculate(
         self,
-        rows: Rows,
-        may_guess: Boolean,
+        rows: QueryFragment,
+        may_speculate: Boolean,
         scores: cute.Tensor,
         first_key: Int32,
         q: Tile,
         k: Tile,
     ) -> Int32:
-        """Unmasked scores nearly always suit the shift, and then need no maximum."""
+        """Unmasked scores nearly always suit `row_max`, and then need no maximum of their own."""
         outcome = Int32(LOST)
-        rows.softmax.decay.fill(1.0)  # or the last step's would stay in registers
+        rows.softmax.correction.fill(1.0)  # or the last step's would stay in registers
         if cutlass.const_expr(rows.modifiers is None):
-            if may_guess & rows.common.covers(first_key, self.variant.keys):
+            if may_speculate & rows.common.covers(first_key, self.variant.keys):
                 rows.softmax.score.cap(scores)
-                outcome = rows.softmax.guess(scores)
+                outcome = rows.softmax.speculate(scores)
                 if outcome == LOST:
                     self._score_again(scores, q, k)
         return outcome

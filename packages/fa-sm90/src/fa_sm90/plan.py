@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import torch
 
 from fa_core.backend import OPEN_SIDE, Call, Gradients, Kernel, Results
-from fa_sm90._toolkit.attention.plan import Gating, KernelPlan
-from fa_sm90.tiles import MOST_GATED_KEYS, MOST_SHORT_KEYS
+from fa_sm90._toolkit.attention.arguments import sequence_count
+from fa_sm90._toolkit.attention.plan import KernelPlan
+from fa_sm90._toolkit.attention.variants import Gating
+from fa_sm90.tiles import MAX_GATED_KEYS, MAX_SHORT_KEYS
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,12 @@ class TwoWayPlan(KernelPlan):
         self, call: Call, results: Results, dout: torch.Tensor, dlse: torch.Tensor | None
     ) -> Gradients:
         _ = self._backward, self.short._backward  # so that a new length never compiles
-        if typical_keys(call) <= MOST_SHORT_KEYS:
+        if typical_keys(call) <= MAX_SHORT_KEYS:
             return self.short.backward(call, results, dout, dlse)
         return super().backward(call, results, dout, dlse)
 
     def gating(self, call: Call) -> Gating:
-        gated = typical_keys(call) <= MOST_GATED_KEYS
+        gated = typical_keys(call) <= MAX_GATED_KEYS
         # Along a window, or with a group's steps in each, key tiles are far enough apart anyway.
         are_close = call.window_left >= OPEN_SIDE and call.q.shape[-2] == call.k.shape[-2]
         return Gating(gated, gated and are_close)
@@ -43,7 +45,7 @@ def typical_keys(call: Call) -> int:
     queries, keys = call.q.shape[-3], call.k.shape[-3]
     if call.cu_seqlens_q is not None:
         # Among uneven lengths, the typical token is in a sequence of about twice their mean.
-        shares = max((call.cu_seqlens_q.shape[0] - 1) / 2, 1)
-        queries, keys = int(queries / shares), int(keys / shares)
+        parts = max(sequence_count(call) / 2, 1)
+        queries, keys = int(queries / parts), int(keys / parts)
     position = keys - queries // 2
     return max(min(position + call.window_right, keys) - max(position - call.window_left, 0), 0)

@@ -5,13 +5,13 @@ from typing import Any, TypeVar
 
 from cutlass import Int32, cute
 
-from fa_sm90._toolkit.attention.forward_loads import ForwardLoads, Sources
-from fa_sm90._toolkit.attention.forward_pass import ForwardPass, Rows, Work
-from fa_sm90._toolkit.primitives import roles
+from fa_sm90._toolkit.attention.forward_loads import ForwardLoads, ForwardSources
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import Channel, open_channels, pass_over
 from fa_sm90._toolkit.primitives.memory import shared_base
-from fa_sm90._toolkit.primitives.roles import WorkQueue
 from fa_sm90._toolkit.primitives.scalar import warp_index
+from fa_sm90._toolkit.primitives.warp_roles import WorkQueue
 from fa_sm90.variants import QueryTiles
 
 Subclass = TypeVar("Subclass", bound="QueryBlock")
@@ -20,7 +20,7 @@ Subclass = TypeVar("Subclass", bound="QueryBlock")
 def launch_blocks(kernel: Any, variant: QueryTiles, blocks: Int32, stream: Any) -> None:
     kernel.launch(
         grid=blocks,
-        block=roles.THREADS * (1 + variant.warpgroups),
+        block=warp_roles.THREADS * (1 + variant.warpgroups),
         smem=variant.memory.size,
         min_blocks_per_mp=1,
         use_pdl=True,
@@ -30,51 +30,58 @@ def launch_blocks(kernel: Any, variant: QueryTiles, blocks: Int32, stream: Any) 
 
 @dataclass(frozen=True)
 class QueryBlock(ForwardLoads):
-    """Two warps copy, and each further warpgroup takes 64 rows."""
+    """A scheduler warp, a producer warp, and a consumer warpgroup for every 64 rows."""
 
     variant: QueryTiles
 
     @classmethod
     def of(
-        cls: type[Subclass], variant: QueryTiles, sources: Sources, forward: ForwardPass, *own: Any
+        cls: type[Subclass],
+        variant: QueryTiles,
+        sources: ForwardSources,
+        forward: ForwardPass,
+        *own: Any,
     ) -> Subclass:
-        memory, warps = variant.memory, roles.WARPS * variant.warpgroups
-        queue = WorkQueue.of(memory, readers=warps + 1, stop=Work.stop())
+        memory, warps = variant.memory, warp_roles.WARPS * variant.warpgroups
+        queue = WorkQueue.of(memory, readers=warps + 1, stop=ForwardWork.stop())
         q, k, v = (Channel.of(memory, name, readers=warps) for name in ("q", "k", "v"))
         return cls(variant, sources, forward, queue, variant.q_stages == 1, q, k, v, *own)
 
     @cute.jit
     def run(self) -> None:
         open_channels((self.q, self.k, self.v, *self.queue.channels))
-        copying, computing = self.variant.registers
+        producer_registers, consumer_registers = self.variant.registers
         warp = warp_index()
-        if warp < roles.WARPS:
-            cute.arch.setmaxregister_decrease(copying)
-            if warp == roles.CLAIMING_WARP:
+        if warp < warp_roles.WARPS:
+            cute.arch.setmaxregister_decrease(producer_registers)
+            if warp == warp_roles.SCHEDULER_WARP:
                 cute.arch.griddepcontrol_wait()  # for the counter and the sequence table
                 self.queue.fill(self.forward, self.load_queries)
-            if warp == roles.STREAMING_WARP:
-                self.queue.drain(self.stream_keys)
+            if warp == warp_roles.PRODUCER_WARP:
+                self.queue.drain(self.produce_kv)
         else:
-            cute.arch.setmaxregister_increase(computing)
+            cute.arch.setmaxregister_increase(consumer_registers)
             self.queue.drain(self._take_tile)
 
-    def attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
+    def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
         """This warpgroup's steps of a tile, from the item `first` on."""
         raise NotImplementedError
 
-    def rows(self, work: Work, warp: Int32) -> Rows:
-        parking = shared_base() + self.variant.memory.buffers["seen"]
-        return self.forward.rows(work, warp).parked(parking)
+    def rows(self, work: ForwardWork, warp: Int32) -> QueryFragment:
+        stash = shared_base() + self.variant.memory.buffers["seen"]
+        return self.forward.rows(work, warp).stashed(stash)
 
     @cute.jit
-    def _take_tile(self, work: Work, turn: Int32, first: Int32) -> None:
+    def _take_tile(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         """Along a diagonal or past the last row, a warpgroup needs only some steps."""
-        warp = warp_index() - roles.WARPS
-        own = self.forward.steps_of_fragments(work, warp & -roles.WARPS, roles.WARPS)
+        warp = warp_index() - warp_roles.WARPS
+        own = self.forward.steps_of_fragments(work, warp & -warp_roles.WARPS, warp_roles.WARPS)
         first_key = work.first_key + own.lo * self.variant.keys
         pass_over((self.k, self.v), first, first + own.lo)
         self.attend(
-            work._replace(steps=own.hi - own.lo, first_key=first_key), turn, first + own.lo, warp
+            work._replace(steps=own.hi - own.lo, first_key=first_key),
+            tile_index,
+            first + own.lo,
+            warp,
         )
         pass_over((self.k, self.v), first + own.hi, first + work.steps)

@@ -6,10 +6,10 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
-from fa_sm90._toolkit.attention.forward_loads import Sources
-from fa_sm90._toolkit.attention.forward_pass import Work
-from fa_sm90._toolkit.attention.inputs import Inputs
-from fa_sm90._toolkit.attention.query_gradient_pass import Queries, QueryGradientPass
+from fa_sm90._toolkit.attention.forward_loads import ForwardSources
+from fa_sm90._toolkit.attention.forward_pass import ForwardWork
+from fa_sm90._toolkit.attention.inputs import AttentionInputs
+from fa_sm90._toolkit.attention.query_gradient_pass import DqFragment, QueryGradientPass
 from fa_sm90._toolkit.primitives import fragment, wgmma
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm90._toolkit.primitives.memory import registers
@@ -22,31 +22,31 @@ from fa_sm90.variants import QueryGradientVariant
 
 def launch(
     variant: QueryGradientVariant,
-    inputs: Inputs,
+    inputs: AttentionInputs,
     gradients: QueryGradientPass,
     blocks: Int32,
     stream: Any,
 ) -> None:
     out, dout = (
-        RowSource.of(t, FRAGMENT_ROWS, variant.features.packed) for t in gradients.results[:2]
+        RowSource.of(t, FRAGMENT_ROWS, variant.features.packed) for t in gradients.outputs[:2]
     )
-    kernel = query_gradients(variant, Sources.of(variant, inputs), out, dout, gradients)
+    kernel = query_gradients(variant, ForwardSources.of(variant, inputs), out, dout, gradients)
     launch_blocks(kernel, variant, blocks, stream)
 
 
 @cute.kernel
 def query_gradients(
     variant: Constexpr[QueryGradientVariant],
-    sources: Sources,
+    sources: ForwardSources,
     out: RowSource,
     dout: RowSource,
     gradients: QueryGradientPass,
 ) -> None:
-    Block.of(variant, sources, gradients.forward, out, dout, gradients).run()
+    Sm90DqBlock.of(variant, sources, gradients.forward, out, dout, gradients).run()
 
 
 @dataclass(frozen=True)
-class Block(QueryBlock):
+class Sm90DqBlock(QueryBlock):
     """A tile of dout follows each tile of q, in the same buffer."""
 
     out: RowSource
@@ -62,25 +62,25 @@ class Block(QueryBlock):
         return [self.sources.q, self.dout, self.out] if self.prefetches_queries else [self.out]
 
     @cute.jit
-    def attend(self, work: Work, turn: Int32, first: Int32, warp: Int32) -> None:
+    def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
         """A step's S and dP are started right behind the dQ of the step before."""
         keys, gradients = self.variant.keys, self.gradients
         rows = self.rows(work, warp)
         fetched = gradients.fetch(work, rows)
-        q, dout = self._operands(self.q.wait(turn), warp)
+        q, dout = self._operands(self.q.wait(tile_index), warp)
         dscores = registers(keys // 2, gradients.dq.element_type)
 
         scores = self._start_scores(q, first)
-        dweights = self._start_dweights(dout, first)
+        dprobs = self._start_dprobs(dout, first)
         queries = gradients.queries(work, rows, fetched, dout.view(row=FRAGMENT_ROWS * (warp & 3)))
-        self._differentiate(queries, scores, dweights, dscores, first, work.first_key)
+        self._differentiate(queries, scores, dprobs, dscores, first, work.first_key)
         dq = fragment.accumulator(self.variant.features.head_dim, 0.0)
         first_key, last = work.first_key, first + work.steps - 1
         for item in cutlass.range(first + 1, last + 1, unroll=1):
             first_key += keys
             self._step(queries, q, dout, dscores, dq, item, first_key)
 
-        self.q.release(turn)
+        self.q.release(tile_index)
         self._start_dq(dq, dscores, last)
         wgmma.wait()
         self.k.release(last)
@@ -88,7 +88,7 @@ class Block(QueryBlock):
 
     def _step(
         self,
-        queries: Queries,
+        queries: DqFragment,
         q: Tile,
         dout: Tile,
         dscores: cute.Tensor,
@@ -101,25 +101,25 @@ class Block(QueryBlock):
         scores = self._start_scores(q, item)
         wgmma.wait(pending=1)
         self.k.release(item - 1)
-        dweights = self._start_dweights(dout, item)
-        self._differentiate(queries, scores, dweights, dscores, item, first_key)
+        dprobs = self._start_dprobs(dout, item)
+        self._differentiate(queries, scores, dprobs, dscores, item, first_key)
 
     def _differentiate(
         self,
-        queries: Queries,
+        queries: DqFragment,
         scores: cute.Tensor,
-        dweights: cute.Tensor,
+        dprobs: cute.Tensor,
         dscores: cute.Tensor,
         item: Int32,
         first_key: Int32,
     ) -> None:
         gradients = self.gradients.gradients(queries, scores, first_key)
         wgmma.wait(pending=1)
-        gradients.weights(scores)
-        self.v.wait(item)  # ends a basic block, or ptxas would hoist the wait above the weights
+        gradients.probs(scores)
+        self.v.wait(item)  # ends a basic block, or ptxas would hoist the wait above P
         wgmma.wait()
         self.v.release(item)
-        words = cute.recast_tensor(gradients.dscores(scores, dweights), Int32)
+        words = cute.recast_tensor(gradients.dscores(scores, dprobs), Int32)
         cute.recast_tensor(dscores, Int32).store(words.load())
 
     def _start_scores(self, q: Tile, item: Int32) -> cute.Tensor:
@@ -127,11 +127,11 @@ class Block(QueryBlock):
         wgmma.multiply(scores, q, self.tile(k, self.variant.keys), self.variant.features.head_dim)
         return scores
 
-    def _start_dweights(self, dout: Tile, item: Int32) -> cute.Tensor:
+    def _start_dprobs(self, dout: Tile, item: Int32) -> cute.Tensor:
         keys, dim_v = self.variant.keys, self.variant.features.head_dim_v
-        dweights = fragment.accumulator(keys)
-        wgmma.multiply(dweights, dout, self.tile(self.v.wait(item), keys), dim_v)
-        return dweights
+        dprobs = fragment.accumulator(keys)
+        wgmma.multiply(dprobs, dout, self.tile(self.v.wait(item), keys), dim_v)
+        return dprobs
 
     def _start_dq(self, dq: cute.Tensor, dscores: cute.Tensor, item: Int32) -> None:
         k = Transposed(self.tile(self.k.buffer(item), self.variant.keys))

@@ -11,7 +11,7 @@ from typing import Any
 from fa_core.backend import Problem
 from fa_sm90._toolkit.attention.features import Features
 from fa_sm90._toolkit.primitives.shared_memory import panel_count
-from fa_sm90.variants import BackwardVariant, ForwardVariant
+from fa_sm90.variants import Sm90BackwardVariant, Sm90ForwardVariant
 
 _FORWARD: dict[int, dict[str, Any]] = {
     1: {"rows": 192, "keys": 128, "stages": 4, "q_stages": 2},
@@ -37,8 +37,8 @@ _TWO_KERNELS: dict[int, dict[str, Any]] = {
 _DQ = {1: (192, 96, 3, 2, 3), 2: (192, 64, 4, 1, 4), 3: (128, 64, 2, 1, 2), 4: (128, 64, 2, 1, 1)}
 
 # Up to how many keys a query two kernels are the fastest, and then gated sums.
-MOST_SHORT_KEYS = 896
-MOST_GATED_KEYS = 2048
+MAX_SHORT_KEYS = 896
+MAX_GATED_KEYS = 2048
 
 # The derivative of the cap takes registers of its own.
 _SOFTCAP_ROWS = {1: 96, 2: 48, 3: 64, 4: 64}
@@ -50,40 +50,36 @@ _MODIFIED_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
 _MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 
 
-def forward_variant(problem: Problem) -> ForwardVariant:
+def forward_variant(problem: Problem) -> Sm90ForwardVariant:
     features = Features.of(problem)
     if features.modified:
-        return ForwardVariant(features, **_MODIFIED_FORWARD)
+        return Sm90ForwardVariant(features, **_MODIFIED_FORWARD)
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
-    return ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
+    return Sm90ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
 
 
-def backward_variant(problem: Problem) -> BackwardVariant:
+def backward_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
-    if problem.has("deterministic") or _panels(features) not in _SUMMING:
+    if problem.has("deterministic") or features.panels not in _SUMMING:
         return two_kernel_variant(problem)
-    return _suited(BackwardVariant(features, **_SUMMING[_panels(features)]))
+    return _suited(Sm90BackwardVariant(features, **_SUMMING[features.panels]))
 
 
-def two_kernel_variant(problem: Problem) -> BackwardVariant:
+def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
     dq = _MODIFIED_DQ if features.modified else _SOFTCAP_DQ if features.softcap else _DQ
-    panels, repeats = _panels(features), problem.has("deterministic") or not features.dbias
+    panels, repeats = features.panels, problem.has("deterministic") or not features.dbias
     return _suited(
-        BackwardVariant(
+        Sm90BackwardVariant(
             features, deterministic=repeats, dq_tiles=dq[panels], **_TWO_KERNELS[panels]
         )
     )
 
 
-def _suited(variant: BackwardVariant) -> BackwardVariant:
+def _suited(variant: Sm90BackwardVariant) -> Sm90BackwardVariant:
     """Fit a table's entry to what is done to the scores."""
     features = variant.features
     if features.modified or features.softcap:
         rows = _MODIFIED_ROWS if features.modified else _SOFTCAP_ROWS
-        return replace(variant, rows=rows[_panels(features)])
+        return replace(variant, rows=rows[features.panels])
     return replace(variant, folded=variant.splits_keys)
-
-
-def _panels(features: Features) -> int:
-    return panel_count(max(features.head_dim, features.head_dim_v))

@@ -22,7 +22,7 @@ class QueryTiles:
     """Of a kernel that keeps queries and streams keys."""
 
     features: Features
-    rows: int  # 64 for each warpgroup that computes
+    rows: int  # 64 for each consumer warpgroup
     keys: int
     stages: int = 2
     q_stages: int = 1
@@ -33,7 +33,7 @@ class QueryTiles:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Of a copying and of a computing thread."""
+        """Of a producer's and of a consumer's thread."""
         return (24, 240) if self.warpgroups == 2 else (32, 160)
 
     @property
@@ -45,13 +45,16 @@ class QueryTiles:
             q=(self.q_stages, resident_bytes),
             k=(self.stages, tile_bytes(self.keys, self.features.head_dim)),
             v=(v_stages, tile_bytes(self.keys, self.features.head_dim_v)),
-            seen=(1, 16 * 32 * (1 + self.warpgroups)),  # for `Rows.parked`: 32 quads a warpgroup
+            seen=(
+                1,
+                16 * 32 * (1 + self.warpgroups),
+            ),  # for `QueryFragment.stashed`: 32 quads a warpgroup
             **WORK_QUEUE,
         )
 
 
 @dataclass(frozen=True)
-class ForwardVariant(QueryTiles):
+class Sm90ForwardVariant(QueryTiles):
     @property
     def name(self) -> str:
         return f"forward-{self.features.name}-{self.rows}x{self.keys}"
@@ -74,7 +77,7 @@ class QueryGradientVariant(QueryTiles):
 
 
 @dataclass(frozen=True)
-class BackwardVariant:
+class Sm90BackwardVariant:
     features: Features
     rows: int
     keys: int  # 128: each warpgroup takes 64. 64: one accumulates dV and the other dK.
@@ -116,7 +119,7 @@ class BackwardVariant:
 
     @property
     def registers(self) -> tuple[int, int]:
-        """Of a copying and of a computing thread."""
+        """Of a producer's and of a consumer's thread."""
         return 24, 240
 
     @property
@@ -146,7 +149,7 @@ class BackwardVariant:
             dout=(self.dout_stages, tile_bytes(self.rows, dim_v)),
             dscores=(for_dq, tile_bytes(self.rows, self.keys)),
             dq=(for_dq, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
-            slopes=(0 if self.splits_keys else 2, 4 * self.rows * self.keys),
+            scaled_probs=(0 if self.splits_keys else 2, 4 * self.rows * self.keys),
             record=(self.q_stages, self.record.size),
             # A product reads the folded array twice. compute-sanitizer takes it for twice as long.
             margin=(int(self.folded), RowRecord.FOLDED_BYTES * self.rows),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fa_core import dispatch
 from fa_core.backend import Device, Problem
-from fa_sm120 import backend, ladder
+from fa_sm120 import backend, tiles
 
 BUDGET = 101_376
 CAPABILITIES = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
@@ -20,13 +20,14 @@ SWITCHES = (
     "softcap",
     "sinks",
     "deterministic",
-    "needs_grad",
+    "backward",
 )
 
 
 def assert_fits(problem, device):
-    serving = backend.plan(replace(problem, needs_grad=False, kv_cache=True), device)
-    for kernel in (*backend.plan(problem, device).kernels(), *serving.kernels()):
+    features = problem.features - {"backward"} | {"kv_cache"}
+    kv_cache = backend.plan(replace(problem, features=features), device)
+    for kernel in (*backend.plan(problem, device).kernels(), *kv_cache.kernels()):
         memory = kernel.variant.memory
         assert memory.size <= BUDGET, kernel.name
         for name in memory.rings.keys() & {"q", "k", "v", "dout", "dscores"}:
@@ -36,7 +37,7 @@ def assert_fits(problem, device):
 @settings(derandomize=True, database=None, max_examples=2000, deadline=None)
 @given(
     st.builds(
-        Problem,
+        Problem.of,
         st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
         st.integers(1, 300),
         st.integers(1, 300),
@@ -58,19 +59,19 @@ def test_every_pair_of_padded_head_dims_fits():
         assert_fits(Problem.of(torch.float16, dim, dim_v, backward=True), Device("cuda", (12, 0)))
 
 
-def test_every_rung_is_taken_by_some_head_dims():
+def test_every_config_is_taken_by_some_head_dims():
     taken = set()
     for dim, dim_v in itertools.product((64, 128, 192, 256), repeat=2):
         problem, device = Problem.of(torch.float16, dim, dim_v), Device("cuda", (12, 0))
         plan = backend.plan(problem, device)
         for variant in (plan.forward_variant, plan.backward_variant):
             taken.add((max(dim, dim_v) // 64, astuple(variant)[-4:]))
-    tables = (ladder._TMA_FORWARD, ladder._BACKWARD)
-    assert taken == {(n, rung) for table in tables for n in table for rung in table[n]}
+    tables = (tiles._TMA_FORWARD, tiles._BACKWARD)
+    assert taken == {(n, config) for table in tables for n in table for config in table[n]}
 
 
 @pytest.mark.parametrize(
-    ("dim", "capability", "rung"),
+    ("dim", "capability", "config"),
     [
         (64, (12, 0), "128x64-tma-3stage"),
         (128, (12, 0), "128x96-tma-2stage"),
@@ -78,17 +79,10 @@ def test_every_rung_is_taken_by_some_head_dims():
         (128, (8, 9), "128x96-cp.async-2stage"),
     ],
 )
-def test_explain_shows_the_rung(dim, capability, rung):
+def test_explain_shows_the_config(dim, capability, config):
     explanation = dispatch.explain(Problem.of(torch.bfloat16, dim, dim), Device("cuda", capability))
     assert explanation.backend == "sm120"
-    assert rung in explanation.plan
-
-
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_it_ranks_below_a_gpus_own_package(capability):
-    choice = dispatch.choose(Problem.of(torch.bfloat16, 128, 128), Device("cuda", capability))
-    assert choice.backend == {9: "sm90", 10: "sm100"}.get(capability[0], "sm120")
-    assert "sm120" not in choice.refusals
+    assert config in explanation.plan
 
 
 def test_an_older_gpu_is_refused():

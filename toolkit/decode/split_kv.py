@@ -1,4 +1,4 @@
-"""How a call on a KV cache is cut into work, and its scratch memory. For host and device alike."""
+"""How a call on a KV cache is split into work, and its scratch memory. For host and device alike."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from ..primitives.sizes import Count
 
 ROWS = 64  # of a query tile. A row is one token of one head, and a KV head's group is innermost.
 
-MOST_SPLITS = 128
-LEAST_STEPS = 2  # key tiles in a split
+MAX_SPLITS = 128
+MIN_STEPS = 2  # key tiles in a split
 
-# A deterministic request is cut by its own size alone, so every request of a batch may be cut.
+# A deterministic request is split by its own size alone, so every request of a batch may be.
 # These limits keep the scratch memory for that small.
-DETERMINISTIC_MOST_SPLITS = 16
-DETERMINISTIC_LEAST_STEPS = 8
-DETERMINISTIC_MOST_TOKENS = 4
+DETERMINISTIC_MAX_SPLITS = 16
+DETERMINISTIC_MIN_STEPS = 8
+DETERMINISTIC_MAX_TOKENS = 4
 # Beyond this much of it, the requests are served in rounds that reuse it.
 ROUND_BYTES = 256 << 20
 
@@ -32,7 +32,7 @@ class RequestTable:
 
 @dataclass(frozen=True)
 class Partials:
-    """A split's result is a row of fp32: the normalised output, the softmax's shift and total."""
+    """A split's result is a row of fp32: the normalised output, then `row_max` and `row_sum`."""
 
     head_dim_v: int
 

@@ -11,14 +11,14 @@ from ..primitives.memory import pointer
 from ..primitives.scalar import ceil_div, clamp, divide, lane_index, larger, select, smaller
 from ..primitives.sequence_table import SequenceTable
 from ..primitives.sequences import Sequence, Sequences
-from .inputs import Inputs
+from .inputs import AttentionInputs
 
 _LAST_SECTION_WAVES = 2
 _RUNS_IN_HEAD = 4
 _FEWEST_LATE_RANKS = 24
 
 
-class Ticket(NamedTuple):
+class TileCoords(NamedTuple):
     sequence: Sequence
     head: Int32
     rank: Int32  # 0 for the tile of this head that is handed out first: the longest, if causal
@@ -26,7 +26,7 @@ class Ticket(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TileScheduler:
     """Tiles go out head by head, so that blocks running together share operands in L2.
 
     Under a causal mask that would leave long tiles for the end. So the last heads form a section
@@ -36,7 +36,7 @@ class Schedule:
     dense call with one `ends_on_last_ranks`: those of all heads go out after all other tiles.
 
     In a `staggered` schedule all heads are in such sections and a run is one rank. Consecutive
-    ranks then start far enough apart that one seldom waits for the other's turn.
+    ranks then start far enough apart that one seldom waits for the other's additions to dQ.
 
     Within a head a lower rank always goes out earlier, so waiting for one cannot deadlock.
     """
@@ -50,20 +50,20 @@ class Schedule:
 
     @staticmethod
     def of(
-        inputs: Inputs,
+        inputs: AttentionInputs,
         sequences: Sequences,
         side: int,
         heads: Int32,
         multiprocessors: Int32,
         staggered: Int32 | None = None,
-    ) -> "Schedule":
+    ) -> "TileScheduler":
         ends_on_last_ranks = inputs.key_range is not None and not sequences.packed
         section_tiles = _LAST_SECTION_WAVES * multiprocessors
         if not ends_on_last_ranks:
             section_tiles = select(inputs.window_right < OPEN_SIDE, section_tiles, 0)
         if staggered is not None:
             section_tiles = select(staggered != 0, multiprocessors, section_tiles)
-        return Schedule(sequences, heads, section_tiles, side, staggered, ends_on_last_ranks)
+        return TileScheduler(sequences, heads, section_tiles, side, staggered, ends_on_last_ranks)
 
     def size(self) -> Int32:
         return self.sequences.total_tiles(self.side) * self.heads
@@ -81,18 +81,18 @@ class Schedule:
             number = Int32(cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu"))
         return cute.arch.make_warp_uniform(number)
 
-    def ticket(self, number: Int32) -> Ticket:
+    def tile_coords(self, number: Int32) -> TileCoords:
         sequences, side = self.sequences, self.side
         if sequences.packed:
             sequence = sequences.holding(side, divide(number, self.heads)[0])
             tiles = sequences.tiles_in(side, (sequence.queries, sequence.keys)[side].length)
             number -= sequence.first_tiles[side] * self.heads
-            return Ticket(sequence, *self._order(number, self.heads, tiles), tiles)
+            return TileCoords(sequence, *self._order(number, self.heads, tiles), tiles)
         tiles = sequences.tiles_in(side, sequences.rows[side])
         order = self._order_in_two_parts if self.ends_on_last_ranks else self._order
         batch_head, rank = order(number, sequences.count * self.heads, tiles)
         batch, head = divide(batch_head, self.heads)
-        return Ticket(sequences.numbered(batch), head, rank, tiles)
+        return TileCoords(sequences.numbered(batch), head, rank, tiles)
 
     def _order_in_two_parts(self, number: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:
         late = smaller(larger(ceil_div(self.section_tiles, heads), _FEWEST_LATE_RANKS), tiles)

@@ -9,15 +9,15 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from ..primitives.memory import address_of
 from ..primitives.scalar import ceil_div, clamp, divide, larger, ptx, smaller, thread_index
-from .call import Cache, Slot
-from .planner import Planner
+from .call import CacheSlot, KvCache
+from .split_planner import SplitPlanner
 
 LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Warmer:
-    cache: Cache
+class L2Prefetcher:
+    cache: KvCache
     lengths: cute.Tensor
     window_left: Int32
     splits: Int32  # of each request, as guessed
@@ -25,15 +25,15 @@ class Warmer:
     tile_keys: Constexpr[int]
 
     @staticmethod
-    def of(cache: Cache, planner: Planner) -> "Warmer":
+    def of(cache: KvCache, planner: SplitPlanner) -> "L2Prefetcher":
         tiles, resident = planner.requests.count * planner.kv_heads, planner.resident_blocks
-        splits = clamp(divide(resident, tiles)[0], 1, planner.most_splits)
+        splits = clamp(divide(resident, tiles)[0], 1, planner.max_splits)
         blocks = smaller(tiles * splits, resident)
         lengths, window_left = planner.cache_seqlens, planner.window_left
-        return Warmer(cache, lengths, window_left, splits, blocks, planner.tile_keys)
+        return L2Prefetcher(cache, lengths, window_left, splits, blocks, planner.tile_keys)
 
     @cute.jit
-    def warm(self, block: Int32) -> None:
+    def prefetch_first_keys(self, block: Int32) -> None:
         """A block takes the first tile of one split of one KV head, and a thread one key."""
         rest, head = divide(block, self.cache.k.shape[2])
         request, split = divide(rest, self.splits)
@@ -52,6 +52,6 @@ def prefetch(address: Int64) -> None:
     ptx("prefetch.global.L2 [{$r0}];", address)
 
 
-def _fetch(tensor: cute.Tensor, slot: Slot, head: Int32) -> None:
+def _fetch(tensor: cute.Tensor, slot: CacheSlot, head: Int32) -> None:
     for offset in range(0, 2 * tensor.shape[3], LINE_BYTES):
         prefetch(address_of(tensor, slot.page, slot.row, head) + offset)

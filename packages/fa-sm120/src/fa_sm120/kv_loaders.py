@@ -10,22 +10,22 @@ from typing import Any
 
 from cutlass import Constexpr, Int32, cute
 
-from fa_sm120._toolkit.attention.forward_pass import Work
+from fa_sm120._toolkit.attention.forward_pass import ForwardWork
 from fa_sm120._toolkit.primitives import async_copy
 from fa_sm120._toolkit.primitives.channel import Channel, open_channels
 from fa_sm120._toolkit.primitives.scalar import warp_index
 from fa_sm120._toolkit.primitives.sequences import Span
 from fa_sm120._toolkit.primitives.tile import Tile
-from fa_sm120.variants import THREADS, WARPS, ForwardVariant
+from fa_sm120.variants import THREADS, WARPS, Sm120ForwardVariant
 
 K, V = 0, 1
 
 
 @dataclass(frozen=True)
-class Feed(ABC):
-    variant: ForwardVariant
+class KvLoader(ABC):
+    variant: Sm120ForwardVariant
     sources: tuple[Any, Any]
-    work: Work
+    work: ForwardWork
     dtype: Any
 
     def open(self) -> None:
@@ -63,12 +63,12 @@ class Feed(ABC):
 
 
 @dataclass(frozen=True)
-class TmaFeed(Feed):
+class TmaKvLoader(KvLoader):
     """The first warp issues the loads. No barrier holds the block together."""
 
     def open(self) -> None:
         open_channels((self._channel(K), self._channel(V)))
-        Feed.open(self)
+        KvLoader.open(self)
 
     def release(self, which: int, step: Int32) -> None:
         self._channel(which).release(step)
@@ -92,7 +92,7 @@ class TmaFeed(Feed):
 
 
 @dataclass(frozen=True)
-class AsyncCopyFeed(Feed):
+class AsyncCopyKvLoader(KvLoader):
     """Every thread copies, and the block meets at each tile."""
 
     def release(self, which: int, step: Int32) -> None:

@@ -1,18 +1,19 @@
 """Holds docs/support.md to what the backends accept."""
 
 import itertools
-from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from fa_core import dispatch
 from fa_core.backend import Device, Problem
+from fa_core.backend.call import FEATURES as OPTIONS
 from fa_core.dispatch import registry
 
-PLAIN = Problem.of(torch.bfloat16, 64, 64, backward=True)
+PLAIN = {"dtype": torch.bfloat16, "head_dim": 64, "head_dim_v": 64, "backward": True}
 HOPPER, B200 = Device("cuda", (9, 0)), Device("cuda", (10, 0))
-INFERENCE = {"needs_grad": False}
+INFERENCE = {"backward": False}
 LARGE = [{name: n} for n in range(129, 257) for name in ("head_dim", "head_dim_v")]
 FEATURES = {
     "bf16": [{}],
@@ -44,13 +45,13 @@ def table(heading):
     }
 
 
-def answers(problem, device=None):
+def answers(fields, device=None):
     """Without a device, each backend answers for one that it is made for."""
-    own = {"sm100": B200}
+    problem, own = Problem.of(**fields), {"sm100": B200}
     return {
-        name: "no"
-        if registry.load(name).decline(problem, device or own.get(name, HOPPER))
-        else "yes"
+        name: "yes"
+        if dispatch.choose(problem, device or own.get(name, HOPPER), name).backend
+        else "no"
         for name in (*registry.entry_points(), "reference")
     }
 
@@ -58,15 +59,14 @@ def answers(problem, device=None):
 def test_the_table_has_every_feature():
     assert table("Features").keys() == FEATURES.keys()
     changed = {name for changes in itertools.chain(*FEATURES.values()) for name in changes}
-    assert changed == {field.name for field in fields(Problem)}
+    assert changed == OPTIONS | {"dtype", "head_dim", "head_dim_v"}
 
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_alone_and_with_every_switch(feature):
-    switches = {field.name: True for field in fields(Problem) if field.default is False}
-    switches |= {"kv_cache": False, "paged": False}
+    switches = dict.fromkeys(OPTIONS - {"bias", "kv_cache", "paged"}, True)
     for others, changes in itertools.product(({}, switches), FEATURES[feature]):
-        assert answers(replace(PLAIN, **others | changes)) == table("Features")[feature]
+        assert answers(PLAIN | others | changes) == table("Features")[feature]
 
 
 @pytest.mark.parametrize(("capability", "row"), table("Devices").items())

@@ -1,4 +1,4 @@
-"""Where a tile has one fragment of rows, as in decoding, each warp takes a share of every step's keys.
+"""Where a tile has one fragment of rows, as in decoding, the warps split every step's keys.
 
 At the end the first warp takes over what the others have summed.
 """
@@ -11,22 +11,22 @@ from ..primitives import fragment
 from ..primitives.memory import load, shared_base, store
 from ..primitives.scalar import exp2, lane_index, warp_index
 
-KEYS = 16  # in a share
+KEYS = 16  # of a step, for each warp
 
 _QUARTET_BYTES = 32 * 16  # four floats of each lane
 
 
 @cute.jit
-def gather(softmax: OnlineSoftmax, output: cute.Tensor, shares: Constexpr[int]) -> None:
+def gather(softmax: OnlineSoftmax, output: cute.Tensor, warps: Constexpr[int]) -> None:
     """The whole block calls this. It overwrites the buffers of K and V."""
     cute.arch.sync_threads()
     warp = warp_index()
-    if (warp > 0) & (warp < shares):
-        _hand_over(softmax, output, _buffer(output, warp))
+    if (warp > 0) & (warp < warps):
+        _store_state(softmax, output, _buffer(output, warp))
     cute.arch.sync_threads()
     if warp == 0:
-        for other in cutlass.range(1, shares, unroll=1):
-            _take_over(softmax, output, _buffer(output, other))
+        for other in cutlass.range(1, warps, unroll=1):
+            _merge_state(softmax, output, _buffer(output, other))
 
 
 def _buffer(output: cute.Tensor, warp: Int32) -> Int32:
@@ -34,23 +34,23 @@ def _buffer(output: cute.Tensor, warp: Int32) -> Int32:
     return shared_base() + (warp - 1) * size + 16 * lane_index()
 
 
-def _hand_over(softmax: OnlineSoftmax, output: cute.Tensor, buffer: Int32) -> None:
-    parts = (softmax.shift, softmax.total, output)
+def _store_state(softmax: OnlineSoftmax, output: cute.Tensor, buffer: Int32) -> None:
+    parts = (softmax.row_max, softmax.row_sum, output)
     values = [part[i] for part in parts for i in range(cute.size(part))]
     for quartet in range(len(values) // 4):
         store(buffer + quartet * _QUARTET_BYTES, values[4 * quartet :][:4])
 
 
-def _take_over(softmax: OnlineSoftmax, output: cute.Tensor, buffer: Int32) -> None:
+def _merge_state(softmax: OnlineSoftmax, output: cute.Tensor, buffer: Int32) -> None:
     quartets = range(1 + cute.size(output) // 4)
     values = [
         x for quartet in quartets for x in load(buffer + quartet * _QUARTET_BYTES, Float32, 4)
     ]
-    shifts, totals, sums = values[:2], values[2:4], values[4:]
+    row_maxes, row_sums, sums = values[:2], values[2:4], values[4:]
     for half in range(2):
-        raised = cute.arch.fmax(softmax.shift[half], shifts[half])
-        own, other = exp2(softmax.shift[half] - raised), exp2(shifts[half] - raised)
-        softmax.shift[half] = raised
-        softmax.total[half] = own * softmax.total[half] + other * totals[half]
+        new_max = cute.arch.fmax(softmax.row_max[half], row_maxes[half])
+        own, other = exp2(softmax.row_max[half] - new_max), exp2(row_maxes[half] - new_max)
+        softmax.row_max[half] = new_max
+        softmax.row_sum[half] = own * softmax.row_sum[half] + other * row_sums[half]
         for i in fragment.row_elements(output, half):
             output[i] = own * output[i] + other * sums[i]

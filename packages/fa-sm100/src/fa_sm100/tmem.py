@@ -1,4 +1,4 @@
-"""A block's hold on tensor memory, and which part of it each warp reaches."""
+"""A block's allocation of tensor memory, and which part of it each warp reaches."""
 
 from dataclasses import dataclass
 
@@ -9,10 +9,10 @@ from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.memory import load
 from fa_sm100._toolkit.primitives.scalar import warp_index
 from fa_sm100._toolkit.primitives.shared_memory import SharedMemory
-from fa_sm100.tcgen05 import Cells, TensorCore
+from fa_sm100.tcgen05 import TensorCore, TmemRegion
 from fa_sm100.variants import LANES, ColumnMap
 
-ISSUING_WARP = 2  # starts every product, and allocates and frees
+MMA_WARP = 2  # starts every product, and allocates and frees
 FRAGMENTS = LANES // FRAGMENT_ROWS
 
 
@@ -22,41 +22,41 @@ def own_fragment(half: Int32 | int) -> Int32:
 
 
 @dataclass(frozen=True)
-class Lease:
+class TmemAllocation:
     core: TensorCore
     columns: ColumnMap
     channel: Channel
     address: Int32
 
     @staticmethod
-    def take(
+    def allocate(
         core: TensorCore,
         memory: SharedMemory,
         columns: ColumnMap,
         users: int,
         channels: tuple[Channel, ...],
-    ) -> "Lease":
-        """Open the block's channels too. `users` warps, besides the issuing one, must `leave`."""
-        channel = Channel.of(memory, "lease", readers=1, writers=users + 1)
+    ) -> "TmemAllocation":
+        """Open the block's channels too. `users` warps, besides the MMA warp, must `leave`."""
+        channel = Channel.of(memory, "tmem", readers=1, writers=users + 1)
         _allocate(core, channel.buffers)
         open_channels((*channels, channel))
         (address,) = load(channel.buffers, Int32)
-        return Lease(core, columns, channel, cute.arch.make_warp_uniform(address))
+        return TmemAllocation(core, columns, channel, cute.arch.make_warp_uniform(address))
 
-    def cells(self, name: str, tile: Int32 | int | None = None) -> Cells:
+    def region(self, name: str, tile: Int32 | int | None = None) -> TmemRegion:
         """The columns of this name, or those of one tile if each has its own."""
         starts, widths = self.columns.starts, self.columns.widths
         if tile is None:
-            return Cells(self.address + starts[name], widths[name])
+            return TmemRegion(self.address + starts[name], widths[name])
         first = starts[f"{name}0"]
         apart = starts.get(f"{name}1", first) - first
-        return Cells(self.address + (first + tile * apart), widths[f"{name}0"])
+        return TmemRegion(self.address + (first + tile * apart), widths[f"{name}0"])
 
     def leave(self) -> None:
         self.channel.publish(Int32(0))
 
-    def end(self) -> None:
-        """The issuing warp's last act. Its commit keeps the block alive for all earlier ones."""
+    def free(self) -> None:
+        """The MMA warp's last act. Its commit keeps the block alive for all earlier ones."""
         self.core.commit(self.channel.full(Int32(0)))
         self.channel.wait(Int32(0))
         self.core.free(self.address)
@@ -64,5 +64,5 @@ class Lease:
 
 @cute.jit
 def _allocate(core: TensorCore, slot: Int32) -> None:
-    if warp_index() == ISSUING_WARP:
+    if warp_index() == MMA_WARP:
         core.allocate(slot)

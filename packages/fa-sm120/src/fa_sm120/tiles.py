@@ -1,4 +1,4 @@
-"""Tile configurations from best to smallest. A plan takes the first rung that fits.
+"""Tile configurations from best to smallest. A plan takes the first that fits.
 
 Tables are indexed by the larger head dim in panels of 64 columns, which registers depend on. They
 are tuned offline with benchmarks/sweep_tiles.py.
@@ -11,10 +11,9 @@ from typing import TypeVar
 
 from fa_core.backend import Device, Problem
 from fa_sm120._toolkit.attention.features import Features
-from fa_sm120._toolkit.primitives.shared_memory import panel_count
-from fa_sm120.variants import SHARED_MEMORY_LIMIT, BackwardVariant, ForwardVariant
+from fa_sm120.variants import SHARED_MEMORY_LIMIT, Sm120BackwardVariant, Sm120ForwardVariant
 
-Variant = TypeVar("Variant", ForwardVariant, BackwardVariant)
+Config = TypeVar("Config", Sm120ForwardVariant, Sm120BackwardVariant)
 
 # keys, stages, blocks on a multiprocessor, interleaves
 _TMA_FORWARD = {
@@ -43,24 +42,20 @@ def has_bulk_instructions(device: Device) -> bool:
     return device.capability >= (9, 0)
 
 
-def forward_variant(problem: Problem, device: Device) -> ForwardVariant:
+def forward_variant(problem: Problem, device: Device) -> Sm120ForwardVariant:
     features, tma = Features.of(problem), has_bulk_instructions(device)
     table = _TMA_FORWARD if tma else _ASYNC_COPY_FORWARD
-    rungs = (_MODIFIED_FORWARD if features.modified else table)[_panels(features)]
-    return _first_fit(ForwardVariant(features, tma, *rung) for rung in rungs)
+    configs = (_MODIFIED_FORWARD if features.modified else table)[features.panels]
+    return _first_fit(Sm120ForwardVariant(features, tma, *config) for config in configs)
 
 
-def backward_variant(problem: Problem, device: Device) -> BackwardVariant:
+def backward_variant(problem: Problem, device: Device) -> Sm120BackwardVariant:
     features, floats_at_once = Features.of(problem), 4 if has_bulk_instructions(device) else 1
     return _first_fit(
-        BackwardVariant(features, problem.has("deterministic"), floats_at_once, *rung)
-        for rung in (_MODIFIED_BACKWARD if features.modified else _BACKWARD)[_panels(features)]
+        Sm120BackwardVariant(features, problem.has("deterministic"), floats_at_once, *config)
+        for config in (_MODIFIED_BACKWARD if features.modified else _BACKWARD)[features.panels]
     )
 
 
-def _panels(features: Features) -> int:
-    return panel_count(max(features.head_dim, features.head_dim_v))
-
-
-def _first_fit(rungs: Iterable[Variant]) -> Variant:
-    return next(rung for rung in rungs if rung.memory.size <= SHARED_MEMORY_LIMIT)
+def _first_fit(configs: Iterable[Config]) -> Config:
+    return next(config for config in configs if config.memory.size <= SHARED_MEMORY_LIMIT)

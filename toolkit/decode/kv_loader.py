@@ -12,8 +12,8 @@ from ..primitives.memory import address_of, registers
 from ..primitives.scalar import ptx, select, thread_index
 from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from ..primitives.tile import Tile
-from .call import Cache, Slot
-from .plan import ServingVariant
+from .call import CacheSlot, KvCache
+from .plan import KvCacheVariant
 
 THREADS = 128
 _ROWS_AT_ONCE = THREADS // 8  # a thread copies one chunk of each panel of its rows
@@ -24,11 +24,11 @@ _TAKES_HINTS = cutlass.CUDA_VERSION.major >= 13
 
 
 @dataclass(frozen=True)
-class Feed:
+class CacheLoader:
     """Whatever lies past the run, or in a page that does not exist, reads as 0."""
 
-    variant: ServingVariant
-    cache: Cache
+    variant: KvCacheVariant
+    cache: KvCache
     request: Int32
     head: Int32
     run: Interval
@@ -38,20 +38,20 @@ class Feed:
 
     @staticmethod
     def open(
-        variant: ServingVariant,
-        cache: Cache,
+        variant: KvCacheVariant,
+        cache: KvCache,
         request: Int32,
         head: Int32,
         run: Interval,
         evicts_first: Boolean,
-    ) -> "Feed":
+    ) -> "CacheLoader":
         slots = (registers(variant.keys // _ROWS_AT_ONCE, Int32) for _ in range(2))
         policy = select(evicts_first, _l2_policy("evict_first"), _l2_policy("evict_normal"))
-        feed = Feed(variant, cache, request, head, run, policy, *slots)
-        feed._look_up(Int32(0))
+        loader = CacheLoader(variant, cache, request, head, run, policy, *slots)
+        loader._look_up(Int32(0))
         for step in range(variant.stages - 1):
-            feed._load(Int32(step))
-        return feed
+            loader._load(Int32(step))
+        return loader
 
     def take(self, step: Int32) -> tuple[Tile, Tile]:
         """Wait for a step's K and V, and refill the buffers of the step before."""
@@ -74,7 +74,7 @@ class Feed:
     def _copy(self, target: Tile, tensor: cute.Tensor, step: Int32) -> None:
         dim, row, chunk = tensor.shape[3], thread_index() >> 3, thread_index() & 7
         for i, key in enumerate(self._own_keys(step)):
-            slot = Slot(self.pages[i], self.rows[i])
+            slot = CacheSlot(self.pages[i], self.rows[i])
             source = address_of(tensor, slot.page, slot.row, self.head) + Int64(16 * chunk)
             for panel in range(panel_count(dim)):
                 exists = (key < self.run.hi) & self.cache.has(slot)
@@ -97,4 +97,4 @@ class Feed:
 
 
 def _l2_policy(priority: str) -> Int64:
-    return ptx(f"createpolicy.fractional.L2::{priority}.b64 {{$w0}};", results=(Int64,))
+    return ptx(f"createpolicy.fractional.L2::{priority}.b64 {{$w0}};", outputs=(Int64,))
