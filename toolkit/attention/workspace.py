@@ -15,7 +15,7 @@ OCTET_BYTES = OCTET_ROWS * 64 * 4
 class RowRecord:
     """What the backward needs to know of one head's query tile, fetched in one copy.
 
-    Four arrays with a value for each row come first, then two intervals of keys, then the semaphores
+    Four arrays with a value for each row come first, then two intervals of keys, then semaphores
     that order the additions to dQ. They start at the first key tile that the rows reach, or at
     `OPEN` if any order will do.
 

@@ -97,4 +97,4 @@ class CacheLoader:
 
 
 def _l2_policy(priority: str) -> Int64:
-    return ptx(f"createpolicy.fractional.L2::{priority}.b64 {{$w0}};", outputs=(Int64,))
+    return ptx(f"createpolicy.fractional.L2::{priority}.b64 {{$w0}};", results=(Int64,))

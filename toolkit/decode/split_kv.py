@@ -1,4 +1,4 @@
-"""How a call on a KV cache is split into work, and its scratch memory. For host and device alike."""
+"""How a call on a KV cache is split, and its scratch memory. For host and device alike."""
 
 from __future__ import annotations
 
