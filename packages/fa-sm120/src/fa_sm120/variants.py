@@ -79,7 +79,7 @@ class Sm120BackwardVariant:
             q=(self.stages, tile_bytes(self.rows, dim)),
             dout=(self.stages, tile_bytes(self.rows, dim_v)),
             dscores=(1, tile_bytes(self.keys, self.rows)),
-            slopes=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
+            scaled_probs=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
             record=(self.stages, self.record.size),
             number=(1, 16),
         )
