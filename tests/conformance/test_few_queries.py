@@ -1,10 +1,11 @@
 """Plain attention without gradients splits the keys when there are few queries."""
 
+import importlib
+
 import pytest
 import torch
 
 from fa_core.backend.compiler import loaded_kernel_count
-from fa_sm90._toolkit.decode.plan import ServingPlan
 
 from .harness import (
     LAYOUTS,
@@ -20,14 +21,15 @@ pytestmark = [pytest.mark.needs("cuda"), pytest.mark.needs("kv_cache")]
 
 
 @pytest.fixture
-def split_calls(monkeypatch):
-    calls, attend_to_cache = [], ServingPlan.attend
+def split_calls(backend, monkeypatch):
+    plan_type = importlib.import_module(f"{backend.package}._toolkit.decode.plan").KvCachePlan
+    calls, attend_to_cache = [], plan_type.forward
 
     def recording(plan, call):
         calls.append(call)
         return attend_to_cache(plan, call)
 
-    monkeypatch.setattr(ServingPlan, "attend", recording)
+    monkeypatch.setattr(plan_type, "forward", recording)
     return calls
 
 
