@@ -111,7 +111,7 @@ def test_extreme_gates(device, gates, states):
 
 @pytest.mark.parametrize("cu_seqlens", [None, [0, 70, 4000, 4200]], ids=["dense", "packed"])
 def test_history_lasts_through_a_long_sequence(device, cu_seqlens):
-    # With so few heads a GPU cuts the sequence up. Weak writes keep its start in the state.
+    # With so few heads a GPU splits the sequence. Weak writes keep its start in the state.
     inputs = make_inputs(device, 1, 4200, heads=(1, 1), cu_seqlens=cu_seqlens)
     check(
         inputs._replace(

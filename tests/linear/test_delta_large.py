@@ -39,7 +39,7 @@ def check_repeated(few, repeats, *, packed=False):
 
 
 def find_odd_repeat(name, x):
-    # Where a sequence lies may decide where the kernels cut it, and so how they round.
+    # Where a sequence lies may decide where the kernels split it, and so how they round.
     bound = 4 * torch.finfo(torch.bfloat16).eps * x[0].abs().max()
     parts = x.split(REPEATS_PER_COMPARISON)
     close = torch.cat([((part - x[0]).abs() <= bound).flatten(1).all(1) for part in parts])

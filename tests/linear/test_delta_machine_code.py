@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fa_linear.delta.kernels import launch
-from fa_linear.delta.kernels.cuts import cut_spacing
+from fa_linear.delta.kernels.splits import split_spacing
 
 from ..machine_code import machine_code
 
@@ -57,12 +57,14 @@ def test_every_variant_fits_shared_memory(dk, dv, arch, limit):
 
 
 @pytest.mark.parametrize(
-    ("batch", "chunks", "v_heads", "is_cut"),
+    ("batch", "chunks", "v_heads", "is_split"),
     [(1, 512, 8, True), (1, 16, 1, False), (8, 512, 32, False), (11_000, 11_000, 6, False)],
 )
-def test_only_long_sequences_with_few_heads_are_cut(batch, chunks, v_heads, is_cut):
+def test_only_long_sequences_with_few_heads_are_split(batch, chunks, v_heads, is_split):
     variant = launch.kernels(torch.bfloat16, 128, 128, "sm_90a")[0].variant
-    assert (cut_spacing(variant, chunks, batch, v_heads, multiprocessors=132) < chunks) == is_cut
+    assert (
+        split_spacing(variant, chunks, batch, v_heads, multiprocessors=132) < chunks
+    ) == is_split
 
 
 def test_importing_the_launcher_does_not_load_the_dsl():

@@ -6,7 +6,7 @@ import torch
 from fa_core.backend.compiler import Kernel
 from fa_linear.conv.variants import ConvStepVariant, ConvVariant
 from fa_linear.norm.variants import NormVariant
-from fa_linear.step.variants import StepVariant
+from fa_linear.step.variants import DeltaStepVariant
 
 from ..machine_code import machine_code
 
@@ -20,15 +20,15 @@ ON_EVERY_TARGET = [
     ConvStepVariant(BF16, BF16, BF16, 4, "silu"),
     *NormVariant.choose("forward", BF16, BF16, "silu", 128),
     *NormVariant.choose("backward", BF16, FP32, "silu", 8192),
-    StepVariant.choose((BF16, FP32, BF16), 128, vectorised=True),
+    DeltaStepVariant.choose((BF16, FP32, BF16), 128, vectorised=True),
 ]
 ON_ONE_TARGET = [
     ConvVariant.choose("forward", FP32, FP32, 1, None),
     ConvVariant.choose("backward", FP16, FP32, 8, "silu"),
     *NormVariant.choose("forward", FP32, FP32, "sigmoid", 10_000),
     *NormVariant.choose("backward", FP16, FP32, "sigmoid", 128),
-    StepVariant.choose((FP16, FP16, FP32), 256, vectorised=True),
-    StepVariant.choose((FP32, FP32, FP32), 100, vectorised=False),
+    DeltaStepVariant.choose((FP16, FP16, FP32), 256, vectorised=True),
+    DeltaStepVariant.choose((FP32, FP32, FP32), 100, vectorised=False),
 ]
 KERNELS = [
     *(Kernel(variant, arch) for variant in ON_EVERY_TARGET for arch in ARCHS),
@@ -46,7 +46,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     if kernel.variant in ON_EVERY_TARGET and not isinstance(kernel.variant, ConvStepVariant):
         wide = {name.partition(".")[0] for name in function.instructions if ".128" in name}
         assert "STG" in wide
-        assert ("LDG" if isinstance(kernel.variant, StepVariant) else "LDGSTS") in wide
+        assert ("LDG" if isinstance(kernel.variant, DeltaStepVariant) else "LDGSTS") in wide
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

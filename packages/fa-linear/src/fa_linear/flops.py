@@ -10,7 +10,7 @@ from fa_core.backend.flops import Shapes, register
 
 
 def _delta_rule(shapes: Shapes) -> int:
-    """A token meets the state in three products: to recall, to write and to read."""
+    """A token meets the state in three products: k @ S, the update and q @ S."""
     return 3 * 2 * math.prod(shapes["v"]) * shapes["q"][-1]
 
 

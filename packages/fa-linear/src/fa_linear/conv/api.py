@@ -9,7 +9,7 @@ from torch import Tensor
 from fa_core.backend import in_place
 from fa_linear import checks
 from fa_linear.conv import ops
-from fa_linear.conv.call import Call
+from fa_linear.conv.call import ConvCall
 from fa_linear.streaming import pool
 
 
@@ -83,12 +83,14 @@ def causal_conv1d(
     Returns:
         The output, with the shape and dtype of x, or `(output, final_state)`.
     """
-    call = prepare(Call(x, weight, bias, initial_state, cu_seqlens, activation), return_final_state)
+    call = prepare(
+        ConvCall(x, weight, bias, initial_state, cu_seqlens, activation), return_final_state
+    )
     out, final_state = ops.conv_forward(return_final_state, *call)
     return (out, final_state) if return_final_state else out
 
 
-def prepare(call: Call, return_final_state: bool) -> Call:
+def prepare(call: ConvCall, return_final_state: bool) -> ConvCall:
     """Check a user's arguments, and apply autocast."""
     x, weight, bias, initial_state, cu_seqlens, activation = call
     checks.check_float("x", x)
@@ -101,7 +103,7 @@ def prepare(call: Call, return_final_state: bool) -> Call:
         checks.check_float("initial_state", initial_state, x.device)
         shape = (sequences, x.shape[2], weight.shape[1] - 1)
         checks.check_shape("initial_state", initial_state, shape, "(sequences, dim, width - 1)")
-    return Call(x, weight, bias, initial_state, cu_seqlens, _activation(activation))
+    return ConvCall(x, weight, bias, initial_state, cu_seqlens, _activation(activation))
 
 
 def causal_conv1d_step(

@@ -14,9 +14,9 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 from fa_linear._toolkit.primitives.scalar import INT_MAX, larger, select, smaller
 from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.conv.column import (
-    Column,
-    Filter,
-    Inputs,
+    ConvColumn,
+    ConvFilter,
+    ConvInputs,
     Window,
     clear_rows,
     empty_window,
@@ -26,14 +26,14 @@ from fa_linear.conv.column import (
     multiply_add,
     slide,
 )
-from fa_linear.conv.tiles import Tile, locate
+from fa_linear.conv.tiles import ConvTile, locate
 from fa_linear.conv.variants import ConvVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate_with_slope
 from fa_linear.streaming.vectors import Floats, assign, load_floats, store_floats, values_of, zeros
 
 
-class Gradients(NamedTuple):
+class ConvGradientTensors(NamedTuple):
     dout: cute.Tensor
     dx: cute.Tensor
     dfinal_state: Int64
@@ -41,16 +41,16 @@ class Gradients(NamedTuple):
     dfilter: Int64  # fp32 (workers, width + 1, dim): the taps, then the bias
 
 
-class _Work(NamedTuple):
-    column: Column
-    inputs: Inputs
-    gradients: Gradients
-    filter: Filter
+class _ConvBackwardThread(NamedTuple):
+    column: ConvColumn
+    inputs: ConvInputs
+    gradients: ConvGradientTensors
+    filter: ConvFilter
     dfilter: list[cute.Tensor]
 
 
-class _Walk(NamedTuple):
-    tile: Tile
+class _ConvTileState(NamedTuple):
+    tile: ConvTile
     window: Window  # of x
     pending: Window  # the rows of dx that still lack terms
 
@@ -58,77 +58,88 @@ class _Walk(NamedTuple):
 def program(variant: ConvVariant) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def backward(*arguments: Any) -> None:
-        inputs, rest = Inputs.split(arguments)
-        launch(conv_backward(variant, inputs, Gradients(*rest[:-1])), variant, inputs, rest[-1])
+        inputs, rest = ConvInputs.split(arguments)
+        launch(
+            conv_backward(variant, inputs, ConvGradientTensors(*rest[:-1])),
+            variant,
+            inputs,
+            rest[-1],
+        )
 
     tensors = (symbolic.rows(variant.dtype) for _ in range(2))
     addresses = (Int64(0) for _ in range(3))
-    return backward, (*Inputs.symbolic(variant), *tensors, *addresses, current_stream())
+    return backward, (*ConvInputs.symbolic(variant), *tensors, *addresses, current_stream())
 
 
 @cute.kernel
-def conv_backward(variant: Constexpr[ConvVariant], inputs: Inputs, gradients: Gradients) -> None:
-    column = Column.of(variant, inputs)
+def conv_backward(
+    variant: Constexpr[ConvVariant], inputs: ConvInputs, gradients: ConvGradientTensors
+) -> None:
+    column = ConvColumn.of(variant, inputs)
     if column.worker < inputs.workers:
-        work = _start(column, inputs, gradients)
+        thread = _start(column, inputs, gradients)
         for number in cutlass.range(column.worker, inputs.tiles.count, inputs.workers, unroll=1):
             tile = locate(inputs.tiles, number, inputs.x.shape[1])
             if tile.is_padding:
                 clear_rows(column, gradients.dx, tile)
             elif tile.is_used:
-                _differentiate_tile(work, tile)
-        _store_filter_gradient(work)
+                _differentiate_tile(thread, tile)
+        _store_filter_gradient(thread)
 
 
-def _start(column: Column, inputs: Inputs, gradients: Gradients) -> _Work:
+def _start(
+    column: ConvColumn, inputs: ConvInputs, gradients: ConvGradientTensors
+) -> _ConvBackwardThread:
     dfilter = [zeros(column.variant.channels) for _ in range(column.variant.width + 1)]
-    return _Work(column, inputs, gradients, load_filter(column, inputs), dfilter)
+    return _ConvBackwardThread(column, inputs, gradients, load_filter(column, inputs), dfilter)
 
 
 @cute.jit
-def _differentiate_tile(work: _Work, tile: Tile) -> None:
-    variant = work.column.variant
+def _differentiate_tile(thread: _ConvBackwardThread, tile: ConvTile) -> None:
+    variant = thread.column.variant
     for index in cutlass.range(variant.tuning.stages, unroll=1):
-        _fetch(work, tile, index)
+        _fetch(thread, tile, index)
     # The state of an empty sequence reaches no output, and may hold anything.
-    initial_state = select(tile.length > 0, work.inputs.initial_state, 0)
-    window = load_window(work.column, work.inputs.x, initial_state, tile)
-    walk = _Walk(tile, window, empty_window(variant))
+    initial_state = select(tile.length > 0, thread.inputs.initial_state, 0)
+    window = load_window(thread.column, thread.inputs.x, initial_state, tile)
+    state = _ConvTileState(tile, window, empty_window(variant))
     for index in cutlass.range(variant.history, unroll=1):
-        _edge_row(work, walk, index)
+        _halo_row(thread, state, index)
     for index in cutlass.range(variant.history, tile.rows, unroll=variant.unroll):
-        _inner_row(work, walk, index)
+        _inner_row(thread, state, index)
     for index in cutlass.range(
         larger(variant.history, tile.rows), tile.rows + variant.history, unroll=1
     ):
-        _edge_row(work, walk, index)
-    work.column.ring().drain()
+        _halo_row(thread, state, index)
+    thread.column.ring().drain()
 
 
-def _fetch(work: _Work, tile: Tile, index: Int32) -> None:
-    column = work.column
+def _fetch(thread: _ConvBackwardThread, tile: ConvTile, index: Int32) -> None:
+    column = thread.column
     wanted = index < smaller(tile.rows + column.variant.history, tile.length - tile.first)
-    tensors = (work.inputs.x, work.gradients.dout)
+    tensors = (thread.inputs.x, thread.gradients.dout)
     column.ring().fetch(index, [(column.row(tensor, tile, index), wanted) for tensor in tensors])
 
 
-def _spread_row(work: _Work, walk: _Walk, index: Int32, is_own: Boolean) -> cute.Tensor:
+def _spread_row(
+    thread: _ConvBackwardThread, state: _ConvTileState, index: Int32, is_own: Boolean
+) -> cute.Tensor:
     """Add one row's terms to the gradients, and return the row of dx that it completes."""
-    variant, (tile, window, pending) = work.column.variant, walk
-    x, dz = work.column.ring().take(index)
-    _fetch(work, tile, index + variant.tuning.stages)
+    variant, (tile, window, pending) = thread.column.variant, state
+    x, dz = thread.column.ring().take(index)
+    _fetch(thread, tile, index + variant.tuning.stages)
     rows = slide(window, x)
     if variant.activation is not None:
-        slopes = (activate_with_slope(variant.activation, z)[1] for z in work.filter.apply(rows))
+        slopes = (activate_with_slope(variant.activation, z)[1] for z in thread.filter.apply(rows))
         dz = [dout * slope for dout, slope in zip(dz, slopes, strict=True)]
 
     own = [select(is_own, value, 0.0) for value in dz]
-    *dtaps, dbias = work.dfilter
+    *dtaps, dbias = thread.dfilter
     for dtap, row in zip(dtaps, rows, strict=True):
         assign(dtap, multiply_add(own, row, values_of(dtap)))
     assign(dbias, _add(own, values_of(dbias)))
 
-    *older_taps, newest_tap = work.filter.taps
+    *older_taps, newest_tap = thread.filter.taps
     sums = [multiply_add(t, dz, values_of(p)) for t, p in zip(older_taps, pending, strict=True)]
     sums.append([tap * value for tap, value in zip(newest_tap, dz, strict=True)])
     dx = zeros(variant.channels)
@@ -137,42 +148,48 @@ def _spread_row(work: _Work, walk: _Walk, index: Int32, is_own: Boolean) -> cute
     return dx
 
 
-def _inner_row(work: _Work, walk: _Walk, index: Int32) -> None:
-    dx = _spread_row(work, walk, index, Boolean(True))
-    address = work.column.row(work.gradients.dx, walk.tile, index - work.column.variant.history)
-    store_floats(address, work.gradients.dx.element_type, values_of(dx))
+def _inner_row(thread: _ConvBackwardThread, state: _ConvTileState, index: Int32) -> None:
+    dx = _spread_row(thread, state, index, Boolean(True))
+    address = thread.column.row(
+        thread.gradients.dx, state.tile, index - thread.column.variant.history
+    )
+    store_floats(address, thread.gradients.dx.element_type, values_of(dx))
 
 
 @cute.jit
-def _edge_row(work: _Work, walk: _Walk, index: Int32) -> None:
+def _halo_row(thread: _ConvBackwardThread, state: _ConvTileState, index: Int32) -> None:
     """The row may be the next tile's, and the one it completes the last tile's or a state's."""
-    gradients, history, tile = work.gradients, work.column.variant.history, walk.tile
-    dx = _spread_row(work, walk, index, index < tile.rows)
+    gradients, history, tile = thread.gradients, thread.column.variant.history, state.tile
+    dx = _spread_row(thread, state, index, index < tile.rows)
     row = tile.first + index - history
     first_kept = select(gradients.dfinal_state != 0, tile.length - history, INT_MAX)
     if row >= first_kept:
-        _add_final_gradient(work, tile, dx, row - first_kept)
+        _add_final_gradient(thread, tile, dx, row - first_kept)
     if (row < 0) & (gradients.dinitial_state != 0):
-        _store_initial_gradient(work, tile, dx, row + history)
-    address = work.column.row(gradients.dx, tile, index - history)
+        _store_initial_gradient(thread, tile, dx, row + history)
+    address = thread.column.row(gradients.dx, tile, index - history)
     if index >= history:
         store_floats(address, gradients.dx.element_type, values_of(dx))
 
 
-def _add_final_gradient(work: _Work, tile: Tile, dx: cute.Tensor, position: Int32) -> None:
-    address = work.column.state_row(work.gradients.dfinal_state, tile, position)
+def _add_final_gradient(
+    thread: _ConvBackwardThread, tile: ConvTile, dx: cute.Tensor, position: Int32
+) -> None:
+    address = thread.column.state_row(thread.gradients.dfinal_state, tile, position)
     assign(dx, _add(values_of(dx), load_floats(address, Float32, cute.size(dx))))
 
 
-def _store_initial_gradient(work: _Work, tile: Tile, dx: cute.Tensor, position: Int32) -> None:
-    address = work.column.state_row(work.gradients.dinitial_state, tile, position)
+def _store_initial_gradient(
+    thread: _ConvBackwardThread, tile: ConvTile, dx: cute.Tensor, position: Int32
+) -> None:
+    address = thread.column.state_row(thread.gradients.dinitial_state, tile, position)
     store_floats(address, Float32, values_of(dx))
 
 
-def _store_filter_gradient(work: _Work) -> None:
-    first = Int64(work.column.worker) * len(work.dfilter)
-    for position, sums in enumerate(work.dfilter):
-        address = work.column.float_row(work.gradients.dfilter, first + position)
+def _store_filter_gradient(thread: _ConvBackwardThread) -> None:
+    first = Int64(thread.column.worker) * len(thread.dfilter)
+    for position, sums in enumerate(thread.dfilter):
+        address = thread.column.float_row(thread.gradients.dfilter, first + position)
         store_floats(address, Float32, values_of(sums))
 
 

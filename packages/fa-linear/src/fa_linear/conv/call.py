@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 
-class Call(NamedTuple):
+class ConvCall(NamedTuple):
     x: Tensor  # (batch, seq, dim)
     weight: Tensor  # (dim, width)
     bias: Tensor | None
@@ -29,7 +29,7 @@ class Call(NamedTuple):
         return self.x.dtype if self.initial_state is None else self.initial_state.dtype
 
 
-class Gradients(NamedTuple):
+class ConvGradients(NamedTuple):
     """Contiguous, each with the shape and dtype of its input, or None if that is absent."""
 
     dx: Tensor
@@ -38,7 +38,7 @@ class Gradients(NamedTuple):
     dinitial_state: Tensor | None
 
 
-class StepCall(NamedTuple):
+class ConvStepCall(NamedTuple):
     x: Tensor  # (batch, dim)
     state: Tensor  # (pool, dim, at least width - 1)
     weight: Tensor

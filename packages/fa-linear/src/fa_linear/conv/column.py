@@ -1,4 +1,4 @@
-"""What the forward and the backward share. A thread walks down a column of a few channels.
+"""What the forward and the backward share. A thread moves down a column of a few channels.
 
 States are fp32 `(sequences, width - 1, dim)` here, so that they are read like rows of x.
 """
@@ -11,11 +11,11 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import address_of
 from fa_linear._toolkit.primitives.scalar import ceil_div, divide, thread_index
-from fa_linear.conv.tiles import Tile, Tiles
+from fa_linear.conv.tiles import ConvTile, ConvTiling
 from fa_linear.conv.variants import ConvVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.grid import launch_blocks
-from fa_linear.streaming.ring import Ring
+from fa_linear.streaming.ring import PrefetchRing
 from fa_linear.streaming.vectors import (
     Floats,
     assign,
@@ -30,13 +30,13 @@ from fa_linear.streaming.vectors import (
 Window = list[cute.Tensor]  # `width - 1` rows in registers, oldest first
 
 
-class Inputs(NamedTuple):
+class ConvInputs(NamedTuple):
     x: cute.Tensor
     weight: Int64
     bias: Int64
     initial_state: Int64
     workers: Int32  # threads to a column: worker `w` takes tiles `w`, `w + workers`, and so on
-    tiles: Tiles
+    tiles: ConvTiling
 
     @staticmethod
     def symbolic(variant: ConvVariant) -> tuple[Any, ...]:
@@ -45,14 +45,13 @@ class Inputs(NamedTuple):
         return symbolic.rows(variant.dtype), *addresses, Int32(0), *tiles
 
     @staticmethod
-    def split(arguments: tuple[Any, ...]) -> tuple["Inputs", tuple[Any, ...]]:
+    def split(arguments: tuple[Any, ...]) -> tuple["ConvInputs", tuple[Any, ...]]:
         x, weight, bias, initial_state, workers = arguments[:5]
-        return Inputs(x, weight, bias, initial_state, workers, Tiles(*arguments[5:9])), arguments[
-            9:
-        ]
+        tiles = ConvTiling(*arguments[5:9])
+        return ConvInputs(x, weight, bias, initial_state, workers, tiles), arguments[9:]
 
 
-class Filter(NamedTuple):
+class ConvFilter(NamedTuple):
     taps: list[Floats]  # by position, then by channel
     bias: Floats
 
@@ -64,37 +63,37 @@ class Filter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Column:
+class ConvColumn:
     variant: Constexpr[ConvVariant]
     worker: Int32
     channel: Int32  # the first
     dim: Int32
 
     @staticmethod
-    def of(variant: ConvVariant, inputs: Inputs) -> "Column":
+    def of(variant: ConvVariant, inputs: ConvInputs) -> "ConvColumn":
         thread = cute.arch.block_idx()[0] * variant.tuning.threads + thread_index()
         dim = inputs.x.shape[2]
         worker, vector = divide(thread, divide(dim, variant.channels)[0])
-        return Column(variant, worker, vector * variant.channels, dim)
+        return ConvColumn(variant, worker, vector * variant.channels, dim)
 
-    def ring(self) -> Ring:
+    def ring(self) -> PrefetchRing:
         variant = self.variant
         dtype = symbolic.element_type(variant.dtype)
-        return Ring.of(variant.tuning, variant.streams, dtype, variant.channels)
+        return PrefetchRing.of(variant.tuning, variant.streams, dtype, variant.channels)
 
-    def row(self, tensor: cute.Tensor, tile: Tile, index: Int32 | int) -> Int64:
+    def row(self, tensor: cute.Tensor, tile: ConvTile, index: Int32 | int) -> Int64:
         """The address of a row, counted from the tile's first."""
         first = address_of(tensor, tile.batch, tile.start + tile.first, self.channel)
         return first + Int64(index) * (Int64(tensor.stride[1]) * size_of(tensor.element_type))
 
-    def state_row(self, states: Int64, tile: Tile, index: Int32 | int) -> Int64:
+    def state_row(self, states: Int64, tile: ConvTile, index: Int32 | int) -> Int64:
         return self.float_row(states, Int64(tile.sequence) * self.variant.history + Int64(index))
 
     def float_row(self, matrix: Int64, row: Int64) -> Int64:
         return matrix + 4 * (row * Int64(self.dim) + Int64(self.channel))
 
 
-def launch(kernel: Any, variant: ConvVariant, inputs: Inputs, stream: Any) -> None:
+def launch(kernel: Any, variant: ConvVariant, inputs: ConvInputs, stream: Any) -> None:
     threads = inputs.workers * divide(inputs.x.shape[2], variant.channels)[0]
     blocks = ceil_div(threads, variant.tuning.threads)
     launch_blocks(kernel, blocks, variant.tuning, variant.shared_bytes, stream)
@@ -105,7 +104,7 @@ def multiply_add(a: Floats, b: Floats, sums: Floats) -> Floats:
     return [Float32(cute.math.fma(*terms)) for terms in zip(a, b, sums, strict=True)]
 
 
-def load_filter(column: Column, inputs: Inputs) -> Filter:
+def load_filter(column: ConvColumn, inputs: ConvInputs) -> ConvFilter:
     width, channels = column.variant.width, column.variant.channels
     dtype = symbolic.element_type(column.variant.weight_dtype)
     offset = Int64(column.channel) * size_of(dtype)
@@ -114,7 +113,7 @@ def load_filter(column: Column, inputs: Inputs) -> Filter:
         address = inputs.weight + offset * width + piece * channels * size_of(dtype)
         weights += load_floats(address, dtype, channels)
     bias = load_floats_if(inputs.bias != 0, inputs.bias + offset, dtype, channels)
-    return Filter([weights[position::width] for position in range(width)], bias)
+    return ConvFilter([weights[position::width] for position in range(width)], bias)
 
 
 def empty_window(variant: ConvVariant) -> Window:
@@ -122,7 +121,7 @@ def empty_window(variant: ConvVariant) -> Window:
 
 
 @cute.jit
-def load_window(column: Column, x: cute.Tensor, initial_state: Int64, tile: Tile) -> Window:
+def load_window(column: ConvColumn, x: cute.Tensor, initial_state: Int64, tile: ConvTile) -> Window:
     """The rows before a tile. No tile is shorter than a window, but for a sequence's last."""
     window = empty_window(column.variant)
     if tile.first > 0:
@@ -141,21 +140,21 @@ def slide(window: Window, newest: Floats) -> list[Floats]:
 
 
 @cute.jit
-def clear_rows(column: Column, tensor: cute.Tensor, tile: Tile) -> None:
+def clear_rows(column: ConvColumn, tensor: cute.Tensor, tile: ConvTile) -> None:
     for index in cutlass.range(tile.rows, unroll=1):
         _clear_row(column, tensor, tile, index)
 
 
-def _clear_row(column: Column, tensor: cute.Tensor, tile: Tile, index: Int32) -> None:
+def _clear_row(column: ConvColumn, tensor: cute.Tensor, tile: ConvTile, index: Int32) -> None:
     nothing = [Float32(0)] * column.variant.channels
     store_floats(column.row(tensor, tile, index), tensor.element_type, nothing)
 
 
-def _fill_from_rows(window: Window, column: Column, x: cute.Tensor, tile: Tile) -> None:
+def _fill_from_rows(window: Window, column: ConvColumn, x: cute.Tensor, tile: ConvTile) -> None:
     for index, held in enumerate(window, start=-len(window)):
         assign(held, load_floats(column.row(x, tile, index), x.element_type, cute.size(held)))
 
 
-def _fill_from_state(window: Window, column: Column, states: Int64, tile: Tile) -> None:
+def _fill_from_state(window: Window, column: ConvColumn, states: Int64, tile: ConvTile) -> None:
     for index, held in enumerate(window):
         assign(held, load_floats(column.state_row(states, tile, index), Float32, cute.size(held)))

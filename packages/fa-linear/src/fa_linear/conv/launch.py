@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fa_linear import checks
 from fa_linear._toolkit.primitives.layout import readable, trimmed
-from fa_linear.conv.call import Call, Gradients, StepCall
+from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
 from fa_linear.conv.variants import MAX_WIDTH, ConvStepVariant, ConvVariant
 from fa_linear.streaming import host, tuning
 from fa_linear.streaming.host import address
@@ -17,7 +17,7 @@ from fa_linear.streaming.host import address
 _SHORTEST_TILE = MAX_WIDTH  # a tile's history then lies all in x, or all in the state
 
 
-class _Schedule(NamedTuple):
+class _ConvSchedule(NamedTuple):
     workers: int
     tiles: int
     tile_rows: int
@@ -31,7 +31,7 @@ def check_accepted(x: Tensor, weight: Tensor) -> None:
         )
 
 
-def forward(call: Call, return_final_state: bool) -> tuple[Tensor, Tensor | None]:
+def forward(call: ConvCall, return_final_state: bool) -> tuple[Tensor, Tensor | None]:
     variant, dim = _variant("forward", call), call.x.shape[2]
     out = call.x.new_empty((*call.x.shape[:2], host.padded(dim)))
     final_state = _new_state_rows(call) if return_final_state else None
@@ -39,7 +39,7 @@ def forward(call: Call, return_final_state: bool) -> tuple[Tensor, Tensor | None
     return trimmed(out, dim), None if final_state is None else _states_of(final_state, call)
 
 
-def backward(call: Call, dout: Tensor, dfinal_state: Tensor | None) -> Gradients:
+def backward(call: ConvCall, dout: Tensor, dfinal_state: Tensor | None) -> ConvGradients:
     variant, dim = _variant("backward", call), call.x.shape[2]
     schedule = _schedule(variant, call)
     dout = readable(dout, host.padded(dim))
@@ -49,7 +49,7 @@ def backward(call: Call, dout: Tensor, dfinal_state: Tensor | None) -> Gradients
     parts = dx.new_empty((schedule.workers, variant.width + 1, dx.shape[2]), dtype=torch.float32)
     _launch(variant, call, schedule, dout, dx, *map(address, (dfinal_rows, dinitial_rows, parts)))
     dfilter = parts.sum(0)[:, :dim]
-    return Gradients(
+    return ConvGradients(
         trimmed(dx, dim),
         host.dense_copy(dfilter[:-1].T, call.weight.dtype),
         None if call.bias is None else host.dense_copy(dfilter[-1], call.bias.dtype),
@@ -57,7 +57,7 @@ def backward(call: Call, dout: Tensor, dfinal_state: Tensor | None) -> Gradients
     )
 
 
-def step(call: StepCall) -> Tensor:
+def step(call: ConvStepCall) -> Tensor:
     x, state, weight, bias, state_indices, activation = call
     dtype = host.common_dtype(x, weight, bias)
     variant = ConvStepVariant(x.dtype, state.dtype, dtype, weight.shape[1], activation)
@@ -70,12 +70,12 @@ def step(call: StepCall) -> Tensor:
     return out
 
 
-def _variant(direction: str, call: Call) -> ConvVariant:
+def _variant(direction: str, call: ConvCall) -> ConvVariant:
     dtype = host.common_dtype(call.x, call.weight, call.bias)
     return ConvVariant.choose(direction, call.x.dtype, dtype, call.weight.shape[1], call.activation)
 
 
-def _schedule(variant: ConvVariant, call: Call) -> _Schedule:
+def _schedule(variant: ConvVariant, call: ConvCall) -> _ConvSchedule:
     batch, rows, dim = call.x.shape
     blocks = host.resident_blocks(variant.tuning, variant.shared_bytes, call.x.device)
     columns = host.padded(dim) // variant.channels
@@ -87,10 +87,10 @@ def _schedule(variant: ConvVariant, call: Call) -> _Schedule:
         tiles = batch * host.ceil_div(rows, tile_rows)
     else:
         tiles = rows // tile_rows + call.sequences + 2
-    return _Schedule(min(tiles, resident_workers * variant.tuning.waves), tiles, tile_rows)
+    return _ConvSchedule(min(tiles, resident_workers * variant.tuning.waves), tiles, tile_rows)
 
 
-def _launch(variant: ConvVariant, call: Call, schedule: _Schedule, *results: Any) -> None:
+def _launch(variant: ConvVariant, call: ConvCall, schedule: _ConvSchedule, *results: Any) -> None:
     _, rows, dim = call.x.shape
     channels = host.padded(dim)
     weight = host.dense_parameter(call.weight, variant.weight_dtype, channels)
@@ -109,7 +109,7 @@ def _launch(variant: ConvVariant, call: Call, schedule: _Schedule, *results: Any
     )
 
 
-def _new_state_rows(call: Call) -> Tensor:
+def _new_state_rows(call: ConvCall) -> Tensor:
     sequences, dim, history = call.state_shape
     return call.x.new_empty((sequences, history, host.padded(dim)), dtype=torch.float32)
 
@@ -125,5 +125,5 @@ def _state_rows(states: Tensor | None) -> Tensor | None:
     return rows
 
 
-def _states_of(rows: Tensor, call: Call) -> Tensor:
+def _states_of(rows: Tensor, call: ConvCall) -> Tensor:
     return host.dense_copy(rows[..., : call.x.shape[2]].mT, call.state_dtype)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fa_core.backend import derivatives, in_place
 from fa_linear import checks
 from fa_linear.conv import launch, reference
-from fa_linear.conv.call import Call, Gradients, StepCall
+from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
 from fa_linear.library import library
 from fa_linear.streaming import host, pool
 
@@ -34,8 +34,8 @@ conv_backward = torch.ops.fa_linear.conv_backward.default
 conv_step = torch.ops.fa_linear.conv_step.default
 
 
-def _call(arguments: tuple[Any, ...]) -> Call:
-    call = Call._make(arguments)
+def _call(arguments: tuple[Any, ...]) -> ConvCall:
+    call = ConvCall._make(arguments)
     if not call.x.is_cpu:
         launch.check_accepted(call.x, call.weight)
     return call._replace(cu_seqlens=checks.kernel_cu_seqlens(call.cu_seqlens, call.x.shape[1]))
@@ -58,7 +58,7 @@ def _backward(dout: Tensor, dfinal_state: Tensor | None, *arguments: Any) -> lis
     if call.x.numel():
         gradients = (reference if call.x.is_cpu else launch).backward(call, dout, dfinal_state)
     else:
-        gradients = Gradients(
+        gradients = ConvGradients(
             call.x.new_empty(call.x.shape),
             call.weight.new_zeros(call.weight.shape),
             None if call.bias is None else call.bias.new_zeros(call.bias.shape),
@@ -67,14 +67,14 @@ def _backward(dout: Tensor, dfinal_state: Tensor | None, *arguments: Any) -> lis
     return [gradient for gradient in gradients if gradient is not None]
 
 
-def _passed_through(call: Call, state: Tensor | None) -> Tensor:
+def _passed_through(call: ConvCall, state: Tensor | None) -> Tensor:
     if state is None:
         return call.x.new_zeros(call.state_shape, dtype=call.state_dtype)
     return host.dense_copy(state, call.state_dtype)
 
 
 def _step(*arguments: Any) -> Tensor:
-    call = StepCall._make(arguments)
+    call = ConvStepCall._make(arguments)
     in_place.check_writable("state", call.state)
     pool.check_values(call.state, call.state_indices)
     if call.x.is_cpu:
@@ -88,7 +88,7 @@ def _step(*arguments: Any) -> Tensor:
 
 
 def _fake_forward(return_final_state: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
-    call = Call._make(arguments)
+    call = ConvCall._make(arguments)
     state_shape = call.state_shape if return_final_state else (0,)
     return call.x.new_empty(call.x.shape), call.x.new_empty(state_shape, dtype=call.state_dtype)
 
@@ -110,7 +110,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(
     ctx: Any, dout: Tensor | None, dfinal_state: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    call = Call._make((*ctx.saved_tensors, ctx.activation))
+    call = ConvCall._make((*ctx.saved_tensors, ctx.activation))
     dout = torch.zeros_like(call.x) if dout is None else dout
     found = iter(conv_backward(dout, dfinal_state if ctx.return_final_state else None, *call))
     return None, *(None if x is None else next(found) for x in call[:4]), None, None

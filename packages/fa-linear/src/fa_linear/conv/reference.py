@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from fa_core.backend.sequences import boundaries
 from fa_linear.checks import state_dtype
-from fa_linear.conv.call import Call, Gradients, StepCall
+from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
 from fa_linear.streaming.host import dense_copy
 from fa_linear.streaming.pool import live_rows
 
 
-class _Tape(NamedTuple):
+class _ConvTape(NamedTuple):
     """Every sequence, preceded by its initial state, laid end to end."""
 
     values: Tensor  # (entries, dim)
@@ -24,7 +24,7 @@ class _Tape(NamedTuple):
     initial: Tensor  # (sequences, width - 1): the entries of each initial state
     final: Tensor
 
-    def sums(self, call: Call) -> Tensor:
+    def sums(self, call: ConvCall) -> Tensor:
         """The outputs before the activation."""
         sums = self.values.new_zeros((len(self.windows), self.values.shape[1]))
         if call.bias is not None:
@@ -40,7 +40,7 @@ class _Tape(NamedTuple):
         return result
 
 
-def forward(call: Call, return_final_state: bool) -> tuple[Tensor, Tensor | None]:
+def forward(call: ConvCall, return_final_state: bool) -> tuple[Tensor, Tensor | None]:
     tape = _lay_out(call)
     out = tape.scattered(_activate(tape.sums(call), call.activation), call.x)
     if not return_final_state:
@@ -48,7 +48,7 @@ def forward(call: Call, return_final_state: bool) -> tuple[Tensor, Tensor | None
     return out, dense_copy(tape.values[tape.final].mT, call.state_dtype)
 
 
-def backward(call: Call, dout: Tensor, dfinal_state: Tensor | None) -> Gradients:
+def backward(call: ConvCall, dout: Tensor, dfinal_state: Tensor | None) -> ConvGradients:
     tape = _lay_out(call)
     dsums = dout.flatten(0, 1)[tape.rows].to(tape.values.dtype)
     if call.activation is not None:
@@ -61,7 +61,7 @@ def backward(call: Call, dout: Tensor, dfinal_state: Tensor | None) -> Gradients
     if dfinal_state is not None:
         dvalues[tape.final] += dfinal_state.mT
     dinitial_state = dense_copy(dvalues[tape.initial].mT, call.state_dtype)
-    return Gradients(
+    return ConvGradients(
         tape.scattered(dvalues[tape.windows + call.state_shape[2]], call.x),
         dweight,
         None if call.bias is None else dsums.sum(0).to(call.bias.dtype),
@@ -69,7 +69,7 @@ def backward(call: Call, dout: Tensor, dfinal_state: Tensor | None) -> Gradients
     )
 
 
-def step(call: StepCall) -> Tensor:
+def step(call: ConvStepCall) -> Tensor:
     x, state, weight, bias, state_indices, activation = call
     dtype = state_dtype(x.dtype)
     rows, slots = live_rows(state, state_indices)
@@ -88,17 +88,17 @@ def _activate(sums: Tensor, activation: str | None) -> Tensor:
     return sums if activation is None else functional.silu(sums)
 
 
-def _lay_out(call: Call) -> _Tape:
+def _lay_out(call: ConvCall) -> _ConvTape:
     (batch, length, dim), (count, _, history) = call.x.shape, call.state_shape
     if call.cu_seqlens is None:
-        edges = torch.arange(batch + 1) * length
+        bounds = torch.arange(batch + 1) * length
     else:
-        edges = boundaries(call.cu_seqlens, length)
-    first, last = int(edges[0]), int(edges[-1])
-    shifts = torch.arange(count) * history
-    windows = torch.arange(first, last) + shifts.repeat_interleave(edges.diff())
+        bounds = boundaries(call.cu_seqlens, length)
+    first, last = int(bounds[0]), int(bounds[-1])
+    offsets = torch.arange(count) * history
+    windows = torch.arange(first, last) + offsets.repeat_interleave(bounds.diff())
     initial, final = (
-        (at + shifts)[:, None] + torch.arange(history) for at in (edges[:-1], edges[1:])
+        (at + offsets)[:, None] + torch.arange(history) for at in (bounds[:-1], bounds[1:])
     )
 
     dtype = state_dtype(call.x.dtype)
@@ -106,4 +106,4 @@ def _lay_out(call: Call) -> _Tape:
     values[windows + history] = call.x.flatten(0, 1)[first:last].to(dtype)
     if call.initial_state is not None:
         values[initial] = call.initial_state.mT.to(dtype)
-    return _Tape(values, slice(first, last), windows, initial, final)
+    return _ConvTape(values, slice(first, last), windows, initial, final)

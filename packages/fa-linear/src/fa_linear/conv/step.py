@@ -16,7 +16,7 @@ from fa_linear.streaming.vectors import load_float, load_floats_if, pool_slot, s
 _THREADS = 256
 
 
-class Tensors(NamedTuple):
+class ConvStepTensors(NamedTuple):
     x: cute.Tensor
     state: cute.Tensor
     weight: cute.Tensor
@@ -28,7 +28,7 @@ class Tensors(NamedTuple):
 def program(variant: ConvStepVariant) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def step(*arguments: Any) -> None:
-        tensors = Tensors(*arguments[:-1])
+        tensors = ConvStepTensors(*arguments[:-1])
         batch, dim = tensors.x.shape
         conv_step(variant, tensors).launch(
             grid=batch * ceil_div(dim, _THREADS), block=_THREADS, stream=arguments[-1]
@@ -46,7 +46,7 @@ def program(variant: ConvStepVariant) -> tuple[Any, tuple[Any, ...]]:
 
 
 @cute.kernel
-def conv_step(variant: Constexpr[ConvStepVariant], tensors: Tensors) -> None:
+def conv_step(variant: Constexpr[ConvStepVariant], tensors: ConvStepTensors) -> None:
     dim = tensors.x.shape[1]
     row, block = divide(cute.arch.block_idx()[0], ceil_div(dim, _THREADS))
     channel = block * _THREADS + thread_index()
@@ -56,12 +56,12 @@ def conv_step(variant: Constexpr[ConvStepVariant], tensors: Tensors) -> None:
         if (slot >= 0) & (slot < tensors.state.shape[0]):
             window = _load_window(variant, tensors, row, slot, channel)
             result = _convolve(variant, tensors, window, channel)
-            _shift(tensors.state, window, slot, channel)
+            _roll_state(tensors.state, window, slot, channel)
         store(address_of(tensors.out, row, channel), [result.to(tensors.out.element_type)])
 
 
 def _load_window(
-    variant: ConvStepVariant, tensors: Tensors, row: Int32, slot: Int32, channel: Int32
+    variant: ConvStepVariant, tensors: ConvStepTensors, row: Int32, slot: Int32, channel: Int32
 ) -> list[Float32]:
     x, state = tensors.x, tensors.state
     positions = (state.shape[2] - age for age in range(variant.width - 1, 0, -1))
@@ -70,7 +70,7 @@ def _load_window(
 
 
 def _convolve(
-    variant: ConvStepVariant, tensors: Tensors, window: list[Float32], channel: Int32
+    variant: ConvStepVariant, tensors: ConvStepTensors, window: list[Float32], channel: Int32
 ) -> Float32:
     weight, dtype = tensors.weight, tensors.weight.element_type
     taps = [load_float(address_of(weight, channel, i), dtype) for i in range(variant.width)]
@@ -82,7 +82,7 @@ def _convolve(
 
 
 @cute.jit
-def _shift(state: cute.Tensor, window: list[Float32], slot: Int32, channel: Int32) -> None:
+def _roll_state(state: cute.Tensor, window: list[Float32], slot: Int32, channel: Int32) -> None:
     """Drop the oldest entry, and end the state with the window."""
     dtype = state.element_type
     first = state.shape[2] - len(window)  # -1 unless the state is longer than it has to be

@@ -1,4 +1,4 @@
-"""How the rows of a call are cut into tiles, each of which lies within one sequence."""
+"""How the rows of a call are divided into tiles, each of which lies within one sequence."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from fa_linear._toolkit.primitives.memory import load
 from fa_linear._toolkit.primitives.scalar import clamp, divide, select
 
 
-class Tiles(NamedTuple):
+class ConvTiling(NamedTuple):
     """Packed rows form spans: the padding before the sequences, each sequence, the padding after.
 
     Span `n` starts at tile `start // tile_rows + n`. That needs no prefix sum, gives an empty
@@ -21,7 +21,7 @@ class Tiles(NamedTuple):
     log2_rows: Int32
 
 
-class Tile(NamedTuple):
+class ConvTile(NamedTuple):
     is_padding: Boolean
     sequence: Int32
     batch: Int32
@@ -36,7 +36,7 @@ class Tile(NamedTuple):
 
 
 @cute.jit
-def locate(tiles: Tiles, number: Int32, tensor_rows: Int32) -> Tile:
+def locate(tiles: ConvTiling, number: Int32, tensor_rows: Int32) -> ConvTile:
     sequence, batch, start, end, index = Int32(0), Int32(0), Int32(0), tensor_rows, Int32(0)
     if tiles.boundaries == 0:
         batch, index = divide(number, ((tensor_rows - 1) >> tiles.log2_rows) + 1)
@@ -54,4 +54,4 @@ def locate(tiles: Tiles, number: Int32, tensor_rows: Int32) -> Tile:
     first, length = index << tiles.log2_rows, end - start
     rows = clamp(length - first, 0, Int32(1) << tiles.log2_rows)
     is_padding = (sequence < 0) | (sequence >= tiles.sequences)
-    return Tile(is_padding, sequence, batch, start, length, first, rows)
+    return ConvTile(is_padding, sequence, batch, start, length, first, rows)

@@ -9,7 +9,7 @@ import torch
 
 from fa_linear.streaming import tuning
 from fa_linear.streaming.host import VECTOR_BYTES, dtype_names
-from fa_linear.streaming.tuning import Tuning
+from fa_linear.streaming.tuning import StreamingTuning
 
 MAX_WIDTH = 8
 
@@ -23,7 +23,7 @@ class ConvVariant:
     weight_dtype: torch.dtype  # and the bias's
     width: int
     activation: str | None
-    tuning: Tuning
+    tuning: StreamingTuning
     channels: int
     unroll: int
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fa_linear import checks
 from fa_linear.delta import autograd
-from fa_linear.delta.ops import Inputs
+from fa_linear.delta.ops import DeltaInputs
 
 
 @overload
@@ -94,14 +94,14 @@ def gated_delta_rule(
     Returns:
         `out`, which has v's shape, or `(out, final_state)`.
     """
-    inputs = Inputs(
+    inputs = DeltaInputs(
         q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
     )
     results = autograd.run(prepare(inputs))
     return (results[0], results[1]) if return_final_state else results[0]
 
 
-def prepare(inputs: Inputs) -> Inputs:
+def prepare(inputs: DeltaInputs) -> DeltaInputs:
     """Check a user's arguments, and apply autocast."""
     q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state = inputs
     q, k, v = checks.check_delta_inputs(q, k, v, g, beta, "batch", "seq")
@@ -114,6 +114,6 @@ def prepare(inputs: Inputs) -> Inputs:
     checks.check_flag("return_final_state", return_final_state)
     if scale is not None:
         scale = checks.finite_float("scale", scale)
-    return Inputs(
+    return DeltaInputs(
         q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
     )

@@ -12,11 +12,11 @@ from torch.autograd import forward_ad
 
 from fa_core.backend import derivatives
 from fa_linear.delta import ops
-from fa_linear.delta.ops import TENSOR_INPUTS, Inputs
+from fa_linear.delta.ops import TENSOR_INPUTS, DeltaInputs
 from fa_linear.library import library
 
 
-def run(inputs: Inputs) -> Sequence[Tensor]:
+def run(inputs: DeltaInputs) -> Sequence[Tensor]:
     """Run the forward op and return its results."""
     if (
         torch.compiler.is_compiling()
@@ -32,7 +32,7 @@ class _DeltaRule(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         with _AutoDispatchBelowAutograd():
             results = ops.forward(*arguments)
-        ctx.has_final_state = Inputs._make(arguments).return_final_state
+        ctx.has_final_state = DeltaInputs._make(arguments).return_final_state
         saved = results[2 if ctx.has_final_state else 1 :]
         ctx.mark_non_differentiable(*saved)
         ctx.save_for_backward(*arguments[:TENSOR_INPUTS], *saved)
@@ -43,7 +43,7 @@ class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, *rest: Tensor | None) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
-        inputs = Inputs._make(tensors[:TENSOR_INPUTS] + ctx.options)
+        inputs = DeltaInputs._make(tensors[:TENSOR_INPUTS] + ctx.options)
         if dout is None:
             dout = inputs.v.new_zeros(inputs.v.shape)
         dfinal_state = rest[0] if ctx.has_final_state else None

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from torch import Tensor
 
 # dq, dk, dv, dg, dbeta and, if there is an initial state, its gradient.
-Gradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]
+DeltaGradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]
 
 
-class Call(NamedTuple):
+class DeltaCall(NamedTuple):
     """Checked arguments. q, k and v may have any strides; the other tensors are contiguous.
 
     g, beta and the state are fp32, or fp64 if q is. `cu_seqlens` is read as clamped to `[0, seq]`

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fa_linear import checks
 from fa_linear.delta import reference
-from fa_linear.delta.call import Call, Gradients
+from fa_linear.delta.call import DeltaCall, DeltaGradients
 from fa_linear.library import library
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16)
 MAX_KERNEL_DIM = 256
 
 
-class Inputs(NamedTuple):
+class DeltaInputs(NamedTuple):
     """The checked arguments of the forward op, in the user's dtypes and layouts."""
 
     q: Tensor
@@ -35,7 +35,7 @@ class Inputs(NamedTuple):
         return [x for x in tensors if x is not None]
 
 
-TENSOR_INPUTS = Inputs._fields.index("scale")
+TENSOR_INPUTS = DeltaInputs._fields.index("scale")
 
 _INPUTS_SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? cu_seqlens, "
@@ -46,7 +46,7 @@ _INPUTS_SCHEMA = (
 library.define(
     f"gated_delta_rule_forward({_INPUTS_SCHEMA}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag]
 )
-# Returns the gradients of `Inputs.differentiable()`.
+# Returns the gradients of `DeltaInputs.differentiable()`.
 library.define(
     "gated_delta_rule_backward(Tensor[] saved, Tensor dout, Tensor? dfinal_state, "
     f"{_INPUTS_SCHEMA}) -> Tensor[]",
@@ -60,23 +60,23 @@ def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype).contiguous()
 
 
-def _call(inputs: Inputs, cu_seqlens: Tensor | None, scale: float) -> Call:
+def _call(inputs: DeltaInputs, cu_seqlens: Tensor | None, scale: float) -> DeltaCall:
     q, k, v, g, beta, _, state, _, normalize_qk, return_final_state = inputs
     dtype = checks.state_dtype(q.dtype)
     g, beta = _dense(g, dtype), _dense(beta, dtype)
     state = None if state is None else _dense(state, dtype)
-    return Call(q, k, v, g, beta, cu_seqlens, state, scale, normalize_qk, return_final_state)
+    return DeltaCall(q, k, v, g, beta, cu_seqlens, state, scale, normalize_qk, return_final_state)
 
 
-def _scale(inputs: Inputs) -> float:
+def _scale(inputs: DeltaInputs) -> float:
     return inputs.q.shape[-1] ** -0.5 if inputs.scale is None else inputs.scale
 
 
-def _is_empty(call: Call) -> bool:
+def _is_empty(call: DeltaCall) -> bool:
     return call.v.numel() == 0 or call.sequences == 0
 
 
-def _check_kernel_dims(inputs: Inputs) -> None:
+def _check_kernel_dims(inputs: DeltaInputs) -> None:
     for name, x in (("q", inputs.q), ("v", inputs.v)):
         if x.shape[-1] > MAX_KERNEL_DIM:
             raise ValueError(
@@ -85,12 +85,12 @@ def _check_kernel_dims(inputs: Inputs) -> None:
             )
 
 
-def _passed_through(call: Call, state: Tensor | None) -> Tensor:
+def _passed_through(call: DeltaCall, state: Tensor | None) -> Tensor:
     return call.g.new_zeros(call.state_shape) if state is None else state.clone()
 
 
 def _forward(*arguments: Any) -> list[Tensor]:
-    inputs = Inputs._make(arguments)
+    inputs = DeltaInputs._make(arguments)
     # For an empty call too, so that what is accepted never depends on the number of tokens.
     if not inputs.q.is_cpu:
         checks.check_kernels_accept("q", inputs.q, KERNEL_DTYPES)
@@ -111,7 +111,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
     return [out, *saved] if final_state is None else [out, final_state, *saved]
 
 
-def _empty_backward(call: Call, dfinal_state: Tensor | None) -> Gradients:
+def _empty_backward(call: DeltaCall, dfinal_state: Tensor | None) -> DeltaGradients:
     dq, dk, dv, dg, dbeta = (x.new_zeros(x.shape) for x in call[:5])
     dinitial_state = None if call.initial_state is None else _passed_through(call, dfinal_state)
     return dq, dk, dv, dg, dbeta, dinitial_state
@@ -120,7 +120,7 @@ def _empty_backward(call: Call, dfinal_state: Tensor | None) -> Gradients:
 def _backward(
     saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
-    inputs = Inputs._make(arguments)
+    inputs = DeltaInputs._make(arguments)
     call = _call(inputs, checks.as_int32(inputs.cu_seqlens), _scale(inputs))
     if dfinal_state is not None:
         dfinal_state = dfinal_state.contiguous()
@@ -137,7 +137,7 @@ def _backward(
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
-    inputs = Inputs._make(arguments)
+    inputs = DeltaInputs._make(arguments)
     call = _call(inputs, checks.as_int32(inputs.cu_seqlens), scale=1.0)
     results = [call.v.new_empty(call.v.shape)]
     if call.return_final_state:
@@ -153,7 +153,7 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
 def _fake_backward(
     saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in Inputs._make(arguments).differentiable()]
+    return [x.new_empty(x.shape) for x in DeltaInputs._make(arguments).differentiable()]
 
 
 library.impl("gated_delta_rule_forward", _forward, "CompositeExplicitAutograd")

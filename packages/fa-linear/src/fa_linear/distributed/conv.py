@@ -13,8 +13,8 @@ from fa_core.backend import collectives
 from fa_core.backend.agreement import agreed
 from fa_core.backend.sharding import named
 from fa_linear.conv import api, ops
-from fa_linear.conv.call import Call
-from fa_linear.distributed.pieces import Piece, Pieces, delayed, joined, only
+from fa_linear.conv.call import ConvCall
+from fa_linear.distributed.local_chunks import LocalChunk, LocalChunks, delayed, joined, only
 
 
 @overload
@@ -99,46 +99,48 @@ def causal_conv1d(
         return_final_state=return_final_state,
     )
     call = api.prepare(
-        Call(x, weight, bias, initial_state, cu_seqlens, activation), return_final_state
+        ConvCall(x, weight, bias, initial_state, cu_seqlens, activation), return_final_state
     )
     placed = named(layout, ranks)
     placed.check_shard("x", x.shape[1])
-    return _run(call, Pieces(placed, x, cu_seqlens), return_final_state)
+    return _run(call, LocalChunks(placed, x, cu_seqlens), return_final_state)
 
 
-def _run(call: Call, pieces: Pieces, return_final_state: bool) -> Tensor | tuple[Tensor, Tensor]:
+def _run(
+    call: ConvCall, chunks: LocalChunks, return_final_state: bool
+) -> Tensor | tuple[Tensor, Tensor]:
     # Tokens cross a cut as a state, which must not round them.
     dtype = torch.promote_types(call.x.dtype, call.state_dtype)
     initial = call.initial_state
     initial = call.x.new_zeros(call.state_shape) if initial is None else initial.to(dtype)
-    length = pieces.own[0].chunk.length
-    entering = pieces.carry(
-        [_tail(call, piece, initial) for piece in pieces.own],
+    length = chunks.own[0].chunk.length
+    entering = chunks.carry(
+        [_tail(call, local, initial) for local in chunks.own],
         lambda tails, spanned: _scan(tails, spanned, length),
     )
 
     outs, states = [], []
-    for piece, before in zip(pieces.own, entering, strict=True):
-        state = torch.where(piece.entering[:, None, None], before, initial)
+    for local, before in zip(chunks.own, entering, strict=True):
+        state = torch.where(local.entering[:, None, None], before, initial)
         part = call._replace(
-            x=piece.tokens(call.x), initial_state=state, cu_seqlens=piece.cu_seqlens()
+            x=local.tokens(call.x), initial_state=state, cu_seqlens=local.cu_seqlens()
         )
         out, state = ops.conv_forward(return_final_state, *part)
         outs.append(out)
         states.append(state)
     if not return_final_state:
         return joined(outs)
-    return joined(outs), pieces.final_state(states).to(call.state_dtype)
+    return joined(outs), chunks.final_state(states).to(call.state_dtype)
 
 
-def _tail(call: Call, piece: Piece, initial: Tensor) -> Tensor:
+def _tail(call: ConvCall, local: LocalChunk, initial: Tensor) -> Tensor:
     """The state that would leave the chunk if zeros entered it, from its last tokens alone."""
-    skipped = max(piece.chunk.length - initial.shape[2], 0)
-    x, weight = piece.tokens(call.x)[:, skipped:], call.weight.detach()
+    skipped = max(local.chunk.length - initial.shape[2], 0)
+    x, weight = local.tokens(call.x)[:, skipped:], call.weight.detach()
     _, states = ops.conv_forward(
-        True, x, weight, None, piece.fresh(initial), piece.cu_seqlens(skipped), call.activation
+        True, x, weight, None, local.fresh(initial), local.cu_seqlens(skipped), call.activation
     )
-    return piece.leaving(states)
+    return local.leaving(states)
 
 
 def _scan(tails: Tensor, spanned: Tensor, length: int) -> Tensor:

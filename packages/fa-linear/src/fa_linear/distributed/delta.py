@@ -19,8 +19,8 @@ from fa_core.backend.agreement import agreed
 from fa_core.backend.sharding import named
 from fa_linear import checks
 from fa_linear.delta import api, autograd
-from fa_linear.delta.ops import Inputs
-from fa_linear.distributed.pieces import Piece, Pieces, delayed, joined, only
+from fa_linear.delta.ops import DeltaInputs
+from fa_linear.distributed.local_chunks import LocalChunk, LocalChunks, delayed, joined, only
 
 
 @overload
@@ -116,66 +116,72 @@ def gated_delta_rule(
         return_final_state=return_final_state,
     )
     inputs = api.prepare(
-        Inputs(q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state)
+        DeltaInputs(
+            q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
+        )
     )
     placed = named(layout, ranks)
     placed.check_shard("q", q.shape[1])
-    return _run(inputs, Pieces(placed, q, cu_seqlens))
+    return _run(inputs, LocalChunks(placed, q, cu_seqlens))
 
 
-def _run(inputs: Inputs, pieces: Pieces) -> Tensor | tuple[Tensor, Tensor]:
-    passes = [_run_passes(inputs, piece) for piece in pieces.own]
-    entering = pieces.carry([x.summary() for x in passes], _scan)
+def _run(inputs: DeltaInputs, chunks: LocalChunks) -> Tensor | tuple[Tensor, Tensor]:
+    passes = [_run_passes(inputs, local) for local in chunks.own]
+    entering = chunks.carry([x.summary() for x in passes], _scan)
     out = joined([x.output(state) for x, state in zip(passes, entering, strict=True)])
     if not inputs.return_final_state:
         return out
     states = [x.last_states(state) for x, state in zip(passes, entering, strict=True)]
-    return out, pieces.final_state(states)
+    return out, chunks.final_state(states)
 
 
-class _Passes(NamedTuple):
-    piece: Piece
+class _LocalDeltaPasses(NamedTuple):
+    local: LocalChunk
     out: Tensor
     states: Tensor  # one for each sequence
     readers: Tensor  # (batch, tokens, v_heads, dk)
     transition: Tensor  # (batch, v_heads, dk, dk), of the sequence that enters
 
     def summary(self) -> Tensor:
-        return torch.cat([self.transition, self.piece.leaving(self.states)], -1)
+        return torch.cat([self.transition, self.local.leaving(self.states)], -1)
 
     def output(self, entering: Tensor) -> Tensor:
         # The kernels too round the state to the inputs' dtype before they multiply by it.
-        recalled = torch.einsum("bthk,bhkv->bthv", self.readers, entering.to(self.out.dtype))
-        if self.piece.packed:
+        from_state = torch.einsum("bthk,bhkv->bthv", self.readers, entering.to(self.out.dtype))
+        if self.local.packed:
             row = torch.arange(self.out.shape[1], device=self.out.device)
-            recalled = torch.where((row < _entering_length(self.piece))[:, None, None], recalled, 0)
-        return self.out + recalled
+            from_state = torch.where(
+                (row < _entering_length(self.local))[:, None, None], from_state, 0
+            )
+        return self.out + from_state
 
     def last_states(self, entering: Tensor) -> Tensor:
         kept = (self.transition.double() @ entering.double()).to(self.states.dtype)
-        return self.states + only(self.piece.entering, kept)
+        return self.states + only(self.local.entering, kept)
 
 
-def _run_passes(inputs: Inputs, piece: Piece) -> _Passes:
-    q, k, v, g, beta = [piece.tokens(x) for x in inputs[:5]]
+def _run_passes(inputs: DeltaInputs, local: LocalChunk) -> _LocalDeltaPasses:
+    q, k, v, g, beta = [local.tokens(x) for x in inputs[:5]]
     options = (inputs.scale, inputs.normalize_qk, True)
-    fresh = piece.fresh(inputs.initial_state)
-    out, states = autograd.run(Inputs(q, k, v, g, beta, piece.cu_seqlens(), fresh, *options))[:2]
+    fresh = local.fresh(inputs.initial_state)
+    out, states = autograd.run(DeltaInputs(q, k, v, g, beta, local.cu_seqlens(), fresh, *options))[
+        :2
+    ]
 
     batch, tokens, v_heads, _ = v.shape
     dk = q.shape[3]
     zeros = v.new_zeros(dk).expand(batch, tokens, v_heads, dk)
     identity = torch.eye(dk, dtype=checks.state_dtype(q.dtype), device=q.device)
-    first = torch.arange(2, device=q.device) * _entering_length(piece) if piece.packed else None
+    first = torch.arange(2, device=q.device) * _entering_length(local) if local.packed else None
     readers, transition = autograd.run(
-        Inputs(q, k, zeros, g, beta, first, identity.expand(batch, v_heads, dk, dk), *options)
+        DeltaInputs(q, k, zeros, g, beta, first, identity.expand(batch, v_heads, dk, dk), *options)
     )[:2]
-    return _Passes(piece, out, states, readers, transition)
+    return _LocalDeltaPasses(local, out, states, readers, transition)
 
 
-def _entering_length(piece: Piece) -> Tensor:
+def _entering_length(local: LocalChunk) -> Tensor:
     """How many of the chunk's tokens belong to a sequence that began before it."""
-    return only(piece.entering, piece.bounds[1:]).sum().clamp(max=piece.chunk.length)
+    return only(local.entering, local.bounds[1:]).sum().clamp(max=local.chunk.length)
 
 
 def _scan(summaries: Tensor, spanned: Tensor) -> Tensor:

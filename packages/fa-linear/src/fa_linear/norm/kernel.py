@@ -21,7 +21,7 @@ from fa_linear.norm.variants import WARP, NormVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate, activate_with_slope
 from fa_linear.streaming.grid import launch_blocks
-from fa_linear.streaming.ring import Ring
+from fa_linear.streaming.ring import PrefetchRing
 from fa_linear.streaming.vectors import (
     Floats,
     dot,
@@ -34,7 +34,7 @@ from fa_linear.streaming.vectors import (
 )
 
 
-class Arguments(NamedTuple):
+class NormArguments(NamedTuple):
     inputs: tuple[cute.Tensor, ...]  # (outer, inner, padded width): x, gate, and perhaps dout
     outputs: tuple[Int64, ...]  # contiguous: out, or dx and dgate
     weight: Int64
@@ -45,9 +45,9 @@ class Arguments(NamedTuple):
     blocks: Int32
 
 
-class _Thread(NamedTuple):
-    arguments: Arguments
-    ring: Ring
+class _NormThread(NamedTuple):
+    arguments: NormArguments
+    ring: PrefetchRing
     lane: Int32  # within its row
     first_row: Int32
     steps: Int32
@@ -67,7 +67,7 @@ def program(variant: NormVariant) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def norm(*values: Any) -> None:
         rest = inputs + outputs
-        arguments = Arguments(values[:inputs], values[inputs:rest], *values[rest:-1])
+        arguments = NormArguments(values[:inputs], values[inputs:rest], *values[rest:-1])
         grid = (arguments.blocks, ceil_div(values[0].shape[2], variant.segment), 1)
         kernel = gated_norm(variant, arguments)
         launch_blocks(kernel, grid, variant.tuning, variant.shared_bytes, values[-1])
@@ -78,7 +78,7 @@ def program(variant: NormVariant) -> tuple[Any, tuple[Any, ...]]:
 
 
 @cute.kernel
-def gated_norm(variant: Constexpr[NormVariant], arguments: Arguments) -> None:
+def gated_norm(variant: Constexpr[NormVariant], arguments: NormArguments) -> None:
     thread = _start(variant, arguments)
     for step in cutlass.range(variant.tuning.stages, unroll=1):
         _fetch(variant, thread, step)
@@ -91,16 +91,16 @@ def gated_norm(variant: Constexpr[NormVariant], arguments: Arguments) -> None:
     thread.ring.drain()
 
 
-def _start(variant: NormVariant, arguments: Arguments) -> _Thread:
+def _start(variant: NormVariant, arguments: NormArguments) -> _NormThread:
     x, length = arguments.inputs[0], variant.vector_length
     block, segment, _ = cute.arch.block_idx()
     row, lane = divide(thread_index(), variant.lanes)
     column = segment * variant.segment + lane * length
     offsets = range(0, variant.segment, variant.lanes * length)
     groups = ceil_div(_row_count(arguments), variant.rows_at_once)
-    return _Thread(
+    return _NormThread(
         arguments,
-        Ring.of(variant.tuning, variant.slots, x.element_type, length),
+        PrefetchRing.of(variant.tuning, variant.slots, x.element_type, length),
         lane,
         block * variant.rows_at_once + row,
         ceil_div(groups - block, arguments.blocks),
@@ -111,7 +111,7 @@ def _start(variant: NormVariant, arguments: Arguments) -> _Thread:
     )
 
 
-def _load_weight(variant: NormVariant, thread: _Thread) -> Floats:
+def _load_weight(variant: NormVariant, thread: _NormThread) -> Floats:
     dtype = symbolic.element_type(variant.weight_dtype)
     weight: Floats = []
     for offset, exists in thread.vectors:
@@ -120,16 +120,16 @@ def _load_weight(variant: NormVariant, thread: _Thread) -> Floats:
     return weight
 
 
-def _row_count(arguments: Arguments) -> Int32:
+def _row_count(arguments: NormArguments) -> Int32:
     return arguments.inputs[0].shape[0] * arguments.inputs[0].shape[1]
 
 
-def _row_at(variant: NormVariant, thread: _Thread, step: Int32) -> tuple[Int32, Boolean]:
+def _row_at(variant: NormVariant, thread: _NormThread, step: Int32) -> tuple[Int32, Boolean]:
     row = thread.first_row + step * (thread.arguments.blocks * variant.rows_at_once)
     return row, (row >= 0) & (row < _row_count(thread.arguments))  # fetching ahead may overflow
 
 
-def _fetch(variant: NormVariant, thread: _Thread, step: Int32) -> None:
+def _fetch(variant: NormVariant, thread: _NormThread, step: Int32) -> None:
     row, row_exists = _row_at(variant, thread, step)
     # Clearing the signs lets the compiler drop their handling, and the registers that it takes.
     outer, inner = divide(row & INT_MAX, thread.arguments.inputs[0].shape[1] & INT_MAX)
@@ -141,7 +141,7 @@ def _fetch(variant: NormVariant, thread: _Thread, step: Int32) -> None:
     thread.ring.fetch(step, sources)
 
 
-def _normalise(variant: NormVariant, thread: _Thread, step: Int32) -> None:
+def _normalise(variant: NormVariant, thread: _NormThread, step: Int32) -> None:
     arguments, count = thread.arguments, variant.vectors
     slots = thread.ring.take(step)
     _fetch(variant, thread, step + variant.tuning.stages)
@@ -168,7 +168,7 @@ def _normalise(variant: NormVariant, thread: _Thread, step: Int32) -> None:
 
 
 def _forward(
-    variant: NormVariant, thread: _Thread, exists: Boolean, *inputs: Floats
+    variant: NormVariant, thread: _NormThread, exists: Boolean, *inputs: Floats
 ) -> tuple[Floats, Finish]:
     x, gate = inputs
     gains = [w * activate(variant.activation, g) for w, g in zip(thread.weight, gate, strict=True)]
@@ -181,7 +181,7 @@ def _forward(
 
 
 def _backward(
-    variant: NormVariant, thread: _Thread, exists: Boolean, *inputs: Floats
+    variant: NormVariant, thread: _NormThread, exists: Boolean, *inputs: Floats
 ) -> tuple[Floats, Finish]:
     """With `n = x * scale`: `dx = scale * (dn - n * mean(n * dn))`."""
     x, gate, dout = inputs
@@ -205,7 +205,7 @@ def _backward(
     return [dot(x, x), dot(weighted, gated)], finish
 
 
-def _inverse_rms(arguments: Arguments, squares: Float32, exists: Boolean) -> Float32:
+def _inverse_rms(arguments: NormArguments, squares: Float32, exists: Boolean) -> Float32:
     """0 for a row past the last, whose zeros would give NaN if eps were 0."""
     mean = squares * arguments.inverse_width + arguments.eps
     return select(exists, ptx("rsqrt.approx.f32 {$w0}, {$r0};", mean, results=(Float32,)), 0.0)
@@ -232,7 +232,7 @@ def _add_across_lanes(sums: Floats, lanes: int) -> Floats:
 
 
 def _store_row(
-    thread: _Thread, matrix: Int64, dtype: Any, row: Int32, values: Floats, row_exists: Boolean
+    thread: _NormThread, matrix: Int64, dtype: Any, row: Int32, values: Floats, row_exists: Boolean
 ) -> None:
     start = Int64(row) * Int64(thread.arguments.inputs[0].shape[2]) + Int64(thread.column)
     length = len(values) // len(thread.vectors)

@@ -9,7 +9,7 @@ import torch
 
 from fa_linear.streaming import tuning
 from fa_linear.streaming.host import VECTOR_BYTES, ceil_div, dtype_names
-from fa_linear.streaming.tuning import Tuning
+from fa_linear.streaming.tuning import StreamingTuning
 
 WARP = 32
 
@@ -21,8 +21,8 @@ _RING_BYTES = 96 * 1024  # which leaves room for the exchange within 99 KB
 class NormVariant:
     """`lanes` threads hold a row, `vectors` 16-byte vectors each.
 
-    A row wider than that is cut into segments, and takes two launches: the phase "sums" writes each
-    segment's sums, and "apply" reads their totals. Otherwise the phase is "whole".
+    A row wider than that is split into segments, and takes two launches: the phase "sums" writes
+    each segment's sums, and "apply" reads their totals. Otherwise the phase is "whole".
     """
 
     direction: str
@@ -32,7 +32,7 @@ class NormVariant:
     lanes: int
     vectors: int
     phase: str
-    tuning: Tuning
+    tuning: StreamingTuning
 
     @staticmethod
     def choose(

@@ -9,7 +9,7 @@ from torch import Tensor
 NORM_EPS = 1e-6
 
 
-class Call(NamedTuple):
+class DeltaStepCall(NamedTuple):
     q: Tensor  # (batch, heads, dk)
     k: Tensor
     v: Tensor  # (batch, v_heads, dv)

@@ -22,7 +22,7 @@ from fa_linear._toolkit.primitives.scalar import (
 )
 from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.step.call import NORM_EPS
-from fa_linear.step.variants import StepVariant
+from fa_linear.step.variants import DeltaStepVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.grid import launch_blocks
 from fa_linear.streaming.vectors import (
@@ -35,7 +35,7 @@ from fa_linear.streaming.vectors import (
 )
 
 
-class Arguments(NamedTuple):
+class DeltaStepArguments(NamedTuple):
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
@@ -48,7 +48,7 @@ class Arguments(NamedTuple):
     normalize_qk: Int32
 
 
-class _Place(NamedTuple):
+class _DeltaStepThread(NamedTuple):
     row: Int32  # of the batch
     head: Int32  # of v
     group: Int32
@@ -57,16 +57,16 @@ class _Place(NamedTuple):
     stores: Boolean
 
 
-class _Products(NamedTuple):
+class _DeltaStepProducts(NamedTuple):
     state_k: Floats
     state_q: Floats
     pairs: Floats  # k · k, q · q, k · q and 0
 
 
-def program(variant: StepVariant) -> tuple[Any, tuple[Any, ...]]:
+def program(variant: DeltaStepVariant) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def step(*values: Any) -> None:
-        arguments = Arguments(*values[:-1])
+        arguments = DeltaStepArguments(*values[:-1])
         batch, v_heads, dv = arguments.v.shape
         blocks = batch * v_heads * ceil_div(dv, variant.lanes * variant.columns)
         kernel = delta_step(variant, arguments)
@@ -87,56 +87,60 @@ def program(variant: StepVariant) -> tuple[Any, tuple[Any, ...]]:
 
 
 @cute.kernel
-def delta_step(variant: Constexpr[StepVariant], arguments: Arguments) -> None:
-    place = _locate(variant, arguments)
-    slot = pool_slot(arguments.state_indices, place.row)
+def delta_step(variant: Constexpr[DeltaStepVariant], arguments: DeltaStepArguments) -> None:
+    thread = _locate(variant, arguments)
+    slot = pool_slot(arguments.state_indices, thread.row)
     if (slot >= 0) & (slot < arguments.state.shape[0]):
-        _advance(variant, arguments, place, slot)
+        _advance(variant, arguments, thread, slot)
     else:
-        _store_output(arguments.out, place, [Float32(0)] * variant.columns)
+        _store_output(arguments.out, thread, [Float32(0)] * variant.columns)
 
 
-def _locate(variant: StepVariant, arguments: Arguments) -> _Place:
+def _locate(variant: DeltaStepVariant, arguments: DeltaStepArguments) -> _DeltaStepThread:
     _, v_heads, dv = arguments.v.shape
     state, part = divide(cute.arch.block_idx()[0], ceil_div(dv, variant.lanes * variant.columns))
     row, head = divide(state, v_heads)
     group, lane = divide(thread_index(), variant.lanes)
     column = (part * variant.lanes + lane) * variant.columns
-    return _Place(row, head, group, lane, smaller(column, dv - variant.columns), column < dv)
+    return _DeltaStepThread(
+        row, head, group, lane, smaller(column, dv - variant.columns), column < dv
+    )
 
 
-def _advance(variant: StepVariant, arguments: Arguments, place: _Place, slot: Int32) -> None:
-    rows = _state_rows(variant, arguments.state, place, slot)
+def _advance(
+    variant: DeltaStepVariant, arguments: DeltaStepArguments, thread: _DeltaStepThread, slot: Int32
+) -> None:
+    rows = _state_rows(variant, arguments.state, thread, slot)
     state = [load_floats(address, Float32, variant.columns) for address, _ in rows]
-    v = [_element(arguments.v, place, place.column + i) for i in range(variant.columns)]
-    decay, beta = exp2(_element(arguments.g, place) * LOG2_E), _element(arguments.beta, place)
-    k, q = _share_k_and_q(variant, arguments, place)
+    v = [_element(arguments.v, thread, thread.column + i) for i in range(variant.columns)]
+    decay, beta = exp2(_element(arguments.g, thread) * LOG2_E), _element(arguments.beta, thread)
+    k, q = _share_k_and_q(variant, arguments, thread)
 
     columns = [list(column) for column in zip(*state, strict=True)]
-    own = _Products(
+    own = _DeltaStepProducts(
         [dot(column, k) for column in columns],
         [dot(column, q) for column in columns],
         [dot(k, k), dot(q, q), dot(k, q), Float32(0)],
     )
-    state_k, state_q, (k_k, q_q, k_q, _) = _add_across_groups(variant, place, own)
+    state_k, state_q, (k_k, q_q, k_q, _) = _add_across_groups(variant, thread, own)
     k_scale, q_scale = (_inverse_norm(arguments, squares) for squares in (k_k, q_q))
     # This is u times k's scale, because k is held as it was given.
     update = [k_scale * beta * (x - decay * k_scale * s) for x, s in zip(v, state_k, strict=True)]
 
     for (address, exists), old, key in zip(rows, state, k, strict=True):
         new = [decay * value + key * u for value, u in zip(old, update, strict=True)]
-        store_floats_if(place.stores & exists, address, Float32, new)
+        store_floats_if(thread.stores & exists, address, Float32, new)
     scale = arguments.scale * q_scale
     out = [scale * (decay * s + k_q * u) for s, u in zip(state_q, update, strict=True)]
-    _store_output(arguments.out, place, out)
+    _store_output(arguments.out, thread, out)
 
 
 def _state_rows(
-    variant: StepVariant, state: cute.Tensor, place: _Place, slot: Int32
+    variant: DeltaStepVariant, state: cute.Tensor, thread: _DeltaStepThread, slot: Int32
 ) -> list[tuple[Int64, Boolean]]:
     """Each row's address, and whether it exists. One that does not repeats an earlier row."""
-    first = place.group * variant.rows
-    address = address_of(state, slot, place.head, first, place.column)
+    first = thread.group * variant.rows
+    address = address_of(state, slot, thread.head, first, thread.column)
     in_every_group = variant.dk - (variant.groups - 1) * variant.rows
     rows = []
     for i in range(variant.rows):
@@ -147,14 +151,16 @@ def _state_rows(
     return rows
 
 
-def _element(tensor: cute.Tensor, place: _Place, *index: Int32) -> Float32:
-    return load_float(address_of(tensor, place.row, place.head, *index), tensor.element_type)
+def _element(tensor: cute.Tensor, thread: _DeltaStepThread, *index: Int32) -> Float32:
+    return load_float(address_of(tensor, thread.row, thread.head, *index), tensor.element_type)
 
 
-def _share_k_and_q(variant: StepVariant, arguments: Arguments, place: _Place) -> list[Floats]:
+def _share_k_and_q(
+    variant: DeltaStepVariant, arguments: DeltaStepArguments, thread: _DeltaStepThread
+) -> list[Floats]:
     """Read both once for the block, and return the entries that belong to the thread's rows."""
     v_heads_to_a_head = divide(arguments.v.shape[1], arguments.q.shape[1])[0]
-    source = place._replace(head=divide(place.head, v_heads_to_a_head)[0])
+    source = thread._replace(head=divide(thread.head, v_heads_to_a_head)[0])
     entries = variant.groups * variant.rows
     buffers = (shared_base(), shared_base() + variant.vector_bytes)
     for first in range(0, entries, variant.threads):
@@ -165,44 +171,48 @@ def _share_k_and_q(variant: StepVariant, arguments: Arguments, place: _Place) ->
             kept = [select(entry < variant.dk, value, 0.0)]
             store_floats_if(entry < entries, buffer + 4 * entry, Float32, kept)
     cute.arch.sync_threads()
-    own = 4 * variant.rows * place.group
+    own = 4 * variant.rows * thread.group
     return [load_floats(buffer + own, Float32, variant.rows) for buffer in buffers]
 
 
-def _add_across_groups(variant: StepVariant, place: _Place, own: _Products) -> _Products:
-    """Each group writes a record of its products, and the records are added into the first."""
-    records = shared_base() + 2 * variant.vector_bytes
+def _add_across_groups(
+    variant: DeltaStepVariant, thread: _DeltaStepThread, own: _DeltaStepProducts
+) -> _DeltaStepProducts:
+    """Each group writes its partial products, and they are added into the first group's."""
+    partials = shared_base() + 2 * variant.vector_bytes
     part_bytes = 4 * variant.columns
-    state_k = records + place.lane * part_bytes
-    starts = (state_k, state_k + variant.lanes * part_bytes, records + variant.record_bytes - 16)
-    writers = (Boolean(True), Boolean(True), place.lane == 0)
+    state_k = partials + thread.lane * part_bytes
+    starts = (state_k, state_k + variant.lanes * part_bytes, partials + variant.partial_bytes - 16)
+    writers = (Boolean(True), Boolean(True), thread.lane == 0)
     for start, values, writes in zip(starts, own, writers, strict=True):
-        store_floats_if(writes, start + place.group * variant.record_bytes, Float32, values)
+        store_floats_if(writes, start + thread.group * variant.partial_bytes, Float32, values)
     cute.arch.sync_threads()
-    _add_records(variant, records)
+    _add_partials(variant, partials)
     cute.arch.sync_threads()
-    return _Products(*(load_floats(s, Float32, len(x)) for s, x in zip(starts, own, strict=True)))
+    return _DeltaStepProducts(
+        *(load_floats(s, Float32, len(x)) for s, x in zip(starts, own, strict=True))
+    )
 
 
 @cute.jit
-def _add_records(variant: Constexpr[StepVariant], records: Int32) -> None:
+def _add_partials(variant: Constexpr[DeltaStepVariant], partials: Int32) -> None:
     for entry in cutlass.range(
-        thread_index(), variant.record_bytes // 4, variant.threads, unroll=1
+        thread_index(), variant.partial_bytes // 4, variant.threads, unroll=1
     ):
         total = Float32(0)
         for group in cutlass.range(variant.groups, unroll=8):
-            total += load_float(records + 4 * entry + group * variant.record_bytes, Float32)
-        store(records + 4 * entry, [total])
+            total += load_float(partials + 4 * entry + group * variant.partial_bytes, Float32)
+        store(partials + 4 * entry, [total])
 
 
-def _inverse_norm(arguments: Arguments, squares: Float32) -> Float32:
+def _inverse_norm(arguments: DeltaStepArguments, squares: Float32) -> Float32:
     inverse = Float32(cute.math.rsqrt(squares + NORM_EPS, approx=True, ftz=True))
     return select(arguments.normalize_qk != 0, inverse, 1.0)
 
 
 @cute.jit
-def _store_output(out: cute.Tensor, place: _Place, values: Floats) -> None:
-    if place.stores & (place.group == 0):
+def _store_output(out: cute.Tensor, thread: _DeltaStepThread, values: Floats) -> None:
+    if thread.stores & (thread.group == 0):
         for i in cutlass.range_constexpr(len(values)):
-            address = address_of(out, place.row, place.head, place.column + i)
+            address = address_of(out, thread.row, thread.head, thread.column + i)
             store(address, [values[i].to(out.element_type)])

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from fa_linear import checks
-from fa_linear.step.call import Call
-from fa_linear.step.variants import MAX_DIM, StepVariant
+from fa_linear.step.call import DeltaStepCall
+from fa_linear.step.variants import MAX_DIM, DeltaStepVariant
 from fa_linear.streaming import host
 
 
-def step(call: Call) -> Tensor:
+def step(call: DeltaStepCall) -> Tensor:
     q, k, v, g, beta, state = call[:6]
     checks.check_kernels_accept("q", q, host.DTYPES)
     for name, dim in (("q", q.shape[2]), ("v", v.shape[2])):
@@ -23,7 +23,9 @@ def step(call: Call) -> Tensor:
         return v.new_zeros(v.shape)
 
     g, beta = (gate.to(host.common_dtype(q, gate)) for gate in (g, beta))
-    variant = StepVariant.choose((q.dtype, g.dtype, beta.dtype), q.shape[2], _has_vectors(state))
+    variant = DeltaStepVariant.choose(
+        (q.dtype, g.dtype, beta.dtype), q.shape[2], _has_vectors(state)
+    )
     slots = checks.as_int32(call.state_indices)
     out = v.new_empty(v.shape)
     torch.autograd.graph.increment_version(state)

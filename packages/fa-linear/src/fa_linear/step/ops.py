@@ -10,7 +10,7 @@ from torch import Tensor
 from fa_core.backend import derivatives, in_place
 from fa_linear.library import library
 from fa_linear.step import launch, reference
-from fa_linear.step.call import Call
+from fa_linear.step.call import DeltaStepCall
 from fa_linear.streaming import pool
 
 library.define(
@@ -22,7 +22,7 @@ delta_step = torch.ops.fa_linear.delta_step.default
 
 
 def _step(*arguments: Any) -> Tensor:
-    call = Call._make(arguments)
+    call = DeltaStepCall._make(arguments)
     in_place.check_writable("state", call.state)
     pool.check_values(call.state, call.state_indices)
     return reference.step(call) if call.q.is_cpu else launch.step(call)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_linear.step.call import NORM_EPS, Call
+from fa_linear.step.call import NORM_EPS, DeltaStepCall
 from fa_linear.streaming.pool import live_rows
 
 
-def step(call: Call) -> Tensor:
+def step(call: DeltaStepCall) -> Tensor:
     out = call.v.new_zeros(call.v.shape)
     if not out.numel():
         return out

@@ -9,13 +9,13 @@ import torch
 
 from fa_linear.streaming import tuning
 from fa_linear.streaming.host import ceil_div, dtype_names
-from fa_linear.streaming.tuning import Tuning
+from fa_linear.streaming.tuning import StreamingTuning
 
 MAX_DIM = 256
 
 
 @dataclass(frozen=True)
-class StepVariant:
+class DeltaStepVariant:
     """A block holds all `dk` rows of some columns of one state, as `groups` by `lanes` threads."""
 
     dtype: torch.dtype
@@ -30,9 +30,9 @@ class StepVariant:
     @staticmethod
     def choose(
         dtypes: tuple[torch.dtype, torch.dtype, torch.dtype], dk: int, vectorised: bool
-    ) -> StepVariant:
+    ) -> DeltaStepVariant:
         lanes, rows, resident_threads = tuning.DELTA_STEP
-        return StepVariant(*dtypes, dk, vectorised, lanes, rows, resident_threads)
+        return DeltaStepVariant(*dtypes, dk, vectorised, lanes, rows, resident_threads)
 
     @property
     def name(self) -> str:
@@ -53,8 +53,8 @@ class StepVariant:
         return self.groups * self.lanes
 
     @property
-    def tuning(self) -> Tuning:
-        return Tuning(self.threads, self.resident_threads, stages=1)
+    def tuning(self) -> StreamingTuning:
+        return StreamingTuning(self.threads, self.resident_threads, stages=1)
 
     @property
     def vector_bytes(self) -> int:
@@ -62,13 +62,13 @@ class StepVariant:
         return 4 * self.groups * self.rows
 
     @property
-    def record_bytes(self) -> int:
+    def partial_bytes(self) -> int:
         """Of a group's parts of Sᵀk and Sᵀq, and of the four products of k and q."""
         return 4 * (2 * self.lanes * self.columns + 4)
 
     @property
     def shared_bytes(self) -> int:
-        return 2 * self.vector_bytes + self.groups * self.record_bytes
+        return 2 * self.vector_bytes + self.groups * self.partial_bytes
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_linear.step import kernel

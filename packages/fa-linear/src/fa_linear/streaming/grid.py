@@ -2,13 +2,15 @@
 
 from typing import Any
 
-from fa_linear.streaming.tuning import Tuning
+from fa_linear.streaming.tuning import StreamingTuning
 
 # Left to the driver. Unless it is told so, the DSL asks a GPU for it while compiling.
 _DEFAULT_CARVEOUT = -1
 
 
-def launch_blocks(kernel: Any, grid: Any, tuning: Tuning, shared_bytes: int, stream: Any) -> None:
+def launch_blocks(
+    kernel: Any, grid: Any, tuning: StreamingTuning, shared_bytes: int, stream: Any
+) -> None:
     kernel.launch(
         grid=grid,
         block=tuning.threads,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import Device, Kernel, Launcher, Variant
-from fa_linear.streaming.tuning import Tuning
+from fa_linear.streaming.tuning import StreamingTuning
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 VECTOR_BYTES = 16
@@ -62,7 +62,7 @@ def launcher(variant: Variant, device: torch.device) -> Launcher:
 
 
 @functools.cache
-def resident_blocks(tuning: Tuning, shared_bytes: int, device: torch.device) -> int:
+def resident_blocks(tuning: StreamingTuning, shared_bytes: int, device: torch.device) -> int:
     """How many blocks the whole GPU runs at once."""
     gpu = torch.cuda.get_device_properties(device)
     fitting = gpu.shared_memory_per_multiprocessor // (shared_bytes + _RESERVED_SHARED_BYTES)

@@ -11,27 +11,27 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import shared_base
 from fa_linear._toolkit.primitives.scalar import divide, ptx, select, thread_index
-from fa_linear.streaming.tuning import Tuning
+from fa_linear.streaming.tuning import StreamingTuning
 from fa_linear.streaming.vectors import Floats, load_floats, size_of
 
 
 @dataclass(frozen=True)
-class Ring:
+class PrefetchRing:
     """At each step a thread needs `slots` vectors of `count` elements.
 
     Fetch steps `0 .. stages - 1` first. Then, for each step, `take` it and fetch `step + stages`.
     """
 
     start: Int32
-    tuning: Constexpr[Tuning]
+    tuning: Constexpr[StreamingTuning]
     slots: Constexpr[int]
     dtype: Constexpr[Any]
     count: Constexpr[int]
 
     @staticmethod
-    def of(tuning: Tuning, slots: int, dtype: Any, count: int) -> "Ring":
+    def of(tuning: StreamingTuning, slots: int, dtype: Any, count: int) -> "PrefetchRing":
         start = shared_base() + thread_index() * (count * size_of(dtype))
-        return Ring(start, tuning, slots, dtype, count)
+        return PrefetchRing(start, tuning, slots, dtype, count)
 
     def fetch(self, step: Int32, sources: Sequence[tuple[Int64, Boolean]]) -> None:
         """Start a copy for each slot. An address that is not wanted gives zeros, unread."""

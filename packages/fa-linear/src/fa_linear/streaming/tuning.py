@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Tuning:
+class StreamingTuning:
     threads: int  # in a block
     resident_threads: int  # on a multiprocessor, which caps the registers of each
     stages: int  # rows that a thread has in flight
@@ -25,13 +25,13 @@ class Tuning:
 
 
 class ConvTuning(NamedTuple):
-    block: Tuning
+    block: StreamingTuning
     channels: int  # of a thread
     unroll: int
     tile_rows: int  # a power of two
 
 
-class StepTuning(NamedTuple):
+class DeltaStepTuning(NamedTuple):
     lanes: int  # threads across the columns of a state
     rows: int  # of a state, held by one thread
     resident_threads: int
@@ -39,14 +39,14 @@ class StepTuning(NamedTuple):
 
 # A backward writes partial weight gradients for each thread, so it runs in one wave.
 CONV = {
-    "forward": ConvTuning(Tuning(128, 384, 8, 64), channels=8, unroll=3, tile_rows=16),
-    "backward": ConvTuning(Tuning(128, 256, 8, 1), channels=8, unroll=3, tile_rows=64),
+    "forward": ConvTuning(StreamingTuning(128, 384, 8, 64), channels=8, unroll=3, tile_rows=16),
+    "backward": ConvTuning(StreamingTuning(128, 256, 8, 1), channels=8, unroll=3, tile_rows=64),
 }
 # By direction, and by the number of 16-byte vectors of a row that one thread holds.
 NORM = {
-    ("forward", 1): Tuning(256, 768, 3, 16),
-    ("forward", 2): Tuning(256, 512, 3, 1),
-    ("backward", 1): Tuning(256, 512, 3, 1),
-    ("backward", 2): Tuning(128, 384, 3, 1),
+    ("forward", 1): StreamingTuning(256, 768, 3, 16),
+    ("forward", 2): StreamingTuning(256, 512, 3, 1),
+    ("backward", 1): StreamingTuning(256, 512, 3, 1),
+    ("backward", 2): StreamingTuning(128, 384, 3, 1),
 }
-DELTA_STEP = StepTuning(lanes=32, rows=16, resident_threads=512)
+DELTA_STEP = DeltaStepTuning(lanes=32, rows=16, resident_threads=512)

@@ -11,9 +11,9 @@ from cutlass import Float32, Int32, cute
 
 from fa_linear._toolkit.primitives.memory import load
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index
-from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.lanes import sum_of_higher_lanes, sum_of_lower_lanes
-from fa_linear.delta.kernels.layouts import CHUNK_SQUARES, VECTOR_BYTES, Record
+from fa_linear.delta.kernels.layouts import SUBCHUNKS, VECTOR_BYTES, ChunkRecord
 from fa_linear.delta.kernels.variants import GRADIENT_WARPS
 
 
@@ -40,16 +40,17 @@ def gate_gradients(shared: Callable[[str], Int32]) -> GateGradients:
         return [sum(values[1:], values[0]) for values in zip(*pairs, strict=True)]
 
     arriving, written, diagonal = (total(name, 2) for name in ("arriving", "written", "diagonal"))
-    leaving = total("leaving", CHUNK_SQUARES)
+    leaving = total("leaving", SUBCHUNKS)
     beta, gate = (
-        load(shared("vectors") + Record.vector(name) + own, Float32, 2) for name in ("beta", "gate")
+        load(shared("vectors") + ChunkRecord.vector(name) + own, Float32, 2)
+        for name in ("beta", "gate")
     )
     carried = sum(load(shared("carried") + 4 * i, Float32)[0] for i in range(GRADIENT_WARPS))
     carried *= exp2(Float32(cute.arch.shuffle_sync(gate[1], 31)))
 
     net = [arriving[i] - beta[i] * leaving[i] for i in range(2)]
     from_second = sum_of_higher_lanes(net[0] + net[1]) + net[1]
-    kept = squares.times(beta, written)
+    kept = subtiles.times(beta, written)
     before_first = sum_of_lower_lanes(kept[0] + kept[1]) + carried
     return GateGradients(
         [from_second + net[0] + before_first, from_second + (before_first + kept[0])],

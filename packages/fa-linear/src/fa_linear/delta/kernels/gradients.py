@@ -20,8 +20,9 @@ from fa_linear._toolkit.primitives.scalar import (
     warp_index,
 )
 from fa_linear._toolkit.primitives.sequences import Span
+from fa_linear.delta.kernels.chunk_scan import ScanTensors
 from fa_linear.delta.kernels.gate_gradients import gate_gradients
-from fa_linear.delta.kernels.head_gradients import HeadGradients, Products
+from fa_linear.delta.kernels.head_gradients import HeadGradients, ValueProducts
 from fa_linear.delta.kernels.lanes import (
     NORM_EPSILON,
     WHOLE_WARP,
@@ -29,25 +30,32 @@ from fa_linear.delta.kernels.lanes import (
     load_or_zero,
     sum_across,
 )
-from fa_linear.delta.kernels.layouts import CHUNK, SIDE, SLICE_BYTES, Checkpoint, Record
-from fa_linear.delta.kernels.parking import park, recall
-from fa_linear.delta.kernels.problem import Chunk, Problem, row_address
-from fa_linear.delta.kernels.squares import times
+from fa_linear.delta.kernels.layouts import (
+    CHUNK,
+    SLICE_BYTES,
+    SUBTILE,
+    ChunkCheckpoint,
+    ChunkRecord,
+)
+from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem, row_address
+from fa_linear.delta.kernels.stash import stash, unstash
+from fa_linear.delta.kernels.subtiles import times
 from fa_linear.delta.kernels.variants import GRADIENT_WARPS
-from fa_linear.delta.kernels.walk import Streams
 
 _THREADS = 32 * GRADIENT_WARPS
 
 
-class Results(NamedTuple):
+class DeltaGradientTensors(NamedTuple):
     dq: cute.Tensor
     dk: cute.Tensor
     dg: Int64
     dbeta: Int64
 
 
-def gradients(problem: Problem, streams: Streams, results: Results, stream: Any) -> None:
-    delta_gradients(problem, streams, results).launch(
+def gradients(
+    problem: DeltaProblem, tensors: ScanTensors, results: DeltaGradientTensors, stream: Any
+) -> None:
+    delta_gradients(problem, tensors, results).launch(
         grid=problem.chunks * problem.heads,
         block=_THREADS,
         smem=problem.variant.gradient_memory.size,
@@ -57,52 +65,57 @@ def gradients(problem: Problem, streams: Streams, results: Results, stream: Any)
 
 
 @cute.kernel
-def delta_gradients(problem: Problem, streams: Streams, results: Results) -> None:
+def delta_gradients(
+    problem: DeltaProblem, tensors: ScanTensors, results: DeltaGradientTensors
+) -> None:
     number, head = divide(cute.arch.block_idx()[0], problem.heads)
     chunk = problem.holding(number).chunk(number)
     if chunk.results.length > 0:
-        block = _Block(problem, streams, results, chunk, head)
-        block.park()
+        block = _GradientBlock(problem, tensors, results, chunk, head)
+        block.stash()
         for panel in cutlass.range(problem.variant.dk // problem.variant.tuning.panel, unroll=1):
-            block.recalled().run_panel(panel)
+            block.unstashed().run_panel(panel)
         if problem.normalize != 0:
-            block.recalled().remove_radial_parts()
+            block.unstashed().remove_radial_parts()
 
 
 @dataclass(frozen=True)
-class _Block:
-    problem: Problem
-    streams: Streams
-    results: Results
-    chunk: Chunk
+class _GradientBlock:
+    problem: DeltaProblem
+    tensors: ScanTensors
+    results: DeltaGradientTensors
+    chunk: DeltaChunk
     head: Int32
 
-    def park(self) -> None:
+    def stash(self) -> None:
         chunk = self.chunk
-        park(self._lot, (Int32(0), self.head, chunk.number, chunk.inputs.length, *chunk.results))
+        stash(
+            self._stash_buffer,
+            (Int32(0), self.head, chunk.number, chunk.inputs.length, *chunk.results),
+        )
 
-    def recalled(self) -> "_Block":
-        zero, head, number, length, *span = recall(self._lot, 7)
+    def unstashed(self) -> "_GradientBlock":
+        zero, head, number, length, *span = unstash(self._stash_buffer, 7)
         rows = Span(*span)
-        problem, streams = self.problem.anchored(zero), self.streams.anchored(zero)
-        chunk = Chunk(number, rows._replace(length=length), rows)
-        return _Block(problem, streams, self.results, chunk, head)
+        problem, tensors = self.problem.anchored(zero), self.tensors.anchored(zero)
+        chunk = DeltaChunk(number, rows._replace(length=length), rows)
+        return _GradientBlock(problem, tensors, self.results, chunk, head)
 
     @cute.jit
     def run_panel(self, panel: Int32) -> None:
         variant = self.problem.variant
-        slices = variant.dv // SIDE
+        slices = variant.dv // SUBTILE
         own = self._start(panel)
         for member in cutlass.range(self.problem.group, unroll=1):
-            products = Products.zeros(variant.tuning.panel)
+            products = ValueProducts.zeros(variant.tuning.panel)
             for item in cutlass.range(member * slices, (member + 1) * slices, unroll=1):
                 self._add_slice(own, products, panel, member, item)
-            own.weigh(products)
+            own.apply_decay(products)
             cute.arch.sync_threads()
             if warp_index() == 0:
-                self.recalled()._add_gate_gradients(own, panel, member)
+                self.unstashed()._add_gate_gradients(own, panel, member)
             own.add_pair_terms()
-        self.recalled()._store(own, panel)
+        self.unstashed()._store(own, panel)
         async_copy.wait()
 
     def remove_radial_parts(self) -> None:
@@ -127,7 +140,7 @@ class _Block:
             store_if(*place(side[1], row), problem.arithmetic.narrow(rest))
 
     def _add_slice(
-        self, own: HeadGradients, products: Products, panel: Int32, member: Int32, item: Int32
+        self, own: HeadGradients, products: ValueProducts, panel: Int32, member: Int32, item: Int32
     ) -> None:
         variant = self.problem.variant
         stages, is_async = variant.gradient_stages, variant.tuning.warpgroups
@@ -137,9 +150,9 @@ class _Block:
         cute.arch.sync_threads()
         if is_async:
             own.add_slice(products, divide(item, stages)[1])
-        here = self.recalled() if variant.dk > 128 else self  # or the addresses would spill
+        here = self.unstashed() if variant.dk > 128 else self  # or the addresses would spill
         # A head has at least as many slices as there are stages, so these arrive in time.
-        here._load_vectors(own, member, item == member * (variant.dv // SIDE))
+        here._load_vectors(own, member, item == member * (variant.dv // SUBTILE))
         here._load_slice(own, panel, item + (stages - 1))
         if is_async:
             wgmma.wait()
@@ -161,33 +174,33 @@ class _Block:
 
     def _load_vectors(self, own: HeadGradients, member: Int32, wanted: Boolean) -> None:
         offset = 16 * thread_index()
-        source = self.problem.record(self.chunk.number, self._v_head(member)) + Record.VECTORS
-        wanted &= offset < Record.BYTES - Record.VECTORS
+        source = self.problem.record(self.chunk.number, self._v_head(member)) + ChunkRecord.VECTORS
+        wanted &= offset < ChunkRecord.BYTES - ChunkRecord.VECTORS
         copy_if(own.shared("vectors") + offset, source + Int64(offset), wanted)
 
     def _load_slice(self, own: HeadGradients, panel: Int32, item: Int32) -> None:
         problem, variant, span = self.problem, self.problem.variant, self.chunk.inputs
-        member, part = divide(item, variant.dv // SIDE)
+        member, part = divide(item, variant.dv // SUBTILE)
         stage, head = divide(item, variant.gradient_stages)[1], self._v_head(member)
         exists, offset = member < problem.group, 16 * thread_index()
 
         layout, panel_bytes = (
-            Checkpoint(variant.dk),
-            Checkpoint(variant.tuning.panel).state_gradient,
+            ChunkCheckpoint(variant.dk),
+            ChunkCheckpoint(variant.tuning.panel).state_gradient,
         )
-        checkpoint = problem.checkpoint(self.streams.checkpoints, self.chunk.number, head, part)
+        checkpoint = problem.checkpoint(self.tensors.checkpoints, self.chunk.number, head, part)
         for name, start, size in (
             ("state", layout.STATE + panel * panel_bytes, panel_bytes),
             ("state_gradient", layout.state_gradient + panel * panel_bytes, panel_bytes),
-            ("errors", layout.errors, SLICE_BYTES),
+            ("v_new", layout.v_new, SLICE_BYTES),
         ):
             source = checkpoint + Int64(start + offset)
             copy_if(own.staged(stage, name) + offset, source, exists & (offset < size))
 
         # Half of the threads copy dout, and the others dv, which follows it in a stage.
-        row, column = (thread_index() >> 1) & (CHUNK - 1), SIDE * part + 8 * (thread_index() & 1)
+        row, column = (thread_index() >> 1) & (CHUNK - 1), SUBTILE * part + 8 * (thread_index() & 1)
         dout, dv = (
-            row_address(t, span, row, head) for t in (self.streams.dout, self.streams.result)
+            row_address(t, span, row, head) for t in (self.tensors.dout, self.tensors.result)
         )
         source = select(offset < SLICE_BYTES, dout, dv) + Int64(2 * column)
         size = select(row < span.length, Int32(16), 0)
@@ -207,14 +220,14 @@ class _Block:
 
     def _store(self, own: HeadGradients, panel: Int32) -> None:
         span, width = self.chunk.results, self.problem.variant.tuning.panel // 2
-        row = span.start + SIDE * own.rows
+        row = span.start + SUBTILE * own.rows
         for sums, tensor in ((own.dq, self.results.dq), (own.dk, self.results.dk)):
             target = _columns(tensor, (2 * panel + own.side) * width, width)
             fragment.store_rows(sums, target, span.batch, row, self.head, span.end)
 
     @property
-    def _lot(self) -> Int32:
-        return shared_base() + self.problem.variant.gradient_memory.offsets["parking"]
+    def _stash_buffer(self) -> Int32:
+        return shared_base() + self.problem.variant.gradient_memory.offsets["stash"]
 
     def _v_head(self, member: Int32) -> Int32:
         return self.head * self.problem.group + member

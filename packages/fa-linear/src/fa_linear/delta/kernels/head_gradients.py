@@ -1,4 +1,4 @@
-"""One value head's share of a chunk's dq and dk, over one panel of key columns.
+"""One value head's part of a chunk's dq and dk, over one panel of key columns.
 
 A warp has 16 tokens as its rows. As its columns it has half of the panel, or, in the matrices over
 pairs of tokens, half of the earlier tokens.
@@ -14,46 +14,46 @@ from fa_linear._toolkit.primitives import fragment, wgmma
 from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store_if
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, select, thread_index
 from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.lanes import ALONG_COLUMN, ALONG_ROW, WHOLE_WARP, sum_across
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
-    CHUNK_SQUARES,
-    SIDE,
     SLICE_ROW_BYTES,
-    SQUARE_BYTES,
+    SUBCHUNKS,
+    SUBTILE,
+    SUBTILE_BYTES,
     VECTOR_BYTES,
-    Record,
+    ChunkRecord,
     triangle_offset,
 )
-from fa_linear.delta.kernels.squares import Arithmetic, Stored, Words, square_of
+from fa_linear.delta.kernels.subtiles import SharedSubtile, SubtileMath, Words, subtile_of
 from fa_linear.delta.kernels.variants import GRADIENT_WARPS, DeltaVariant
 
-_PAIR_SQUARES = CHUNK_SQUARES // 2
+_PAIR_SUBTILES = SUBCHUNKS // 2
 
-# A run of squares in shared memory, and the results that gain a left operand times that run.
-_Run = tuple[Int32, list[tuple[cute.Tensor, Words]]]
+# Consecutive subtiles in shared memory, and the results that gain a left operand times them.
+_Operands = tuple[Int32, list[tuple[cute.Tensor, Words]]]
 
 
-class Products(NamedTuple):
+class ValueProducts(NamedTuple):
     """Everything that is summed over the value columns."""
 
     dout_state: cute.Tensor
     dv_state: cute.Tensor
-    errors_dstate: cute.Tensor
-    dout_errors: cute.Tensor
-    dv_errors: cute.Tensor
+    vnew_dstate: cute.Tensor
+    dout_vnew: cute.Tensor
+    dv_vnew: cute.Tensor
     state_dstate: cute.Tensor  # one float a thread
 
     @staticmethod
-    def zeros(panel: int) -> "Products":
-        widths = 3 * [panel // 2] + 2 * [SIDE * _PAIR_SQUARES]
-        return Products._make(
+    def zeros(panel: int) -> "ValueProducts":
+        widths = 3 * [panel // 2] + 2 * [SUBTILE * _PAIR_SUBTILES]
+        return ValueProducts._make(
             [*(fragment.accumulator(width, 0.0) for width in widths), registers(1, Float32, 0.0)]
         )
 
 
-class _RowSums(NamedTuple):
+class _GateRowSums(NamedTuple):
     """This thread's part, for each of its two rows. `gate_gradients` explains them."""
 
     arriving: cute.Tensor
@@ -64,8 +64,8 @@ class _RowSums(NamedTuple):
 @dataclass(frozen=True)
 class HeadGradients:
     variant: Constexpr[DeltaVariant]
-    arithmetic: Constexpr[Arithmetic]
-    rows: Int32  # which square of tokens
+    arithmetic: Constexpr[SubtileMath]
+    rows: Int32  # which subtile of tokens
     side: Int32  # which half of the columns
     dq: cute.Tensor
     dk: cute.Tensor
@@ -80,40 +80,40 @@ class HeadGradients:
     def tile(self, name: str) -> Tile:
         return Tile(self.shared(name), CHUNK, self.arithmetic.dtype)
 
-    def add_slice(self, products: Products, stage: Int32) -> None:
+    def add_slice(self, products: ValueProducts, stage: Int32) -> None:
         """Add the terms of 16 value columns. With `warpgroups`, they are there after a wait."""
         dout, dv = (self._tokens(stage, name) for name in ("dout", "dv"))
-        own = self._own_squares[0]
-        state, dstate = (self._square(stage, name, own) for name in ("state", "state_gradient"))
-        earlier = self._square(stage, "errors", self._earlier_squares[0])
-        errors = squares.left_transposed(Stored(self._square(stage, "errors", self.rows)))
+        own = self._own_subtiles[0]
+        state, dstate = (self._subtile(stage, name, own) for name in ("state", "state_gradient"))
+        earlier = self._subtile(stage, "v_new", self._earlier_subtiles[0])
+        v_new = subtiles.left_transposed(SharedSubtile(self._subtile(stage, "v_new", self.rows)))
         multiply = self._start_products if self.variant.tuning.warpgroups else self._multiply
         multiply(
             (state, [(products.dout_state, dout), (products.dv_state, dv)]),
-            (earlier, [(products.dout_errors, dout), (products.dv_errors, dv)]),
-            (dstate, [(products.errors_dstate, errors)]),
+            (earlier, [(products.dout_vnew, dout), (products.dv_vnew, dv)]),
+            (dstate, [(products.vnew_dstate, v_new)]),
         )
         self._add_carried(products, stage)
 
-    def _add_carried(self, products: Products, stage: Int32) -> None:
-        words = self.variant.tuning.panel * SIDE // (2 * 32 * GRADIENT_WARPS)
+    def _add_carried(self, products: ValueProducts, stage: Int32) -> None:
+        words = self.variant.tuning.panel * SUBTILE // (2 * 32 * GRADIENT_WARPS)
         state, dstate = (
             load(self.staged(stage, name) + 4 * words * thread_index(), Int32, words)
             for name in ("state", "state_gradient")
         )
-        for term in squares.times(self.arithmetic.widen(state), self.arithmetic.widen(dstate)):
+        for term in subtiles.times(self.arithmetic.widen(state), self.arithmetic.widen(dstate)):
             products.state_dstate[0] += term
 
-    def weigh(self, products: Products) -> None:
+    def apply_decay(self, products: ValueProducts) -> None:
         """Add what passes through the states, and share the rest with the other warps."""
-        sums = _RowSums(*(registers(2, Float32, 0.0) for _ in _RowSums._fields))
+        sums = _GateRowSums(*(registers(2, Float32, 0.0) for _ in _GateRowSums._fields))
         self._add_state_terms(products, sums)
         with_keys = self._multiply_with_keys()
-        for i in range(_PAIR_SQUARES):
+        for i in range(_PAIR_SUBTILES):
             self._share_pairs(products, with_keys, sums, i)
         for name, parts in zip(sums._fields, sums, strict=True):
             for half in range(2):
-                row = SIDE * self.rows + fragment.own_row(half)
+                row = SUBTILE * self.rows + fragment.own_row(half)
                 address = self.shared(name) + self.side * VECTOR_BYTES + 4 * row
                 store_if((lane_index() & 3) == 0, address, [sum_across(parts[half], ALONG_ROW)])
         address = self.shared("carried") + 4 * (thread_index() >> 5)
@@ -121,67 +121,75 @@ class HeadGradients:
 
     @cute.jit
     def add_pair_terms(self) -> None:
-        """Every warp takes five squares, so the causal half is skipped at no cost in balance."""
+        """Every warp takes five subtiles, so the causal half is skipped at no cost in balance."""
         for earlier in cutlass.range(self.rows + 1, unroll=1):
             self._add_from_earlier(earlier)
-        for later in cutlass.range(self.rows, CHUNK_SQUARES, unroll=1):
+        for later in cutlass.range(self.rows, SUBCHUNKS, unroll=1):
             self._add_from_later(later)
 
-    def _multiply(self, *runs: _Run) -> None:
-        for first, terms in runs:
+    def _multiply(self, *operands: _Operands) -> None:
+        for first, terms in operands:
             for i in range(cute.size(terms[0][0]) // 8):
-                right = squares.right(Stored(first + i * SQUARE_BYTES))
+                right = subtiles.right(SharedSubtile(first + i * SUBTILE_BYTES))
                 for result, left in terms:
                     self.arithmetic.multiply(result, i, left, right)
 
-    def _start_products(self, *runs: _Run) -> None:
+    def _start_products(self, *operands: _Operands) -> None:
         operand = self.arithmetic.operand
         wgmma.add_runs_of_squares(
-            [(result, operand([left]), first) for first, terms in runs for result, left in terms]
+            [
+                (result, operand([left]), first)
+                for first, terms in operands
+                for result, left in terms
+            ]
         )
 
     def _add_from_earlier(self, earlier: Int32) -> None:
-        dscores, dsystem = (squares.left(square) for square in self._pairs(earlier, self.rows))
-        for i, square in enumerate(self._own_squares):
-            keys = squares.right(square_of(self.tile("k"), earlier, square))
+        dscores, dsystem = (subtiles.left(subtile) for subtile in self._pairs(earlier, self.rows))
+        for i, subtile in enumerate(self._own_subtiles):
+            keys = subtiles.right(subtile_of(self.tile("k"), earlier, subtile))
             self.arithmetic.multiply(self.dq, i, dscores, keys)
             self.arithmetic.multiply(self.dk, i, dsystem, keys)
 
     def _add_from_later(self, later: Int32) -> None:
         for pairs, name in zip(self._pairs(self.rows, later), ("q", "k"), strict=True):
-            weights = squares.left_transposed(pairs)
-            for i, square in enumerate(self._own_squares):
-                tokens = squares.right(square_of(self.tile(name), later, square))
-                self.arithmetic.multiply(self.dk, i, weights, tokens)
+            transposed = subtiles.left_transposed(pairs)
+            for i, subtile in enumerate(self._own_subtiles):
+                tokens = subtiles.right(subtile_of(self.tile(name), later, subtile))
+                self.arithmetic.multiply(self.dk, i, transposed, tokens)
 
-    def _add_state_terms(self, products: Products, sums: _RowSums) -> None:
+    def _add_state_terms(self, products: ValueProducts, sums: _GateRowSums) -> None:
         query, read, write = (self._by_row(name) for name in ("query", "read", "write"))
         (total,) = load(self._vector("gate") + 4 * (CHUNK - 1), Float32)
         until_end = [exp2(total - gate) for gate in self._by_row("gate")]
-        kept = squares.times(until_end, self._by_row("key_norm"))
-        for i, square in enumerate(self._own_squares):
+        kept = subtiles.times(until_end, self._by_row("key_norm"))
+        for i, subtile in enumerate(self._own_subtiles):
             q, k = (
-                self.arithmetic.widen(squares.left(square_of(self.tile(name), self.rows, square)))
+                self.arithmetic.widen(
+                    subtiles.left(subtile_of(self.tile(name), self.rows, subtile))
+                )
                 for name in ("q", "k")
             )
             for j in range(8):
                 half, at = fragment.half(j), 8 * i + j
-                queried = query[half] * products.dout_state[at]
-                recalled = read[half] * products.dv_state[at]
-                self.dq[at] += queried
-                self.dk[at] += write[half] * products.errors_dstate[at] - recalled
-                sums.arriving[half] += q[j] * queried - k[j] * recalled
-                sums.written[half] += k[j] * products.errors_dstate[at]
+                dq_term = query[half] * products.dout_state[at]
+                dk_term = read[half] * products.dv_state[at]
+                self.dq[at] += dq_term
+                self.dk[at] += write[half] * products.vnew_dstate[at] - dk_term
+                sums.arriving[half] += q[j] * dq_term - k[j] * dk_term
+                sums.written[half] += k[j] * products.vnew_dstate[at]
         for half in range(2):
             sums.written[half] *= kept[half]
 
     def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
         """This warp's queries and keys times the earlier keys, over the panel."""
-        results = [fragment.accumulator(SIDE * _PAIR_SQUARES, 0.0) for _ in range(2)]
-        for term in range(self.variant.tuning.panel // SIDE):
-            own = [squares.left(square_of(self.tile(name), self.rows, term)) for name in ("q", "k")]
-            for i, square in enumerate(self._earlier_squares):
-                keys = squares.right_transposed(square_of(self.tile("k"), square, term))
+        results = [fragment.accumulator(SUBTILE * _PAIR_SUBTILES, 0.0) for _ in range(2)]
+        for term in range(self.variant.tuning.panel // SUBTILE):
+            own = [
+                subtiles.left(subtile_of(self.tile(name), self.rows, term)) for name in ("q", "k")
+            ]
+            for i, subtile in enumerate(self._earlier_subtiles):
+                keys = subtiles.right_transposed(subtile_of(self.tile("k"), subtile, term))
                 for result, words in zip(results, own, strict=True):
                     self.arithmetic.multiply(result, i, words, keys)
         return results[0], results[1]
@@ -189,41 +197,41 @@ class HeadGradients:
     @cute.jit
     def _share_pairs(
         self,
-        products: Products,
+        products: ValueProducts,
         with_keys: tuple[cute.Tensor, cute.Tensor],
-        sums: _RowSums,
+        sums: _GateRowSums,
         index: Constexpr[int],
     ) -> None:
-        earlier = self._earlier_squares[index]
+        earlier = self._earlier_subtiles[index]
         leaving = registers(4, Float32, 0.0)
         if earlier <= self.rows:
-            self._weigh_pairs(products, with_keys, sums, leaving, index)
+            self._decay_pairs(products, with_keys, sums, leaving, index)
         address = self.shared("leaving") + self.rows * VECTOR_BYTES
-        address += 4 * (SIDE * earlier + fragment.own_column())
+        address += 4 * (SUBTILE * earlier + fragment.own_column())
         store_if(lane_index() < 4, address, [leaving[0], leaving[1]])
         store_if(lane_index() < 4, address + 32, [leaving[2], leaving[3]])
 
-    def _weigh_pairs(
+    def _decay_pairs(
         self,
-        products: Products,
+        products: ValueProducts,
         with_keys: tuple[cute.Tensor, cute.Tensor],
-        sums: _RowSums,
+        sums: _GateRowSums,
         leaving: cute.Tensor,
         index: int,
     ) -> None:
-        earlier = self._earlier_squares[index]
+        earlier = self._earlier_subtiles[index]
         row_gate, query_norm, key_norm = map(self._by_row, ("gate", "query_norm", "key_norm"))
         gate, beta, earlier_norm = (
-            squares.by_column(self._vector(name), earlier) for name in ("gate", "beta", "key_norm")
+            subtiles.by_column(self._vector(name), earlier) for name in ("gate", "beta", "key_norm")
         )
-        gap = SIDE * (self.rows - earlier) + fragment.own_row(0) - fragment.own_column()
+        gap = SUBTILE * (self.rows - earlier) + fragment.own_row(0) - fragment.own_column()
         dscores, dsystem = [], []
         for j in range(8):
             half, at = fragment.half(j), 8 * index + j
             on_diagonal = fragment.column(j) - 8 * half
-            weight = exp2(row_gate[half] - gate[j]) * earlier_norm[j]
-            dscore = products.dout_errors[at] * query_norm[half] * weight
-            dentry = -products.dv_errors[at] * key_norm[half] * weight
+            decay = exp2(row_gate[half] - gate[j]) * earlier_norm[j]
+            dscore = products.dout_vnew[at] * query_norm[half] * decay
+            dentry = -products.dv_vnew[at] * key_norm[half] * decay
             dscore = select(gap >= on_diagonal, dscore, 0.0)
             dentry = select(gap > on_diagonal, dentry, 0.0)
             term = dscore * with_keys[0][at] + dentry * with_keys[1][at]
@@ -235,34 +243,36 @@ class HeadGradients:
             dsystem.append(dentry * beta[j])
         for j in range(4):
             leaving[j] = sum_across(leaving[j], ALONG_COLUMN)
-        for square, values in zip(self._pairs(earlier, self.rows), (dscores, dsystem), strict=True):
-            squares.store_square(square.address, self.arithmetic.narrow(values))
+        for subtile, values in zip(
+            self._pairs(earlier, self.rows), (dscores, dsystem), strict=True
+        ):
+            subtiles.store_subtile(subtile.address, self.arithmetic.narrow(values))
 
     def _tokens(self, stage: Int32, name: str) -> Words:
         """This warp's tokens of a slice as a left operand, with columns in the scans' order."""
-        own = self.staged(stage, name) + self.rows * (SIDE * SLICE_ROW_BYTES) + 8 * lane_index()
+        own = self.staged(stage, name) + self.rows * (SUBTILE * SLICE_ROW_BYTES) + 8 * lane_index()
         upper, lower = (load(own + 8 * half * SLICE_ROW_BYTES, Int32, 2) for half in range(2))
         return [upper[0], lower[0], upper[1], lower[1]]
 
-    def _square(self, stage: Int32, name: str, index: Int32) -> Int32:
-        return self.staged(stage, name) + index * SQUARE_BYTES
+    def _subtile(self, stage: Int32, name: str, index: Int32) -> Int32:
+        return self.staged(stage, name) + index * SUBTILE_BYTES
 
-    def _pairs(self, earlier: Int32, later: Int32) -> list[Stored]:
-        """Here the rows of a square are the later tokens."""
+    def _pairs(self, earlier: Int32, later: Int32) -> list[SharedSubtile]:
+        """Here the rows of a subtile are the later tokens."""
         offset = triangle_offset(earlier, later)
-        return [Stored(self.shared(name) + offset) for name in ("dscores", "dsystem")]
+        return [SharedSubtile(self.shared(name) + offset) for name in ("dscores", "dsystem")]
 
     @property
-    def _own_squares(self) -> list[Int32]:
-        count = self.variant.tuning.panel // (2 * SIDE)
+    def _own_subtiles(self) -> list[Int32]:
+        count = self.variant.tuning.panel // (2 * SUBTILE)
         return [self.side * count + i for i in range(count)]
 
     @property
-    def _earlier_squares(self) -> list[Int32]:
-        return [self.side * _PAIR_SQUARES + i for i in range(_PAIR_SQUARES)]
+    def _earlier_subtiles(self) -> list[Int32]:
+        return [self.side * _PAIR_SUBTILES + i for i in range(_PAIR_SUBTILES)]
 
     def _by_row(self, name: str) -> list[Float32]:
-        return squares.by_row(self._vector(name), self.rows)
+        return subtiles.by_row(self._vector(name), self.rows)
 
     def _vector(self, name: str) -> Int32:
-        return self.shared("vectors") + Record.vector(name)
+        return self.shared("vectors") + ChunkRecord.vector(name)

@@ -1,6 +1,6 @@
 """Inverts a chunk's triangular system, whose rows are the earlier tokens and whose diagonal is 1.
 
-The squares on the diagonal are inverted by substitution in fp32. The others follow from products,
+The subtiles on the diagonal are inverted by substitution in fp32. The others follow from products,
 whose operands are each the sum of two bf16, so that only the result's own rounding matters.
 """
 
@@ -11,33 +11,33 @@ from cutlass import BFloat16, Float32, Int32, cute
 from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, store
 from fa_linear._toolkit.primitives.scalar import lane_index, select
-from fa_linear.delta.kernels import squares
-from fa_linear.delta.kernels.layouts import CHUNK_SQUARES, SIDE
-from fa_linear.delta.kernels.squares import Arithmetic, Words
+from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.layouts import SUBCHUNKS, SUBTILE
+from fa_linear.delta.kernels.subtiles import SubtileMath, Words
 from fa_linear.delta.kernels.variants import SOLVE_PITCH
 
-_TERMS = Arithmetic(BFloat16)
+_TERMS = SubtileMath(BFloat16)
 
 Operand = tuple[Words, Words]  # the rounded values, and what the rounding left
 
 
 def invert_diagonal(system: Int32, first: Int32) -> None:
-    """A warp replaces two squares of the diagonal by their inverses. Each lane finds one row."""
-    square, row = first + (lane_index() >> 4), lane_index() & 15
-    corner = _corner(system, square, square)
-    inverse = [select(row == i, Float32(1), 0.0) for i in range(SIDE)]
-    for known in range(SIDE):
-        for start in range((known + 1) & ~3, SIDE, 4):
+    """A warp replaces two subtiles of the diagonal by their inverses. Each lane finds one row."""
+    subtile, row = first + (lane_index() >> 4), lane_index() & 15
+    corner = _corner(system, subtile, subtile)
+    inverse = [select(row == i, Float32(1), 0.0) for i in range(SUBTILE)]
+    for known in range(SUBTILE):
+        for start in range((known + 1) & ~3, SUBTILE, 4):
             entries = load(corner + known * SOLVE_PITCH + 4 * start, Float32, 4)
             for i in range(max(start, known + 1), start + 4):
                 inverse[i] -= inverse[known] * entries[i - start]
     cute.arch.sync_warp()
-    for start in range(0, SIDE, 4):
+    for start in range(0, SUBTILE, 4):
         store(corner + row * SOLVE_PITCH + 4 * start, inverse[start : start + 4])
 
 
 def row_of_inverse(system: Int32, earlier: int) -> Iterator[tuple[int, list[Float32]]]:
-    """After `invert_diagonal`, a warp finds one row's squares. Each comes with its column."""
+    """After `invert_diagonal`, a warp finds one row's subtiles. Each comes with its column."""
     own = _corner(system, earlier, earlier) + fragment.own_row(0) * SOLVE_PITCH
     own += 4 * fragment.own_column()
     places = (
@@ -46,20 +46,20 @@ def row_of_inverse(system: Int32, earlier: int) -> Iterator[tuple[int, list[Floa
     values = [value for place in places for value in load(place, Float32, 2)]
     yield earlier, values
     found = []
-    for later in range(earlier + 1, CHUNK_SQUARES):
-        found.append(_split(values))
+    for later in range(earlier + 1, SUBCHUNKS):
+        found.append(_two_terms(values))
         rights = (_right(system, between, later) for between in range(earlier, later))
         total = _sum_of_products(list(zip(found, rights, strict=True)))
-        values = _sum_of_products([(_split([-x for x in total]), _right(system, later, later))])
+        values = _sum_of_products([(_two_terms([-x for x in total]), _right(system, later, later))])
         yield later, values
 
 
 def _sum_of_products(pairs: list[tuple[Operand, Operand]]) -> list[Float32]:
-    total = fragment.accumulator(SIDE, 0.0)
+    total = fragment.accumulator(SUBTILE, 0.0)
     for left_part, right_part in ((1, 0), (0, 1), (0, 0)):
         for left, right in pairs:
             _TERMS.multiply(total, 0, left[left_part], right[right_part])
-    return squares.elements(total, 0)
+    return subtiles.elements(total, 0)
 
 
 def _right(system: Int32, earlier: int, later: int) -> Operand:
@@ -69,14 +69,14 @@ def _right(system: Int32, earlier: int, later: int) -> Operand:
         + 4 * fragment.own_row(0)
     )
     offsets = [row * SOLVE_PITCH + 4 * column for column in (0, 8) for row in (0, 1, 8, 9)]
-    return _split([load(own + offset, Float32)[0] for offset in offsets])
+    return _two_terms([load(own + offset, Float32)[0] for offset in offsets])
 
 
-def _split(values: list[Float32]) -> Operand:
+def _two_terms(values: list[Float32]) -> Operand:
     rounded = _TERMS.narrow(values)
     rests = [value - near for value, near in zip(values, _TERMS.widen(rounded), strict=True)]
     return rounded, _TERMS.narrow(rests)
 
 
 def _corner(system: Int32, earlier: Int32 | int, later: Int32 | int) -> Int32:
-    return system + SIDE * (earlier * SOLVE_PITCH + 4 * later)
+    return system + SUBTILE * (earlier * SOLVE_PITCH + 4 * later)

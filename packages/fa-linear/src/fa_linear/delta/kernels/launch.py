@@ -11,9 +11,9 @@ from torch import Tensor
 from fa_core.backend import Device, Kernel, Launcher
 from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
-from fa_linear.delta.call import Call, Gradients
-from fa_linear.delta.kernels.cuts import cut_spacing
-from fa_linear.delta.kernels.layouts import CHUNK, SIDE, Checkpoint, Cut, Record
+from fa_linear.delta.call import DeltaCall, DeltaGradients
+from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkCheckpoint, ChunkRecord, SplitPoint
+from fa_linear.delta.kernels.splits import split_spacing
 from fa_linear.delta.kernels.variants import DeltaVariant, tuning_for
 
 
@@ -26,19 +26,19 @@ def kernels(dtype: torch.dtype, dk: int, dv: int, arch: str) -> list[Kernel]:
     ]
 
 
-def empty_saved(call: Call) -> list[Tensor]:
+def empty_saved(call: DeltaCall) -> list[Tensor]:
     """The records of all chunks. The forward writes every byte."""
     batch, rows, v_heads, _ = call.v.shape
     if call.cu_seqlens is None:
         chunks = batch * ((rows + CHUNK - 1) // CHUNK)
     else:
         chunks = rows // CHUNK + SequenceTable.sequences(call.cu_seqlens.shape[0])
-    return [call.v.new_empty((chunks, v_heads, Record.BYTES), dtype=torch.uint8)]
+    return [call.v.new_empty((chunks, v_heads, ChunkRecord.BYTES), dtype=torch.uint8)]
 
 
-def forward(call: Call) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     saved = empty_saved(call)
-    launch = _Launch(call, saved[0], backward=False)
+    launch = _DeltaLaunch(call, saved[0], backward=False)
     out = call.v.new_empty(launch.v.shape)
     initial = launch.padded_state(call.initial_state)
     final = launch.empty_state() if call.return_final_state else None
@@ -47,15 +47,15 @@ def forward(call: Call) -> tuple[Tensor, Tensor | None, list[Tensor]]:
 
 
 def backward(
-    call: Call, saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None
-) -> Gradients:
+    call: DeltaCall, saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None
+) -> DeltaGradients:
     (records,) = saved
-    launch = _Launch(call, records, backward=True)
+    launch = _DeltaLaunch(call, records, backward=True)
     dk_padded, dv_padded = launch.variant.dk, launch.variant.dv
     dq, dk, dv = (x.new_empty(x.shape) for x in (launch.q, launch.k, launch.v))
     dg, dbeta = (call.g.new_empty(call.g.shape) for _ in range(2))
     checkpoints = records.new_empty(
-        (*records.shape[:2], dv_padded // SIDE, Checkpoint(dk_padded).size)
+        (*records.shape[:2], dv_padded // SUBTILE, ChunkCheckpoint(dk_padded).size)
     )
     initial, dfinal = launch.padded_state(call.initial_state), launch.padded_state(dfinal_state)
     dinitial = None if initial is None else launch.empty_state()
@@ -65,10 +65,10 @@ def backward(
     return dq, dk, dv, dg, dbeta, launch.trimmed_state(dinitial)
 
 
-class _Launch:
+class _DeltaLaunch:
     """What the forward and the backward share. It keeps their scratch memory alive."""
 
-    def __init__(self, call: Call, records: Tensor, *, backward: bool) -> None:
+    def __init__(self, call: DeltaCall, records: Tensor, *, backward: bool) -> None:
         self.call, self.records = call, records
         packed = call.cu_seqlens is not None
         self.arch, multiprocessors = _processor(call.q.get_device())
@@ -79,9 +79,11 @@ class _Launch:
         self.v = readable(call.v, variant.dv)
 
         chunks, v_heads, _ = records.shape
-        self.spacing = cut_spacing(variant, chunks, call.q.shape[0], v_heads, multiprocessors)
-        cuts = (chunks - 1) // self.spacing * variant.directions * v_heads
-        self.cuts = records.new_empty((cuts, Cut(variant.dk, variant.dv).size)) if cuts else None
+        self.spacing = split_spacing(variant, chunks, call.q.shape[0], v_heads, multiprocessors)
+        splits = (chunks - 1) // self.spacing * variant.directions * v_heads
+        self.splits = (
+            records.new_empty((splits, SplitPoint(variant.dk, variant.dv).size)) if splits else None
+        )
         table_size = SequenceTable.size(SequenceTable.sequences(call.sequences + 1))
         self.table = records.new_empty(table_size) if packed else None
 
@@ -94,7 +96,7 @@ class _Launch:
             _address(self.table),
             _address(self.records),
             self.records.shape[0],
-            _address(self.cuts),
+            _address(self.splits),
             self.spacing,
             int(self.call.normalize_qk),
             *arguments,

@@ -8,21 +8,21 @@ from typing import Any
 Count = Any  # an int on the host, a DSL integer on the device
 
 CHUNK = 64  # tokens
-SIDE = 16  # of a square, the operand of two mma.sync
-CHUNK_SQUARES = CHUNK // SIDE
-SQUARE_BYTES = 2 * SIDE * SIDE
-TRIANGLE_BYTES = CHUNK_SQUARES * (CHUNK_SQUARES + 1) // 2 * SQUARE_BYTES
+SUBTILE = 16  # a subtile is 16 x 16, the operand of two mma.sync
+SUBCHUNKS = CHUNK // SUBTILE  # of 16 tokens each
+SUBTILE_BYTES = 2 * SUBTILE * SUBTILE
+TRIANGLE_BYTES = SUBCHUNKS * (SUBCHUNKS + 1) // 2 * SUBTILE_BYTES
 VECTOR_BYTES = 4 * CHUNK
-SLICE_ROW_BYTES = 2 * SIDE  # a slice is 16 value columns of a chunk
+SLICE_ROW_BYTES = 2 * SUBTILE  # a slice is 16 value columns of a chunk
 SLICE_BYTES = CHUNK * SLICE_ROW_BYTES
 
 
 def triangle_offset(earlier: Count, later: Count) -> Count:
-    """Where a causal 64 x 64 matrix keeps the square that joins two runs of 16 tokens."""
-    return (((later * (later + 1)) >> 1) + earlier) * SQUARE_BYTES
+    """Where a causal 64 x 64 matrix keeps the subtile that joins two subchunks."""
+    return (((later * (later + 1)) >> 1) + earlier) * SUBTILE_BYTES
 
 
-class Record:
+class ChunkRecord:
     """What the scans need to know of one chunk of one value head, apart from q, k and v.
 
     The rows of both triangles are the earlier tokens. The vectors have a float for each token.
@@ -42,11 +42,11 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ChunkCheckpoint:
     """What the backward's scans leave for 16 value columns of one chunk of one head.
 
-    Squares of the state before the chunk, squares of the gradient of the state after it, and
-    squares of the errors. The rows of each are the value columns.
+    Subtiles of the state before the chunk, subtiles of the gradient of the state after it, and
+    subtiles of v_new. The rows of each are the value columns.
     """
 
     dk: int
@@ -55,22 +55,22 @@ class Checkpoint:
 
     @property
     def state_gradient(self) -> int:
-        return self.dk // SIDE * SQUARE_BYTES
+        return self.dk // SUBTILE * SUBTILE_BYTES
 
     @property
-    def errors(self) -> int:
+    def v_new(self) -> int:
         return 2 * self.state_gradient
 
     @property
     def size(self) -> int:
-        return self.errors + SLICE_BYTES
+        return self.v_new + SLICE_BYTES
 
 
 @dataclass(frozen=True)
-class Cut:
-    """One head's floats at a place where a sequence is cut, for one direction.
+class SplitPoint:
+    """One head's floats at a split point of a sequence, for one direction.
 
-    First the state there, (dk, dv). Then the affine map that leads to it from the cut before,
+    First the state there, (dk, dv). Then the affine map of the segment that leads to it,
     transposed: its constant, (dv, dk), and its matrix, (dk, dk).
     """
 

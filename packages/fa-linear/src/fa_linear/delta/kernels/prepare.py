@@ -1,4 +1,4 @@
-"""The pass that writes each chunk's `Record`. A block takes one chunk of one key head.
+"""The pass that writes each chunk's `ChunkRecord`. A block takes one chunk of one key head.
 
 It multiplies keys with keys and queries once, then serves the group's value heads two at a time.
 In its matrices, the row is the earlier token of each pair.
@@ -24,33 +24,33 @@ from fa_linear._toolkit.primitives.scalar import (
 )
 from fa_linear._toolkit.primitives.shared_memory import tile_bytes
 from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse
 from fa_linear.delta.kernels.lanes import NORM_EPSILON, load_or_zero, sum_of_lower_lanes
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
-    CHUNK_SQUARES,
-    SIDE,
-    SQUARE_BYTES,
+    SUBCHUNKS,
+    SUBTILE,
+    SUBTILE_BYTES,
     VECTOR_BYTES,
-    Record,
+    ChunkRecord,
     triangle_offset,
 )
-from fa_linear.delta.kernels.problem import Chunk, Problem
-from fa_linear.delta.kernels.squares import square_of
+from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem
+from fa_linear.delta.kernels.subtiles import subtile_of
 from fa_linear.delta.kernels.variants import SOLVE_PITCH
 
-_THREADS = 32 * CHUNK_SQUARES
+_THREADS = 32 * SUBCHUNKS
 _LOWEST_GATE = -104.0  # its exponential is 0 in fp32, and differences of such gates stay finite
 
 
-class Gates(NamedTuple):
+class GateInputs(NamedTuple):
     g: Int64
     beta: Int64
     scale: Float32
 
 
-def prepare(problem: Problem, gates: Gates, stream: Any) -> None:
+def prepare(problem: DeltaProblem, gates: GateInputs, stream: Any) -> None:
     delta_prepare(problem, gates).launch(
         grid=problem.chunks * problem.heads,
         block=_THREADS,
@@ -62,9 +62,9 @@ def prepare(problem: Problem, gates: Gates, stream: Any) -> None:
 
 
 @cute.kernel
-def delta_prepare(problem: Problem, gates: Gates) -> None:
+def delta_prepare(problem: DeltaProblem, gates: GateInputs) -> None:
     number, head = divide(cute.arch.block_idx()[0], problem.heads)
-    block = _Block(problem, gates, problem.holding(number).chunk(number), warp_index())
+    block = _PrepareBlock(problem, gates, problem.holding(number).chunk(number), warp_index())
     block.run(head)
 
 
@@ -76,10 +76,10 @@ def _repeat(count: Constexpr[int], body: Callable[[Int32], None]) -> None:
 
 
 @dataclass(frozen=True)
-class _Block:
-    problem: Problem
-    gates: Gates
-    chunk: Chunk
+class _PrepareBlock:
+    problem: DeltaProblem
+    gates: GateInputs
+    chunk: DeltaChunk
     warp: Int32
 
     @cute.jit
@@ -93,7 +93,7 @@ class _Block:
             if self.warp < 2:
                 self._write_vectors(own, slot)
             cute.arch.sync_threads()
-            self._weigh(own, slot)
+            self._apply_decay(own, slot)
             cute.arch.sync_threads()
             invert_diagonal(self._system(slot), self.warp & 2)
             cute.arch.sync_threads()
@@ -113,30 +113,30 @@ class _Block:
         async_copy.wait()
 
         with_keys, with_queries = (fragment.accumulator(CHUNK, 0.0) for _ in range(2))
-        with_self = fragment.accumulator(2 * SIDE, 0.0)
+        with_self = fragment.accumulator(2 * SUBTILE, 0.0)
 
         def add(term: Int32) -> None:
-            own = [squares.left(square_of(tile, self.warp, term)) for tile in (k, q)]
+            own = [subtiles.left(subtile_of(tile, self.warp, term)) for tile in (k, q)]
             for i, words in enumerate(own):
                 multiply(with_self, i, words, [words[j] for j in (0, 2, 1, 3)])
-            for later in range(CHUNK_SQUARES):
+            for later in range(SUBCHUNKS):
                 for result, tile in ((with_keys, k), (with_queries, q)):
-                    other = squares.right_transposed(square_of(tile, later, term))
+                    other = subtiles.right_transposed(subtile_of(tile, later, term))
                     multiply(result, later, own[0], other)
 
-        _repeat(dk // SIDE, add)
-        self._store_norms("key_norm", squares.elements(with_self, 0), Float32(1))
-        self._store_norms("query_norm", squares.elements(with_self, 1), self.gates.scale)
+        _repeat(dk // SUBTILE, add)
+        self._store_norms("key_norm", subtiles.elements(with_self, 0), Float32(1))
+        self._store_norms("query_norm", subtiles.elements(with_self, 1), self.gates.scale)
         for name, products in (("with_keys", with_keys), ("with_queries", with_queries)):
-            for later in range(CHUNK_SQUARES):
-                values = squares.elements(products, later)
+            for later in range(SUBCHUNKS):
+                values = subtiles.elements(products, later)
                 for i, address in enumerate(self._products(name, self.warp, Int32(later))):
                     store_if(self.warp <= later, address, values[4 * i : 4 * i + 4])
 
     def _products(self, name: str, earlier: Int32, later: Int32) -> list[Int32]:
-        """Where this thread's elements of a square of floats are, four at a time."""
+        """Where this thread's elements of a subtile of floats are, four at a time."""
         own = self._shared(name) + 2 * triangle_offset(earlier, later) + 16 * lane_index()
-        return [own, own + SQUARE_BYTES]
+        return [own, own + SUBTILE_BYTES]
 
     def _store_norms(self, name: str, products: list[Float32], scale: Float32) -> None:
         lane = lane_index()
@@ -145,7 +145,7 @@ class _Block:
             total = select((lane & 4) == 0, products[6 * half], products[6 * half + 1])
             factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
             factor = select(self.problem.normalize != 0, factor, 1.0) * scale
-            row = SIDE * self.warp + fragment.own_row(half)
+            row = SUBTILE * self.warp + fragment.own_row(half)
             store_if(on_diagonal, self._shared(name) + 4 * row, [factor])
 
     def _write_vectors(self, head: Int32, slot: Int32) -> None:
@@ -163,17 +163,17 @@ class _Block:
         query_norm = load(self._shared("query_norm") + own, Float32, 2)
         since_start, until_end = [exp2(x) for x in gate], [exp2(total - x) for x in gate]
         vectors = {
-            "read": squares.times(since_start, key_norm),
-            "write": squares.times(until_end, squares.times(beta, key_norm)),
-            "query": squares.times(since_start, query_norm),
+            "read": subtiles.times(since_start, key_norm),
+            "write": subtiles.times(until_end, subtiles.times(beta, key_norm)),
+            "query": subtiles.times(since_start, query_norm),
             "gate": gate,
             "beta": beta,
             "key_norm": key_norm,
             "query_norm": query_norm,
         }
-        address = self.problem.record(self.chunk.number, head) + Int64(Record.VECTORS + own)
+        address = self.problem.record(self.chunk.number, head) + Int64(ChunkRecord.VECTORS + own)
         for name, values in vectors.items():
-            store(address + Record.vector(name), values)
+            store(address + ChunkRecord.vector(name), values)
 
     def _read_pair(self, base: Int64, head: Int32) -> list[Float32]:
         span, rows = self.chunk.inputs, [2 * lane_index() + i for i in range(2)]
@@ -183,34 +183,34 @@ class _Block:
         return [load_or_zero(*place, Float32)[0] for place in places]
 
     @cute.jit
-    def _weigh(self, head: Int32, slot: Int32) -> None:
-        """Two warps share a head's ten squares: the outer two rows of them, and the inner two."""
+    def _apply_decay(self, head: Int32, slot: Int32) -> None:
+        """Two warps share a head's ten subtiles: the outer two rows of them, and the inner two."""
         upper = self.warp >> 1
-        for i in cutlass.range(CHUNK_SQUARES + 1, unroll=1):
-            in_upper = i + upper < CHUNK_SQUARES
-            earlier = select(in_upper, upper, CHUNK_SQUARES - 1 - upper)
-            self._weigh_square(head, slot, earlier, select(in_upper, upper + i, i - 1))
+        for i in cutlass.range(SUBCHUNKS + 1, unroll=1):
+            in_upper = i + upper < SUBCHUNKS
+            earlier = select(in_upper, upper, SUBCHUNKS - 1 - upper)
+            self._decay_subtile(head, slot, earlier, select(in_upper, upper + i, i - 1))
 
-    def _weigh_square(self, head: Int32, slot: Int32, earlier: Int32, later: Int32) -> None:
-        """Put one square of the system into shared memory, and one of the scores on record."""
-        row_gate = squares.by_row(self._shared("gate", slot), earlier)
-        row_factor = squares.times(
-            squares.by_row(self._shared("beta", slot), earlier),
-            squares.by_row(self._shared("key_norm"), earlier),
+    def _decay_subtile(self, head: Int32, slot: Int32, earlier: Int32, later: Int32) -> None:
+        """Write a subtile of the system to shared memory, and one of the scores to the record."""
+        row_gate = subtiles.by_row(self._shared("gate", slot), earlier)
+        row_factor = subtiles.times(
+            subtiles.by_row(self._shared("beta", slot), earlier),
+            subtiles.by_row(self._shared("key_norm"), earlier),
         )
-        gate = squares.by_column(self._shared("gate", slot), later)
-        weights = [exp2(gate[i] - row_gate[fragment.half(i)]) for i in range(8)]
-        weights = [weight * row_factor[fragment.half(i)] for i, weight in enumerate(weights)]
+        gate = subtiles.by_column(self._shared("gate", slot), later)
+        decay = [exp2(gate[i] - row_gate[fragment.half(i)]) for i in range(8)]
+        decay = [value * row_factor[fragment.half(i)] for i, value in enumerate(decay)]
 
-        def weighed(name: str, norm: str) -> list[Float32]:
-            factors = squares.times(weights, squares.by_column(self._shared(norm), later))
+        def decayed(name: str, norm: str) -> list[Float32]:
+            factors = subtiles.times(decay, subtiles.by_column(self._shared(norm), later))
             places = self._products(name, earlier, later)
-            return squares.times([x for at in places for x in load(at, Float32, 4)], factors)
+            return subtiles.times([x for at in places for x in load(at, Float32, 4)], factors)
 
-        row = SIDE * earlier + fragment.own_row(0)
-        column = SIDE * later + fragment.own_column()
+        row = SUBTILE * earlier + fragment.own_row(0)
+        column = SUBTILE * later + fragment.own_column()
         # The substitution reads only what lies above the diagonal, so the system needs no mask.
-        system = weighed("with_keys", "key_norm")
+        system = decayed("with_keys", "key_norm")
         corner = self._system(slot) + row * SOLVE_PITCH + 4 * column
         for i in range(0, 8, 2):
             offset = 8 * fragment.half(i) * SOLVE_PITCH + 4 * fragment.column(i)
@@ -218,18 +218,18 @@ class _Block:
 
         scores = [
             select(row - column <= fragment.column(i) - 8 * fragment.half(i), score, 0.0)
-            for i, score in enumerate(weighed("with_queries", "query_norm"))
+            for i, score in enumerate(decayed("with_queries", "query_norm"))
         ]
-        address = self.problem.record(self.chunk.number, head) + Record.SCORES
+        address = self.problem.record(self.chunk.number, head) + ChunkRecord.SCORES
         address += Int64(triangle_offset(earlier, later))
-        squares.store_square(address, self.problem.arithmetic.narrow(scores))
+        subtiles.store_subtile(address, self.problem.arithmetic.narrow(scores))
 
     def _write_inverse(self, head: Int32, slot: Int32, rows: tuple[int, int]) -> None:
-        address = self.problem.record(self.chunk.number, head) + Record.INVERSE
+        address = self.problem.record(self.chunk.number, head) + ChunkRecord.INVERSE
         for earlier in rows:
             for later, values in row_of_inverse(self._system(slot), earlier):
                 words = self.problem.arithmetic.narrow(values)
-                squares.store_square(address + triangle_offset(earlier, later), words)
+                subtiles.store_subtile(address + triangle_offset(earlier, later), words)
 
     def _system(self, slot: Int32 | int) -> Int32:
         return self._shared("operands") + slot * (CHUNK * SOLVE_PITCH)

@@ -1,4 +1,4 @@
-"""A call as the kernels see it: its tensors, its chunks, and the places where it is cut."""
+"""A call as the kernels see it: its tensors, its chunks, and its split points."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,56 +8,58 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 from fa_linear._toolkit.primitives.memory import address_of
 from fa_linear._toolkit.primitives.scalar import ceil_div, clamp, divide, larger, select, smaller
 from fa_linear._toolkit.primitives.sequences import KEYS, Sequence, Sequences, Span
-from fa_linear.delta.kernels.layouts import CHUNK, SIDE, Checkpoint, Cut, Record
-from fa_linear.delta.kernels.parking import anchored
-from fa_linear.delta.kernels.squares import Arithmetic
+from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkCheckpoint, ChunkRecord, SplitPoint
+from fa_linear.delta.kernels.stash import anchored
+from fa_linear.delta.kernels.subtiles import SubtileMath
 from fa_linear.delta.kernels.variants import DeltaVariant
 
 
-class Chunk(NamedTuple):
+class DeltaChunk(NamedTuple):
     number: Int32  # counted over the whole call
     inputs: Span  # empty outside `cu_seqlens`, so that all reads as 0 and all results are 0
     results: Span
 
 
-class Run(NamedTuple):
-    """The consecutive chunks from `first` up to `end` of one sequence."""
+class DeltaSegment(NamedTuple):
+    """Consecutive chunks of one sequence, from `first` up to `end`: what one block scans."""
 
     sequence: Sequence
     first: Int32
     end: Int32
 
     @staticmethod
-    def whole(sequence: Sequence) -> "Run":
+    def whole(sequence: Sequence) -> "DeltaSegment":
         first = sequence.first_tiles[KEYS]
-        return Run(sequence, first, first + ceil_div(sequence.keys.length, CHUNK))
+        return DeltaSegment(sequence, first, first + ceil_div(sequence.keys.length, CHUNK))
 
     @staticmethod
-    def of_integers(values: list[Int32]) -> "Run":
+    def of_integers(values: list[Int32]) -> "DeltaSegment":
         first, end, number, first_chunk, is_padding, *span = values
         rows = Span(*span)
-        return Run(Sequence(number, rows, rows, (first_chunk, first_chunk), is_padding), first, end)
+        return DeltaSegment(
+            Sequence(number, rows, rows, (first_chunk, first_chunk), is_padding), first, end
+        )
 
     def integers(self) -> list[Int32]:
         number, _, rows, first_chunks, is_padding = self.sequence
         return [self.first, self.end, number, first_chunks[KEYS], is_padding, *rows]
 
-    def is_cut_at(self, number: Int32) -> Boolean:
+    def is_split_at(self, number: Int32) -> Boolean:
         return (self.first < number) & (number < self.end)
 
-    def chunk(self, number: Int32) -> Chunk:
-        """A chunk outside the run has no rows."""
+    def chunk(self, number: Int32) -> DeltaChunk:
+        """A chunk outside the segment has no rows."""
         rows = self.sequence.keys
         skipped = (number - self.sequence.first_tiles[KEYS]) * CHUNK
         inside = (self.first <= number) & (number < self.end)
         length = select(inside, smaller(rows.length - skipped, CHUNK), 0)
         results = Span(rows.batch, rows.start + select(inside, skipped, 0), length)
         inputs = results._replace(length=select(self.sequence.is_padding == 0, length, 0))
-        return Chunk(number, inputs, results)
+        return DeltaChunk(number, inputs, results)
 
 
 @dataclass(frozen=True)
-class Problem:
+class DeltaProblem:
     """Scratch memory and fp32 tensors are given by address, and an absent one as 0."""
 
     variant: Constexpr[DeltaVariant]
@@ -67,8 +69,8 @@ class Problem:
     sequences: Sequences
     records: Int64
     chunks: Int32  # a bound, if packed
-    cuts: Int64
-    cut_spacing: Int32  # sequences are cut before every chunk whose number is a multiple of this
+    splits: Int64
+    split_spacing: Int32  # a split point precedes every chunk whose number is a multiple of this
     normalize: Int32
 
     @property
@@ -84,47 +86,47 @@ class Problem:
         return divide(self.v_heads, self.heads)[0]
 
     @property
-    def arithmetic(self) -> Arithmetic:
-        return Arithmetic(self.k.element_type)
+    def arithmetic(self) -> SubtileMath:
+        return SubtileMath(self.k.element_type)
 
     @property
-    def cut_count(self) -> Int32:
-        return divide(self.chunks - 1, self.cut_spacing)[0]
+    def split_count(self) -> Int32:
+        return divide(self.chunks - 1, self.split_spacing)[0]
 
-    def anchored(self, zero: Int32) -> "Problem":
+    def anchored(self, zero: Int32) -> "DeltaProblem":
         q, k, v = (anchored(tensor, zero) for tensor in (self.q, self.k, self.v))
         return replace(self, q=q, k=k, v=v)
 
-    def holding(self, number: Int32) -> Run:
+    def holding(self, number: Int32) -> DeltaSegment:
         """The sequence of a chunk. A whole warp calls this with the same number."""
-        return Run.whole(self.sequences.holding(KEYS, number))
+        return DeltaSegment.whole(self.sequences.holding(KEYS, number))
 
-    def numbered(self, number: Int32) -> Run:
-        return Run.whole(self.sequences.numbered(number))
+    def numbered(self, number: Int32) -> DeltaSegment:
+        return DeltaSegment.whole(self.sequences.numbered(number))
 
-    def up_to_cut(self, whole: Run, first: Int32) -> Run:
-        """The chunks of a sequence from `first` to the next cut."""
-        cut = (divide(first, self.cut_spacing)[0] + 1) * self.cut_spacing
-        return Run(whole.sequence, first, smaller(cut, whole.end))
+    def up_to_split(self, whole: DeltaSegment, first: Int32) -> DeltaSegment:
+        """The chunks of a sequence from `first` to the next split point."""
+        split = (divide(first, self.split_spacing)[0] + 1) * self.split_spacing
+        return DeltaSegment(whole.sequence, first, smaller(split, whole.end))
 
-    def back_to_cut(self, whole: Run, cut: Int32) -> Run:
-        """The chunks of a sequence between a cut and the one before."""
-        return Run(whole.sequence, larger(cut - self.cut_spacing, whole.first), cut)
+    def back_to_split(self, whole: DeltaSegment, split: Int32) -> DeltaSegment:
+        """The chunks of a sequence between a split point and the one before."""
+        return DeltaSegment(whole.sequence, larger(split - self.split_spacing, whole.first), split)
 
     def record(self, number: Int32, head: Int32) -> Int64:
         """A scan reads ahead of its last chunk, so the number is clamped."""
         index = self._by_head(clamp(number, 0, self.chunks - 1), head)
-        return self.records + index * Record.BYTES
+        return self.records + index * ChunkRecord.BYTES
 
     def checkpoint(self, base: Int64, number: Int32, head: Int32, part: Int32) -> Int64:
-        index = self._by_head(number, head) * (self.variant.dv // SIDE) + Int64(part)
-        return base + index * Checkpoint(self.variant.dk).size
+        index = self._by_head(number, head) * (self.variant.dv // SUBTILE) + Int64(part)
+        return base + index * ChunkCheckpoint(self.variant.dk).size
 
-    def cut(self, number: Int32, head: Int32, reverse: Int32 | int) -> Int64:
-        """The floats of the cut before a chunk."""
-        cut = divide(number, self.cut_spacing)[0] - 1
-        index = self._by_head(cut * self.variant.directions + reverse, head)
-        return self.cuts + index * Cut(self.variant.dk, self.variant.dv).size
+    def split(self, number: Int32, head: Int32, reverse: Int32 | int) -> Int64:
+        """The floats of the split point before a chunk."""
+        split = divide(number, self.split_spacing)[0] - 1
+        index = self._by_head(split * self.variant.directions + reverse, head)
+        return self.splits + index * SplitPoint(self.variant.dk, self.variant.dv).size
 
     def state(self, base: Int64, sequence: Sequence, head: Int32) -> Int64:
         """A sequence's part of a tensor of states, or 0 if it has none."""

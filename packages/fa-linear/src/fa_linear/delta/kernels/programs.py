@@ -10,19 +10,19 @@ from fa_linear._toolkit.primitives import symbolic
 from fa_linear._toolkit.primitives.sequence_index import index_sequences
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear._toolkit.primitives.sequences import Sequences
+from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ScanTensors
 from fa_linear.delta.kernels.combine import combine
-from fa_linear.delta.kernels.gradients import Results, gradients
+from fa_linear.delta.kernels.gradients import DeltaGradientTensors, gradients
 from fa_linear.delta.kernels.layouts import CHUNK
-from fa_linear.delta.kernels.prepare import Gates, prepare
-from fa_linear.delta.kernels.problem import Problem
+from fa_linear.delta.kernels.prepare import GateInputs, prepare
+from fa_linear.delta.kernels.problem import DeltaProblem
 from fa_linear.delta.kernels.scan import scan, summarize
 from fa_linear.delta.kernels.variants import DeltaVariant
-from fa_linear.delta.kernels.walk import Ends, Streams
 
 Program = tuple[Any, tuple[Any, ...]]
 
 
-class _Common(NamedTuple):
+class _DeltaArguments(NamedTuple):
     """The arguments that both programs begin with."""
 
     q: cute.Tensor
@@ -32,8 +32,8 @@ class _Common(NamedTuple):
     table: Int64
     records: Int64
     chunks: Int32
-    cuts: Int64
-    cut_spacing: Int32
+    splits: Int64
+    split_spacing: Int32
     normalize: Int32
 
 
@@ -42,8 +42,13 @@ def forward_program(variant: DeltaVariant) -> Program:
     def forward(*arguments: Any) -> None:
         problem, rest = _begin(variant, arguments)
         out, g, beta, scale, initial, final, stream = rest
-        prepare(problem, Gates(g, beta, scale), stream)
-        _scan(problem, Streams(out, None, Int64(0)), Ends(initial, Int64(0), final), stream)
+        prepare(problem, GateInputs(g, beta, scale), stream)
+        _scan(
+            problem,
+            ScanTensors(out, None, Int64(0)),
+            BoundaryStates(initial, Int64(0), final),
+            stream,
+        )
 
     own = (_rows(variant, variant.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
     return forward, (*_common(variant), *own, symbolic.current_stream())
@@ -54,18 +59,20 @@ def backward_program(variant: DeltaVariant) -> Program:
     def backward(*arguments: Any) -> None:
         problem, rest = _begin(variant, arguments)
         dq, dk, dv, dout, dg, dbeta, checkpoints, initial, dfinal, dinitial, stream = rest
-        streams = Streams(dv, dout, checkpoints)
-        _scan(problem, streams, Ends(initial, dfinal, dinitial), stream)
-        gradients(problem, streams, Results(dq, dk, dg, dbeta), stream)
+        tensors = ScanTensors(dv, dout, checkpoints)
+        _scan(problem, tensors, BoundaryStates(initial, dfinal, dinitial), stream)
+        gradients(problem, tensors, DeltaGradientTensors(dq, dk, dg, dbeta), stream)
 
-    tensors = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv, variant.dv))
+    rows = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv, variant.dv))
     addresses = (Int64(0) for _ in range(6))
-    return backward, (*_common(variant), *tensors, *addresses, symbolic.current_stream())
+    return backward, (*_common(variant), *rows, *addresses, symbolic.current_stream())
 
 
-def _begin(variant: DeltaVariant, arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
+def _begin(
+    variant: DeltaVariant, arguments: tuple[Any, ...]
+) -> tuple[DeltaProblem, tuple[Any, ...]]:
     """Index the sequences, and return the problem and the arguments that it does not hold."""
-    given, stream = _Common._make(arguments[: len(_Common._fields)]), arguments[-1]
+    given, stream = _DeltaArguments._make(arguments[: len(_DeltaArguments._fields)]), arguments[-1]
     count, rows = given.k.shape[:2]
     if variant.packed:
         count = SequenceTable.sequences(given.cu_seqlens.shape[0])
@@ -74,22 +81,24 @@ def _begin(variant: DeltaVariant, arguments: tuple[Any, ...]) -> tuple[Problem, 
     )
     if variant.packed:
         index_sequences((given.cu_seqlens, given.cu_seqlens), sequences, stream)
-    problem = Problem(variant, given.q, given.k, given.v, sequences, *given[5:])
+    problem = DeltaProblem(variant, given.q, given.k, given.v, sequences, *given[5:])
     return problem, arguments[len(given) :]
 
 
 @cute.jit
-def _scan(problem: Problem, streams: Streams, ends: Ends, stream: Any) -> None:
-    if problem.cut_count > 0:
-        summarize(problem, streams, stream)
-        combine(problem, ends, stream)
-    scan(problem, streams, ends, stream)
+def _scan(problem: DeltaProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any) -> None:
+    if problem.split_count > 0:
+        summarize(problem, tensors, stream)
+        combine(problem, states, stream)
+    scan(problem, tensors, states, stream)
 
 
-def _common(variant: DeltaVariant) -> _Common:
+def _common(variant: DeltaVariant) -> _DeltaArguments:
     q, k, v = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv))
     cu_seqlens = symbolic.vector(Int32) if variant.packed else None
-    return _Common(q, k, v, cu_seqlens, Int64(0), Int64(0), Int32(0), Int64(0), Int32(0), Int32(0))
+    return _DeltaArguments(
+        q, k, v, cu_seqlens, Int64(0), Int64(0), Int32(0), Int64(0), Int32(0), Int32(0)
+    )
 
 
 def _rows(variant: DeltaVariant, dim: int) -> cute.Tensor:

@@ -1,7 +1,7 @@
-"""The kernels that walk along a sequence. A block takes some value columns of one head.
+"""The kernels that scan a sequence's chunks. A block takes some value columns of one head.
 
-`summarize` finds the affine map that leads to each cut, by scanning from the state [0 | I] with
-values [v | 0]. `scan` starts from the true states and writes the results.
+`summarize` finds the affine map that leads to each split point, by scanning from the state
+[0 | I] with values [v | 0]. `scan` starts from the true states and writes the results.
 """
 
 from collections.abc import Callable
@@ -13,37 +13,37 @@ import cutlass
 from cutlass import Int32, cute
 
 from fa_linear._toolkit.primitives.scalar import divide, select, warp_index
-from fa_linear.delta.kernels.layouts import SIDE
-from fa_linear.delta.kernels.problem import Problem
-from fa_linear.delta.kernels.walk import Ends, Streams, Walk
-from fa_linear.delta.kernels.warp_walk import WarpWalk
-from fa_linear.delta.kernels.warpgroup_walk import Sources, WarpgroupWalk
+from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ChunkScan, ScanTensors
+from fa_linear.delta.kernels.layouts import SUBTILE
+from fa_linear.delta.kernels.problem import DeltaProblem
+from fa_linear.delta.kernels.warp_scan import WarpScan
+from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources, WarpgroupScan
 
 
-def summarize(problem: Problem, streams: Streams, stream: Any) -> None:
+def summarize(problem: DeltaProblem, tensors: ScanTensors, stream: Any) -> None:
     variant = problem.variant
-    kernel = delta_summarize(problem, streams, _sources(problem, streams))
-    _launch(kernel, problem, problem.cut_count, variant.dv + variant.dk, stream)
+    kernel = delta_summarize(problem, tensors, _sources(problem, tensors))
+    _launch(kernel, problem, problem.split_count, variant.dv + variant.dk, stream)
 
 
-def scan(problem: Problem, streams: Streams, ends: Ends, stream: Any) -> None:
-    runs = problem.sequences.count + problem.cut_count
-    kernel = delta_scan(problem, streams, _sources(problem, streams), ends)
-    _launch(kernel, problem, runs, problem.variant.dv, stream)
+def scan(problem: DeltaProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any) -> None:
+    segments = problem.sequences.count + problem.split_count
+    kernel = delta_scan(problem, tensors, _sources(problem, tensors), states)
+    _launch(kernel, problem, segments, problem.variant.dv, stream)
 
 
-def _kind(problem: Problem) -> type[Walk]:
-    return WarpgroupWalk if problem.variant.tuning.warpgroups else WarpWalk
+def _kind(problem: DeltaProblem) -> type[ChunkScan]:
+    return WarpgroupScan if problem.variant.tuning.warpgroups else WarpScan
 
 
-def _sources(problem: Problem, streams: Streams) -> Sources | None:
-    return Sources.of(problem, streams) if problem.variant.tuning.warpgroups else None
+def _sources(problem: DeltaProblem, tensors: ScanTensors) -> ScanTmaSources | None:
+    return ScanTmaSources.of(problem, tensors) if problem.variant.tuning.warpgroups else None
 
 
-def _launch(kernel: Any, problem: Problem, runs: Int32, columns: int, stream: Any) -> None:
+def _launch(kernel: Any, problem: DeltaProblem, segments: Int32, columns: int, stream: Any) -> None:
     variant = problem.variant
     kernel.launch(
-        grid=runs * problem.v_heads * (variant.directions * columns // variant.scan_columns),
+        grid=segments * problem.v_heads * (variant.directions * columns // variant.scan_columns),
         block=variant.scan_threads,
         smem=variant.scan_bytes,
         min_blocks_per_mp=1,
@@ -51,45 +51,50 @@ def _launch(kernel: Any, problem: Problem, runs: Int32, columns: int, stream: An
     )
 
 
-def _place(problem: Problem, columns: int) -> tuple[Int32, Int32, Int32, Int32]:
-    """This warp's run, direction, head and first column. Neighbouring blocks share their keys."""
+def _place(problem: DeltaProblem, columns: int) -> tuple[Int32, Int32, Int32, Int32]:
+    """This warp's segment, direction, head and first column. Neighbouring blocks share keys."""
     width = problem.variant.scan_columns
     rest, part = divide(cute.arch.block_idx()[0], columns // width)
     rest, head = divide(rest, problem.v_heads)
-    run, direction = divide(rest, problem.variant.directions)
-    return run, direction, head, part * width + SIDE * warp_index()
+    segment, direction = divide(rest, problem.variant.directions)
+    return segment, direction, head, part * width + SUBTILE * warp_index()
 
 
 @cute.kernel
-def delta_summarize(problem: Problem, streams: Streams, sources: Any) -> None:
+def delta_summarize(problem: DeltaProblem, tensors: ScanTensors, sources: Any) -> None:
     index, direction, head, column = _place(problem, problem.variant.dv + problem.variant.dk)
-    cut = (index + 1) * problem.cut_spacing
-    whole = problem.holding(cut)
-    if whole.is_cut_at(cut):
-        run = problem.back_to_cut(whole, cut)
-        forwards = _kind(problem)(problem, streams, sources, run, head, column, True)
-        backwards = replace(forwards, run=problem.up_to_cut(whole, cut), reverse=True)
+    split = (index + 1) * problem.split_spacing
+    whole = problem.holding(split)
+    if whole.is_split_at(split):
+        segment = problem.back_to_split(whole, split)
+        forwards = _kind(problem)(problem, tensors, sources, segment, head, column, True)
+        backwards = replace(forwards, segment=problem.up_to_split(whole, split), reverse=True)
         _either(problem, direction, forwards.summarize, backwards.summarize)
 
 
 @cute.kernel
-def delta_scan(problem: Problem, streams: Streams, sources: Any, ends: Ends) -> None:
+def delta_scan(
+    problem: DeltaProblem, tensors: ScanTensors, sources: Any, states: BoundaryStates
+) -> None:
     index, direction, head, column = _place(problem, problem.variant.dv)
-    # The runs that begin at a cut come first, and those that begin a sequence follow.
-    from_cut = index < problem.cut_count
-    cut = select(from_cut, index + 1, 0) * problem.cut_spacing
-    number = select(from_cut, problem.holding(cut).sequence.number, index - problem.cut_count)
+    # The segments that begin at a split point come first, then those that begin a sequence.
+    from_split = index < problem.split_count
+    split = select(from_split, index + 1, 0) * problem.split_spacing
+    number = select(from_split, problem.holding(split).sequence.number, index - problem.split_count)
     whole = problem.numbered(number)
-    run = problem.up_to_cut(whole, select(from_cut, cut, whole.first))
-    if whole.is_cut_at(cut) | (index >= problem.cut_count):
-        forwards = _kind(problem)(problem, streams, sources, run, head, column, False)
+    segment = problem.up_to_split(whole, select(from_split, split, whole.first))
+    if whole.is_split_at(split) | (index >= problem.split_count):
+        forwards = _kind(problem)(problem, tensors, sources, segment, head, column, False)
         backwards = replace(forwards, reverse=True)
-        _either(problem, direction, partial(forwards.scan, ends), partial(backwards.scan, ends))
+        _either(problem, direction, partial(forwards.scan, states), partial(backwards.scan, states))
 
 
 @cute.jit
 def _either(
-    problem: Problem, direction: Int32, forwards: Callable[[], None], backwards: Callable[[], None]
+    problem: DeltaProblem,
+    direction: Int32,
+    forwards: Callable[[], None],
+    backwards: Callable[[], None],
 ) -> None:
     if cutlass.const_expr(not problem.variant.backward):
         forwards()

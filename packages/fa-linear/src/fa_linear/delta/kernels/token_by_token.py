@@ -1,7 +1,7 @@
-"""The forward, one token at a time, for the rare run whose state ends up not finite.
+"""The forward, one token at a time, for the rare segment whose state ends up not finite.
 
 A chunk's triangular products multiply later tokens by 0, so a NaN would also reach the outputs of
-earlier ones. Every such NaN ends in the state. The warp then takes its run again from the start.
+earlier ones. Every such NaN ends in the state. The warp then redoes its segment.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,10 @@ from cutlass import Boolean, Float32, Int32, Int64, cute
 from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, store
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, select
+from fa_linear.delta.kernels.chunk_mma import value_column
 from fa_linear.delta.kernels.lanes import ALONG_ROW, sum_across
-from fa_linear.delta.kernels.layouts import Record
-from fa_linear.delta.kernels.problem import Chunk, Problem, row_address
-from fa_linear.delta.kernels.recurrence import value_column
+from fa_linear.delta.kernels.layouts import ChunkRecord
+from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem, row_address
 
 
 def finite_rows(state: cute.Tensor) -> list[Boolean]:
@@ -28,7 +28,7 @@ def finite_rows(state: cute.Tensor) -> list[Boolean]:
 
 @dataclass(frozen=True)
 class TokenByToken:
-    problem: Problem
+    problem: DeltaProblem
     out: cute.Tensor
     head: Int32
     key_head: Int32
@@ -36,19 +36,19 @@ class TokenByToken:
     state: cute.Tensor
 
     @cute.jit
-    def take(self, chunk: Chunk) -> None:
+    def redo(self, chunk: DeltaChunk) -> None:
         """Once all of the state is NaN, the outputs that the chunks gave are right."""
         first, second = finite_rows(self.state)
         if cute.arch.vote_any_sync(first | second):
-            vectors = self.problem.record(chunk.number, self.head) + Record.VECTORS
+            vectors = self.problem.record(chunk.number, self.head) + ChunkRecord.VECTORS
             gate = Float32(0)
             for row in cutlass.range(chunk.inputs.length, unroll=1):
                 gate = self._token(chunk, row, vectors + Int64(4 * row), gate)
 
-    def _token(self, chunk: Chunk, row: Int32, vectors: Int64, last_gate: Float32) -> Float32:
+    def _token(self, chunk: DeltaChunk, row: Int32, vectors: Int64, last_gate: Float32) -> Float32:
         problem, state, dtype = self.problem, self.state, self.out.element_type
         gate, beta, key_norm, query_norm = (
-            load(vectors + Record.vector(name), Float32)[0]
+            load(vectors + ChunkRecord.vector(name), Float32)[0]
             for name in ("gate", "beta", "key_norm", "query_norm")
         )
         q, k = (row_address(t, chunk.inputs, row, self.key_head) for t in (problem.q, problem.k))
@@ -56,12 +56,12 @@ class TokenByToken:
         columns = [Int64(2 * (self.column + value_column(half))) for half in range(2)]
 
         fragment.scale_rows(state, 2 * [exp2(gate - last_gate)])
-        errors = [
-            (Float32(load(v + column, dtype)[0]) - key_norm * recalled) * beta * key_norm
-            for column, recalled in zip(columns, self._project(k), strict=True)
+        v_new = [
+            (Float32(load(v + column, dtype)[0]) - key_norm * k_state) * beta * key_norm
+            for column, k_state in zip(columns, self._project(k), strict=True)
         ]
         for i in range(cute.size(state)):
-            state[i] += errors[fragment.half(i)] * self._element(k, i)
+            state[i] += v_new[fragment.half(i)] * self._element(k, i)
         half = lane_index() & 1  # each value is stored by two lanes of its quad
         results = self._project(q)
         result = select(half == 0, *results) * query_norm

@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 from fa_linear._toolkit.primitives.shared_memory import SharedMemory, tile_bytes
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
-    CHUNK_SQUARES,
-    SIDE,
     SLICE_BYTES,
+    SUBCHUNKS,
+    SUBTILE,
     TRIANGLE_BYTES,
     VECTOR_BYTES,
-    Checkpoint,
-    Record,
+    ChunkCheckpoint,
+    ChunkRecord,
 )
 
 SOLVE_PITCH = 4 * (CHUNK + 8)  # the padding spreads a fragment's rows over the banks
-GRADIENT_WARPS = 2 * CHUNK_SQUARES
-PARKING_BYTES = 48  # for each warp
+GRADIENT_WARPS = 2 * SUBCHUNKS
+STASH_BYTES = 48  # for each warp
 
 
-class Tuning(NamedTuple):
+class DeltaTuning(NamedTuple):
     scan_warps: int  # each takes 16 value columns
     scan_stages: int  # 1 or 2, or with `warpgroups` 2 or more
     panel: int  # key columns that the gradient pass holds at once
@@ -32,22 +32,22 @@ class Tuning(NamedTuple):
 
 # By padded dk.
 TUNINGS = {
-    64: Tuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
-    128: Tuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
-    256: Tuning(scan_warps=4, scan_stages=1, panel=64, gradient_stages=4),
+    64: DeltaTuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
+    128: DeltaTuning(scan_warps=4, scan_stages=2, panel=64, gradient_stages=4),
+    256: DeltaTuning(scan_warps=4, scan_stages=1, panel=64, gradient_stages=4),
 }
 # Reading every slice once gains far more than the few spills of a whole panel cost.
 HOPPER_TUNINGS = {
-    64: Tuning(scan_warps=4, scan_stages=3, panel=64, gradient_stages=4, warpgroups=True),
-    128: Tuning(scan_warps=8, scan_stages=3, panel=128, gradient_stages=8, warpgroups=True),
+    64: DeltaTuning(scan_warps=4, scan_stages=3, panel=64, gradient_stages=4, warpgroups=True),
+    128: DeltaTuning(scan_warps=8, scan_stages=3, panel=128, gradient_stages=8, warpgroups=True),
 }
 
 
-def tuning_for(arch: str, dk: int) -> Tuning:
+def tuning_for(arch: str, dk: int) -> DeltaTuning:
     return HOPPER_TUNINGS.get(dk, TUNINGS[dk]) if arch == "sm_90a" else TUNINGS[dk]
 
 
-class MemoryMap:
+class DeltaMemoryMap:
     """Named buffers, placed in order. Swizzled tiles come first."""
 
     def __init__(self, **sizes: int) -> None:
@@ -67,7 +67,7 @@ class DeltaVariant:
     dk: int
     dv: int
     packed: bool
-    tuning: Tuning
+    tuning: DeltaTuning
 
     @property
     def name(self) -> str:
@@ -82,16 +82,16 @@ class DeltaVariant:
 
     @property
     def scan_columns(self) -> int:
-        return min(SIDE * self.tuning.scan_warps, self.dk, self.dv)
+        return min(SUBTILE * self.tuning.scan_warps, self.dk, self.dv)
 
     @property
     def scan_threads(self) -> int:
-        return 32 * (self.scan_columns // SIDE)
+        return 32 * (self.scan_columns // SUBTILE)
 
     @property
-    def prepare_memory(self) -> MemoryMap:
+    def prepare_memory(self) -> DeltaMemoryMap:
         """The systems of two heads take the place of q and k."""
-        return MemoryMap(
+        return DeltaMemoryMap(
             operands=max(2 * tile_bytes(CHUNK, self.dk), 2 * CHUNK * SOLVE_PITCH),
             with_keys=2 * TRIANGLE_BYTES,
             with_queries=2 * TRIANGLE_BYTES,
@@ -102,10 +102,10 @@ class DeltaVariant:
         )
 
     @property
-    def scan_stage(self) -> MemoryMap:
+    def scan_stage(self) -> DeltaMemoryMap:
         tile = tile_bytes(CHUNK, self.dk)
         values = {"values": tile_bytes(CHUNK, self.scan_columns)} if self.tuning.warpgroups else {}
-        return MemoryMap(k=tile, q=tile, **values, record=Record.SCAN_BYTES)
+        return DeltaMemoryMap(k=tile, q=tile, **values, record=ChunkRecord.SCAN_BYTES)
 
     @property
     def warpgroup_memory(self) -> SharedMemory:
@@ -116,40 +116,40 @@ class DeltaVariant:
         return (self.warpgroup_memory if self.tuning.warpgroups else self.scan_memory).size
 
     @property
-    def scan_memory(self) -> MemoryMap:
-        stages, warps = self.tuning.scan_stages, self.scan_columns // SIDE
-        return MemoryMap(
+    def scan_memory(self) -> DeltaMemoryMap:
+        stages, warps = self.tuning.scan_stages, self.scan_columns // SUBTILE
+        return DeltaMemoryMap(
             stages=stages * self.scan_stage.size,
             values=warps * SLICE_BYTES if stages == 1 else 0,
-            parking=warps * PARKING_BYTES,
+            stash=warps * STASH_BYTES,
         )
 
     @property
     def gradient_stages(self) -> int:
-        return min(self.tuning.gradient_stages, self.dv // SIDE)
+        return min(self.tuning.gradient_stages, self.dv // SUBTILE)
 
     @property
-    def gradient_stage(self) -> MemoryMap:
-        state = Checkpoint(self.tuning.panel).state_gradient
-        slices = dict.fromkeys(("errors", "dout", "dv"), SLICE_BYTES)
-        return MemoryMap(state=state, state_gradient=state, **slices)
+    def gradient_stage(self) -> DeltaMemoryMap:
+        state = ChunkCheckpoint(self.tuning.panel).state_gradient
+        slices = dict.fromkeys(("v_new", "dout", "dv"), SLICE_BYTES)
+        return DeltaMemoryMap(state=state, state_gradient=state, **slices)
 
     @property
-    def gradient_memory(self) -> MemoryMap:
+    def gradient_memory(self) -> DeltaMemoryMap:
         tile = tile_bytes(CHUNK, self.tuning.panel)
-        return MemoryMap(
+        return DeltaMemoryMap(
             k=tile,
             q=tile,
             stages=self.gradient_stages * self.gradient_stage.size,
             dscores=TRIANGLE_BYTES,
             dsystem=TRIANGLE_BYTES,
-            vectors=Record.BYTES - Record.VECTORS,
+            vectors=ChunkRecord.BYTES - ChunkRecord.VECTORS,
             arriving=2 * VECTOR_BYTES,
             written=2 * VECTOR_BYTES,
             diagonal=2 * VECTOR_BYTES,
-            leaving=CHUNK_SQUARES * VECTOR_BYTES,
+            leaving=SUBCHUNKS * VECTOR_BYTES,
             carried=4 * GRADIENT_WARPS,
-            parking=GRADIENT_WARPS * PARKING_BYTES,
+            stash=GRADIENT_WARPS * STASH_BYTES,
         )
 
     @property

@@ -1,4 +1,4 @@
-"""How sequences lie across chunks, and the exchange that carries their states over the cuts.
+"""How sequences lie across chunks, and the exchange that carries their states between them.
 
 Every rank must meet the same collectives in the backward, so all ranks build the same graph: where
 they differ, they mask and do not branch. Masks select and never multiply, so that NaN stays within
@@ -29,7 +29,7 @@ def delayed(x: Tensor, distance: int = 1) -> Tensor:
     return torch.cat([torch.zeros_like(x[:distance]), x[:-distance]])
 
 
-class Piece(NamedTuple):
+class LocalChunk(NamedTuple):
     """One of this rank's chunks. A dense batch counts as one sequence, whose masks broadcast."""
 
     chunk: Chunk
@@ -71,7 +71,7 @@ class Piece(NamedTuple):
         return only(mask.any(0, keepdim=True), states.index_select(0, mask.int().argmax()[None]))
 
 
-class Pieces:
+class LocalChunks:
     """This rank's chunks of the tensor `like`, whose tokens are on axis 1."""
 
     def __init__(self, layout: Layout, like: Tensor, cu_seqlens: Tensor | None) -> None:
@@ -82,12 +82,14 @@ class Pieces:
             bounds = boundaries(cu_seqlens, like.shape[1] * size)
         chunks = layout.chunks(rank, like.shape[1])
         self.layout, self.bounds = layout, bounds
-        self.own = [Piece(chunk, bounds - chunk.start, cu_seqlens is not None) for chunk in chunks]
+        self.own = [
+            LocalChunk(chunk, bounds - chunk.start, cu_seqlens is not None) for chunk in chunks
+        ]
 
     def carry(
         self, summaries: list[Tensor], scan: Callable[[Tensor, Tensor], Tensor]
     ) -> list[Tensor]:
-        """The state that enters each piece, given what each does to a state.
+        """The state that enters each local chunk, given what each does to a state.
 
         A summary is `(batch, heads or channels, ...)`. Those two axes are dealt out to the ranks,
         so what a rank sends does not grow with their number. For its part of them, a rank calls
@@ -103,8 +105,8 @@ class Pieces:
         return list(entering[:, : batch * width].unflatten(1, (batch, width)).unbind(0))
 
     def final_state(self, states: list[Tensor]) -> Tensor:
-        """Each sequence's final state, on every rank, given the states at each piece's end."""
-        ended = [only(piece.ending, x) for piece, x in zip(self.own, states, strict=True)]
+        """Each sequence's final state, on every rank, given those at each local chunk's end."""
+        ended = [only(local.ending, x) for local, x in zip(self.own, states, strict=True)]
         return collectives.all_reduce(sum(ended[1:], ended[0]), self.layout.group)
 
     def _spanned(self) -> Tensor:
@@ -116,5 +118,5 @@ class Pieces:
 
 
 def joined(outputs: list[Tensor]) -> Tensor:
-    """The pieces' outputs as one shard."""
+    """The local chunks' outputs as one shard."""
     return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0].contiguous()

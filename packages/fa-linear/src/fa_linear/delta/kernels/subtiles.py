@@ -1,6 +1,7 @@
-"""Products of 16 x 16 squares, the grain at which causal matrices skip their empty half.
+"""Products of 16 x 16 subtiles, the grain at which causal matrices skip their empty half.
 
-In registers a square is four words a thread. Square `i` of a fragment is its elements from `8 * i`.
+In registers a subtile is four words a thread. Subtile `i` of a fragment is the eight elements from
+`8 * i` on.
 """
 
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, registers, store
 from fa_linear._toolkit.primitives.scalar import lane_index, ptx
 from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.kernels.layouts import SIDE, SQUARE_BYTES
+from fa_linear.delta.kernels.layouts import SUBTILE, SUBTILE_BYTES
 
 Words = list[Int32]
 
@@ -21,8 +22,8 @@ QUARTER_BYTES = 128
 
 
 @dataclass(frozen=True)
-class Stored:
-    """A square in shared memory: four contiguous 8 x 8 quarters, going down first."""
+class SharedSubtile:
+    """A subtile in shared memory: four contiguous 8 x 8 quarters, going down first."""
 
     address: Int32
 
@@ -34,60 +35,62 @@ class Stored:
         return list(ptx(code, self.address + 16 * row, results=(Int32,) * 4))
 
 
-def square_of(tile: Tile, row: Int32 | int, column: Int32 | int) -> Tile:
-    return tile.view(row=SIDE * row).from_column(SIDE * column)
+def subtile_of(tile: Tile, row: Int32 | int, column: Int32 | int) -> Tile:
+    return tile.view(row=SUBTILE * row).from_column(SUBTILE * column)
 
 
-def left(square: Tile | Stored) -> Words:
-    return square.load_block(down_first=True)
+def left(subtile: Tile | SharedSubtile) -> Words:
+    return subtile.load_block(down_first=True)
 
 
-def left_transposed(square: Tile | Stored) -> Words:
-    return square.load_block(down_first=False, transposed=True)
+def left_transposed(subtile: Tile | SharedSubtile) -> Words:
+    return subtile.load_block(down_first=False, transposed=True)
 
 
-def right(square: Tile | Stored) -> Words:
-    return square.load_block(down_first=True, transposed=True)
+def right(subtile: Tile | SharedSubtile) -> Words:
+    return subtile.load_block(down_first=True, transposed=True)
 
 
-def right_transposed(square: Tile | Stored) -> Words:
-    return square.load_block(down_first=False)
+def right_transposed(subtile: Tile | SharedSubtile) -> Words:
+    return subtile.load_block(down_first=False)
 
 
-def store_square(address: Int32 | Int64, words: Words) -> None:
-    """Write a left operand as `Stored` reads it."""
+def store_subtile(address: Int32 | Int64, words: Words) -> None:
+    """Write a left operand as `SharedSubtile` reads it."""
     own = address + type(address)(4 * lane_index())
     for quarter, word in enumerate(words):
         store(own + quarter * QUARTER_BYTES, [word])
 
 
-def store_squares(address: Int64, operand: list[Words]) -> None:
+def store_subtiles(address: Int64, operand: list[Words]) -> None:
     for index, words in enumerate(operand):
-        store_square(address + index * SQUARE_BYTES, words)
+        store_subtile(address + index * SUBTILE_BYTES, words)
 
 
 def transposed_quarter(word: Int32) -> Int32:
     return ptx("movmatrix.sync.aligned.m8n8.trans.b16 {$w0}, {$r0};", word, results=(Int32,))
 
 
-def by_column(vector: Int32, square: Int32 | int) -> list[Float32]:
-    """For each of this thread's elements of a square, its column's float in shared memory."""
-    own = vector + 4 * (SIDE * square + fragment.own_column())
+def by_column(vector: Int32, subtile: Int32 | int) -> list[Float32]:
+    """For each of this thread's elements of a subtile, its column's float in shared memory."""
+    own = vector + 4 * (SUBTILE * subtile + fragment.own_column())
     return [value for ahead in (0, 32) for value in 2 * load(own + ahead, Float32, 2)]
 
 
-def by_row(vector: Int32, square: Int32 | int) -> list[Float32]:
+def by_row(vector: Int32, subtile: Int32 | int) -> list[Float32]:
     """The floats of this thread's two rows."""
-    return [load(vector + 4 * (SIDE * square + fragment.own_row(h)), Float32)[0] for h in range(2)]
+    return [
+        load(vector + 4 * (SUBTILE * subtile + fragment.own_row(h)), Float32)[0] for h in range(2)
+    ]
 
 
-def elements(accumulator: cute.Tensor, square: int) -> list[Float32]:
-    return [accumulator[8 * square + i] for i in range(8)]
+def elements(accumulator: cute.Tensor, subtile: int) -> list[Float32]:
+    return [accumulator[8 * subtile + i] for i in range(8)]
 
 
-def assign(accumulator: cute.Tensor, square: int, values: Sequence[Float32]) -> None:
+def assign(accumulator: cute.Tensor, subtile: int, values: Sequence[Float32]) -> None:
     for i, value in enumerate(values):
-        accumulator[8 * square + i] = value
+        accumulator[8 * subtile + i] = value
 
 
 def times(values: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32]:
@@ -95,28 +98,28 @@ def times(values: Sequence[Float32], factors: Sequence[Float32]) -> list[Float32
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class SubtileMath:
     """What depends on the 16-bit type."""
 
     dtype: Any
 
-    def multiply(self, accumulator: cute.Tensor, square: int, a: Words, b: Words) -> None:
-        """Add the product of a left and a right operand to a square of a fragment."""
+    def multiply(self, accumulator: cute.Tensor, subtile: int, a: Words, b: Words) -> None:
+        """Add the product of a left and a right operand to a subtile of a fragment."""
         code = (
             f"mma.sync.aligned.m16n8k16.row.col.f32.{self._name}.{self._name}.f32 "
             "{{$w0}, {$w1}, {$w2}, {$w3}}, {{$r0}, {$r1}, {$r2}, {$r3}}, {{$r4}, {$r5}}, "
             "{{$r6}, {$r7}, {$r8}, {$r9}};"
         )
         for half in range(2):
-            places = range(8 * square + 4 * half, 8 * square + 4 * half + 4)
+            places = range(8 * subtile + 4 * half, 8 * subtile + 4 * half + 4)
             operands = (*a, *b[2 * half : 2 * half + 2], *(accumulator[i] for i in places))
             for i, value in zip(places, ptx(code, *operands, results=(Float32,) * 4), strict=True):
                 accumulator[i] = value
 
     def operand(self, left: Sequence[Words]) -> cute.Tensor:
-        """Squares as the left operand of wgmma."""
+        """Subtiles as the left operand of wgmma."""
         words = registers(4 * len(left), Int32)
-        for i, word in enumerate(word for square in left for word in square):
+        for i, word in enumerate(word for subtile in left for word in subtile):
             words[i] = word
         return cute.recast_tensor(words, self.dtype)
 

@@ -13,35 +13,35 @@ from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, registers, store_if
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, ptx, select
 from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.kernels import squares
+from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.lanes import copy_if, load_or_zero
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
-    CHUNK_SQUARES,
-    SIDE,
     SLICE_ROW_BYTES,
-    SQUARE_BYTES,
-    Record,
+    SUBCHUNKS,
+    SUBTILE,
+    SUBTILE_BYTES,
+    ChunkRecord,
     triangle_offset,
 )
-from fa_linear.delta.kernels.squares import Arithmetic, Stored, Words, square_of
+from fa_linear.delta.kernels.subtiles import SharedSubtile, SubtileMath, Words, subtile_of
 
-_TOKENS = range(CHUNK_SQUARES)
+_TOKENS = range(SUBCHUNKS)
 
-Factors = list[list[Float32]]  # for each element of each square of tokens
+Factors = list[list[Float32]]  # for each element of each subtile of tokens
 
 
 def value_column(half: int) -> Int32:
     """Which of the warp's value columns a row of its fragment stands for.
 
-    In this order, a thread's share of a token is 8 contiguous bytes.
+    In this order, a thread's part of a token is 8 contiguous bytes.
     """
     row = fragment.own_row(0)
     return 4 * (row >> 1) + 2 * half + (row & 1)
 
 
 @dataclass(frozen=True)
-class Slice:
+class ValueSlice:
     """A chunk's tokens by 16 value columns, in global memory."""
 
     address: Int64
@@ -58,15 +58,15 @@ class Slice:
         """Start copying to shared memory, where `staged_operands` reads."""
         lane = lane_index()
         for t in _TOKENS:
-            row = SIDE * t + (lane >> 1)
+            row = SUBTILE * t + (lane >> 1)
             source = self.address + Int64(row) * self.pitch + Int64(16 * (lane & 1))
             size = select(row < self.length, Int32(16), 0)
-            copy_if(target + t * SQUARE_BYTES + 16 * lane, source, None, size)
+            copy_if(target + t * SUBTILE_BYTES + 16 * lane, source, None, size)
 
-    def store(self, square: int, words: Words) -> None:
+    def store(self, subtile: int, words: Words) -> None:
         for side in range(2):
-            pair = [squares.transposed_quarter(word) for word in words[2 * side : 2 * side + 2]]
-            octet = 2 * square + side
+            pair = [subtiles.transposed_quarter(word) for word in words[2 * side : 2 * side + 2]]
+            octet = 2 * subtile + side
             store_if(self._has(octet), self._own(octet), pair)
 
     def _has(self, octet: int) -> Boolean:
@@ -80,7 +80,7 @@ class Slice:
 
 
 def operands(fetched: cute.Tensor | Words) -> list[Words]:
-    return [[squares.transposed_quarter(fetched[4 * t + i]) for i in range(4)] for t in _TOKENS]
+    return [[subtiles.transposed_quarter(fetched[4 * t + i]) for i in range(4)] for t in _TOKENS]
 
 
 def staged_operands(staged: Int32) -> list[Words]:
@@ -90,10 +90,10 @@ def staged_operands(staged: Int32) -> list[Words]:
 
 
 @dataclass(frozen=True)
-class Step:
+class ChunkMma:
     """A chunk in shared memory, and the state that it acts on."""
 
-    arithmetic: Arithmetic
+    arithmetic: SubtileMath
     state: cute.Tensor
     k: Tile
     q: Tile
@@ -104,12 +104,12 @@ class Step:
         results = [fragment.accumulator(CHUNK, 0.0) for _ in tiles]
         for term in range(cute.size(self.state) // 8):
             self._limit_loads_ahead()
-            state = self.arithmetic.narrow(squares.elements(self.state, term))
+            state = self.arithmetic.narrow(subtiles.elements(self.state, term))
             if checkpoint is not None:
-                squares.store_square(checkpoint + term * SQUARE_BYTES, state)
+                subtiles.store_subtile(checkpoint + term * SUBTILE_BYTES, state)
             for result, tile in zip(results, tiles, strict=True):
                 for t in _TOKENS:
-                    tokens = squares.right_transposed(square_of(tile, t, term))
+                    tokens = subtiles.right_transposed(subtile_of(tile, t, term))
                     self.arithmetic.multiply(result, t, state, tokens)
         return results
 
@@ -120,28 +120,28 @@ class Step:
             same[i] = ptx("add.rn.f32 {$w0}, {$r0}, 0f00000000;", self.state[i], results=(Float32,))
         return replace(self, state=same).project([tile], None)[0]
 
-    def errors(self, values: list[Words], recalled: cute.Tensor) -> cute.Tensor:
-        """How far each value is from what the state just before its token recalls."""
+    def v_new(self, values: list[Words], k_state: cute.Tensor) -> cute.Tensor:
+        """Each value less k times the state just before its token. FLA's v_new is beta times it."""
         residuals = []
         for t in _TOKENS:
-            held = self._scaled(squares.elements(recalled, t), "read", t)
-            pairs = zip(self.arithmetic.widen(values[t]), held, strict=True)
+            predicted = self._scaled(subtiles.elements(k_state, t), "read", t)
+            pairs = zip(self.arithmetic.widen(values[t]), predicted, strict=True)
             residuals.append(self.arithmetic.narrow([value - other for value, other in pairs]))
-        errors = fragment.accumulator(CHUNK, 0.0)
-        self._to_later(errors, residuals, Record.INVERSE)
-        return errors
+        v_new = fragment.accumulator(CHUNK, 0.0)
+        self._to_later(v_new, residuals, ChunkRecord.INVERSE)
+        return v_new
 
-    def output(self, queried: cute.Tensor, errors: list[Words]) -> list[Words]:
-        self._scale(queried, "query")
-        self._to_later(queried, errors, Record.SCORES)
-        return self.rounded(queried)
+    def output(self, q_state: cute.Tensor, v_new: list[Words]) -> list[Words]:
+        self._scale(q_state, "query")
+        self._to_later(q_state, v_new, ChunkRecord.SCORES)
+        return self.rounded(q_state)
 
-    def value_gradients(self, dout: list[Words], recalled: cute.Tensor) -> cute.Tensor:
+    def value_gradients(self, dout: list[Words], k_dstate: cute.Tensor) -> cute.Tensor:
         """Here the state is the gradient of the state after the chunk."""
-        self._scale(recalled, "write")
-        self._to_earlier(recalled, dout, Record.SCORES)
+        self._scale(k_dstate, "write")
+        self._to_earlier(k_dstate, dout, ChunkRecord.SCORES)
         dv = fragment.accumulator(CHUNK, 0.0)
-        self._to_earlier(dv, self.rounded(recalled), Record.INVERSE)
+        self._to_earlier(dv, self.rounded(k_dstate), ChunkRecord.INVERSE)
         return dv
 
     def decay(self) -> None:
@@ -149,22 +149,22 @@ class Step:
         fragment.scale_rows(self.state, 2 * [exp2(gate)])
 
     def factors(self, name: str) -> Factors:
-        return [squares.by_column(self._vector(name), t) for t in _TOKENS]
+        return [subtiles.by_column(self._vector(name), t) for t in _TOKENS]
 
-    def weights(self, values: Iterable[list[Float32]], factors: Factors) -> list[Words]:
-        return [self.arithmetic.narrow(square) for square in map(squares.times, values, factors)]
+    def scaled_operand(self, values: Iterable[list[Float32]], factors: Factors) -> list[Words]:
+        return [self.arithmetic.narrow(subtile) for subtile in map(subtiles.times, values, factors)]
 
-    def add(self, weights: list[Words], tile: Tile) -> None:
+    def add(self, scaled: list[Words], tile: Tile) -> None:
         """Add the tile's tokens to the state."""
         for t in _TOKENS:
-            for square in range(cute.size(self.state) // 8):
-                if square % 8 == 0:
+            for subtile in range(cute.size(self.state) // 8):
+                if subtile % 8 == 0:
                     self._limit_loads_ahead()
-                tokens = squares.right(square_of(tile, t, square))
-                self.arithmetic.multiply(self.state, square, weights[t], tokens)
+                tokens = subtiles.right(subtile_of(tile, t, subtile))
+                self.arithmetic.multiply(self.state, subtile, scaled[t], tokens)
 
     def rounded(self, accumulator: cute.Tensor) -> list[Words]:
-        return [self.arithmetic.narrow(squares.elements(accumulator, t)) for t in _TOKENS]
+        return [self.arithmetic.narrow(subtiles.elements(accumulator, t)) for t in _TOKENS]
 
     def _limit_loads_ahead(self) -> None:
         """Beside the widest state, ptxas would load operands so early that it has to spill."""
@@ -175,25 +175,25 @@ class Step:
         for earlier in _TOKENS:
             self._limit_loads_ahead()
             for later in _TOKENS[earlier:]:
-                square = Stored(self.record + triangle + triangle_offset(earlier, later))
-                self.arithmetic.multiply(result, later, lefts[earlier], squares.right(square))
+                subtile = SharedSubtile(self.record + triangle + triangle_offset(earlier, later))
+                self.arithmetic.multiply(result, later, lefts[earlier], subtiles.right(subtile))
 
     def _to_earlier(self, result: cute.Tensor, lefts: list[Words], triangle: int) -> None:
         for later in reversed(_TOKENS):
             self._limit_loads_ahead()
             for earlier in _TOKENS[: later + 1]:
-                square = Stored(self.record + triangle + triangle_offset(earlier, later))
-                other = squares.right_transposed(square)
+                subtile = SharedSubtile(self.record + triangle + triangle_offset(earlier, later))
+                other = subtiles.right_transposed(subtile)
                 self.arithmetic.multiply(result, earlier, lefts[later], other)
 
     def _scale(self, accumulator: cute.Tensor, factor: str) -> None:
         for t in _TOKENS:
-            squares.assign(
-                accumulator, t, self._scaled(squares.elements(accumulator, t), factor, t)
+            subtiles.assign(
+                accumulator, t, self._scaled(subtiles.elements(accumulator, t), factor, t)
             )
 
-    def _scaled(self, values: list[Float32], factor: str, square: int) -> list[Float32]:
-        return squares.times(values, squares.by_column(self._vector(factor), square))
+    def _scaled(self, values: list[Float32], factor: str, subtile: int) -> list[Float32]:
+        return subtiles.times(values, subtiles.by_column(self._vector(factor), subtile))
 
     def _vector(self, name: str) -> Int32:
-        return self.record + Record.VECTORS + Record.vector(name)
+        return self.record + ChunkRecord.VECTORS + ChunkRecord.vector(name)

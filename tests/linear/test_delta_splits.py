@@ -1,4 +1,4 @@
-"""The kernels cut long sequences to scan the parts at once. Here they must cut short ones."""
+"""The kernels split long sequences to scan segments at once. Here they must split short ones."""
 
 import pytest
 import torch
@@ -12,15 +12,15 @@ pytestmark = pytest.mark.cuda_only
 
 
 @pytest.fixture(params=[2, 3], ids="every_{}_chunks".format)
-def frequent_cuts(request, monkeypatch):
-    monkeypatch.setattr(launch, "cut_spacing", lambda *_: request.param)
+def frequent_splits(request, monkeypatch):
+    monkeypatch.setattr(launch, "split_spacing", lambda *_: request.param)
 
 
 def with_long_memory(inputs):
     return inputs._replace(g=inputs.g / 4, beta=inputs.beta / 4)
 
 
-@pytest.mark.usefixtures("frequent_cuts")
+@pytest.mark.usefixtures("frequent_splits")
 @pytest.mark.parametrize(
     "options",
     [
@@ -34,10 +34,10 @@ def with_long_memory(inputs):
     ],
     ids=str,
 )
-def test_cuts_drop_no_history(device, options):
+def test_splits_drop_no_history(device, options):
     check(with_long_memory(make_inputs(device, **({"batch": 1, "length": 450} | options))))
 
 
-@pytest.mark.usefixtures("frequent_cuts")
-def test_nan_crosses_no_cut_between_sequences(device):
+@pytest.mark.usefixtures("frequent_splits")
+def test_nan_crosses_no_split_between_sequences(device):
     assert_nan_stays_in_its_sequence(make_inputs(device, 1, 900, cu_seqlens=[0, 300, 590, 900]))

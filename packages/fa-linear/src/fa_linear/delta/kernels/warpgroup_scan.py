@@ -1,0 +1,188 @@
+"""Hopper's scan, with TMA and wgmma. A warpgroup takes 64 columns. The first warp also loads."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Float32, Int32, Int64, cute
+
+from fa_linear._toolkit.primitives import tma, wgmma
+from fa_linear._toolkit.primitives.channel import Channel, open_channels
+from fa_linear._toolkit.primitives.scalar import warp_index
+from fa_linear._toolkit.primitives.sequences import Span
+from fa_linear._toolkit.primitives.shared_memory import panel_count
+from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear._toolkit.primitives.tma import RowSource
+from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.chunk_mma import Factors
+from fa_linear.delta.kernels.chunk_scan import ChunkScan, ScanTensors
+from fa_linear.delta.kernels.layouts import (
+    CHUNK,
+    SUBCHUNKS,
+    TRIANGLE_BYTES,
+    ChunkCheckpoint,
+    ChunkRecord,
+)
+from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem
+from fa_linear.delta.kernels.subtiles import Words
+from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
+
+
+class ScanTmaSources(NamedTuple):
+    q: RowSource
+    k: RowSource
+    v: RowSource
+    dout: RowSource | None
+
+    @staticmethod
+    def of(problem: DeltaProblem, tensors: ScanTensors) -> "ScanTmaSources":
+        source = partial(RowSource.of, box_rows=CHUNK, packed=problem.variant.packed)
+        dout = None if tensors.dout is None else source(tensors.dout)
+        return ScanTmaSources(source(problem.q), source(problem.k), source(problem.v), dout)
+
+
+@dataclass(frozen=True)
+class WarpgroupScan(ChunkScan):
+    @cute.jit
+    def _scan_chunks(self, state: cute.Tensor) -> None:
+        channel, key_head = self._channel, self._key_head
+        open_channels((channel,))
+        for item in cutlass.range(channel.stages - 1, unroll=1):
+            self._load(state, key_head, item)
+        for done in cutlass.range(self.segment.end - self.segment.first, unroll=1):
+            self._advance(state, key_head, done)
+
+    def _advance(self, state: cute.Tensor, key_head: Int32, done: Int32) -> None:
+        channel = self._channel
+        mma = self._mma(state, channel.buffer(done))
+        rounded = mma.rounded_state()
+        channel.wait(done)
+        advance = self._advance_gradient if self.reverse else self._advance_state
+        # Its branch also keeps ptxas from hoisting the first wait above the work that hides it.
+        load_ahead = partial(self._load, state, key_head, done + channel.stages - 1)
+        advance(mma, rounded, self._chunk(done), load_ahead)
+        wgmma.wait()
+        channel.release(done)
+
+    def _advance_state(
+        self,
+        mma: WarpgroupChunkMma,
+        state: list[Words],
+        chunk: DeltaChunk,
+        load_ahead: Callable[[], None],
+    ) -> None:
+        k_state = mma.start_projection(state, mma.k)
+        q_state = mma.start_projection(state, mma.q) if self._needs_queries else None
+        checkpoint = self._save_checkpoint(state, chunk, ChunkCheckpoint.STATE)
+        mma.decay()
+        values, read = mma.own_values(), mma.factors("read")
+        load_ahead()
+        wgmma.wait(pending=int(q_state is not None))
+        residuals = _combined(mma, map(mma.arithmetic.widen, values), k_state, _negated(read))
+        v_new = mma.start_triangle(residuals, ChunkRecord.INVERSE, to_later=True)
+        write = mma.factors("write")
+        wgmma.wait()
+        update, rounded = mma.scaled_operand(_subtiles(v_new), write), mma.rounded(v_new)
+        if q_state is not None:
+            intra = mma.start_triangle(rounded, ChunkRecord.SCORES, to_later=True)
+        mma.start_adding(update, mma.k)
+        if q_state is not None:
+            query = mma.factors("query")
+            wgmma.wait(pending=1)
+            self._store(self._result(chunk), _combined(mma, _subtiles(intra), q_state, query))
+        elif checkpoint is not None:
+            address = checkpoint + ChunkCheckpoint(self.problem.variant.dk).v_new
+            subtiles.store_subtiles(address, rounded)
+
+    def _advance_gradient(
+        self,
+        mma: WarpgroupChunkMma,
+        state: list[Words],
+        chunk: DeltaChunk,
+        load_ahead: Callable[[], None],
+    ) -> None:
+        k_dstate = mma.start_projection(state, mma.k)
+        dout = mma.own_values()
+        intra = mma.start_triangle(dout, ChunkRecord.SCORES, to_later=False)
+        self._save_checkpoint(state, chunk, ChunkCheckpoint(self.problem.variant.dk).state_gradient)
+        mma.decay()
+        scaled_dout = mma.scaled_operand(map(mma.arithmetic.widen, dout), mma.factors("query"))
+        write = mma.factors("write")
+        load_ahead()
+        wgmma.wait()
+        dv_new = _combined(mma, _subtiles(intra), k_dstate, write)
+        dv = mma.start_triangle(dv_new, ChunkRecord.INVERSE, to_later=False)
+        mma.start_adding(scaled_dout, mma.q)
+        read = mma.factors("read")
+        wgmma.wait(pending=1)
+        mma.start_adding(mma.scaled_operand(_subtiles(dv), _negated(read)), mma.k)
+        if not self.summary:
+            self._store(self._result(chunk), mma.rounded(dv))
+
+    def _save_checkpoint(self, state: list[Words], chunk: DeltaChunk, offset: int) -> Int64 | None:
+        checkpoint = self._checkpoint(chunk, offset)
+        if checkpoint is not None:
+            subtiles.store_subtiles(checkpoint, state)
+        return checkpoint
+
+    @property
+    def _channel(self) -> Channel:
+        variant = self.problem.variant
+        return Channel.of(variant.warpgroup_memory, "stages", readers=variant.scan_threads // 32)
+
+    def _mma(self, state: cute.Tensor, stage: Int32) -> WarpgroupChunkMma:
+        offsets, dtype = self.problem.variant.scan_stage.offsets, self.problem.k.element_type
+        k, q, values = (Tile(stage + offsets[name], CHUNK, dtype) for name in ("k", "q", "values"))
+        return WarpgroupChunkMma(
+            self.problem.arithmetic, state, k, q, stage + offsets["record"], values
+        )
+
+    @cute.jit
+    def _load(self, state: cute.Tensor, key_head: Int32, item: Int32) -> None:
+        if (warp_index() == 0) & (item < self.segment.end - self.segment.first):
+            self._load_chunk(self._mma(state, self._channel.acquire(item)), key_head, item)
+
+    def _load_chunk(self, mma: WarpgroupChunkMma, key_head: Int32, item: Int32) -> None:
+        channel, sources, chunk = self._channel, self.sources, self._chunk(item)
+        barrier, (span, row) = channel.full(item), self._rows(chunk)
+        unused = 0 if self._needs_queries else 2 * CHUNK * self.problem.variant.dk + TRIANGLE_BYTES
+        channel.expect(item, channel.stage_bytes - unused)
+        sources.k.load(mma.k, span, key_head, row, barrier)
+        if self._needs_queries:
+            sources.q.load(mma.q, span, key_head, row, barrier)
+        # A summary's columns past dv lie outside the tensor, and read as 0.
+        values = sources.dout if self.reverse else sources.v
+        for panel in range(panel_count(self.problem.variant.scan_columns)):
+            target, number = mma.values.view(panel=panel), (self.column >> 6) + panel
+            values.load_panel(target, span, self.head, row, number, barrier)
+        first = ChunkRecord.SCORES if self._needs_queries else ChunkRecord.INVERSE
+        record = self.problem.record(chunk.number, self.head)
+        tma.load_bytes(mma.record + first, record + first, ChunkRecord.SCAN_BYTES - first, barrier)
+
+    def _rows(self, chunk: DeltaChunk) -> tuple[Span, Int32]:
+        """A chunk as `RowSource` takes it."""
+        return chunk.inputs, Int32(0) if self.problem.variant.packed else chunk.inputs.start
+
+
+def _subtiles(accumulator: cute.Tensor) -> list[list[Float32]]:
+    return [subtiles.elements(accumulator, t) for t in range(SUBCHUNKS)]
+
+
+def _negated(factors: Factors) -> Factors:
+    return [[-factor for factor in subtile] for subtile in factors]
+
+
+def _combined(
+    mma: WarpgroupChunkMma,
+    base: Iterable[list[Float32]],
+    accumulator: cute.Tensor,
+    factors: Factors,
+) -> list[Words]:
+    """`base + accumulator * factors`, rounded."""
+    products = map(subtiles.times, _subtiles(accumulator), factors)
+    return [
+        mma.arithmetic.narrow([a + b for a, b in zip(*pair, strict=True)])
+        for pair in zip(base, products, strict=True)
+    ]
