@@ -6,7 +6,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from fa_linear.delta.kernels import variants
+from fa_linear.delta.kernels import config as delta_config
 
 from ..conformance.harness.recovery import leave_gpu_usable
 
@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
 def portable_tuning(request, monkeypatch):
     """Make Hopper run the delta rule as other GPUs do."""
     if getattr(request, "param", False):
-        monkeypatch.setattr(variants, "HOPPER_TUNINGS", {})
+        monkeypatch.setattr(delta_config, "HOPPER_TUNINGS", {})
 
 
 @pytest.fixture(autouse=True)

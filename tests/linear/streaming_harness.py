@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_map_only
 
-from fa_linear.streaming import host
+from fa_linear import host
 
 from ..conformance.test_compile import CustomOpCalls
 from . import compare

@@ -24,6 +24,7 @@ __all__ = [
     "check_flag",
     "check_float",
     "check_indices",
+    "check_kernel_head_dims",
     "check_kernels_accept",
     "check_rank",
     "check_same_dtype",
@@ -35,6 +36,7 @@ __all__ = [
 ]
 
 OLDEST_CAPABILITY = (8, 0)
+MAX_KERNEL_HEAD_DIM = 256
 
 
 def state_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -147,6 +149,15 @@ def check_kernels_accept(name: str, tensor: Tensor, dtypes: tuple[torch.dtype, .
         choices = " or ".join(map(str, dtypes))
         raise TypeError(f"{name} must have dtype {choices} on a GPU, got {tensor.dtype}")
     _check_gpu(tensor.device)
+
+
+def check_kernel_head_dims(q: Tensor, v: Tensor) -> None:
+    for name, x in (("q", q), ("v", v)):
+        if x.shape[-1] > MAX_KERNEL_HEAD_DIM:
+            raise ValueError(
+                f"{name} must have a head dim of at most {MAX_KERNEL_HEAD_DIM} on a GPU, "
+                f"got {x.shape[-1]}"
+            )
 
 
 @functools.cache

@@ -26,8 +26,8 @@ from fa_linear.conv.column import (
     multiply_add,
     slide,
 )
+from fa_linear.conv.config import ConvConfig
 from fa_linear.conv.tiles import ConvTile, locate
-from fa_linear.conv.variants import ConvVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate_with_slope
 from fa_linear.streaming.vectors import Floats, assign, load_floats, store_floats, values_of, zeros
@@ -55,27 +55,27 @@ class _ConvTileState(NamedTuple):
     pending: Window  # the rows of dx that still lack terms
 
 
-def program(variant: ConvVariant) -> tuple[Any, tuple[Any, ...]]:
+def program(config: ConvConfig) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def backward(*arguments: Any) -> None:
         inputs, rest = ConvInputs.split(arguments)
         launch(
-            conv_backward(variant, inputs, ConvGradientTensors(*rest[:-1])),
-            variant,
+            conv_backward(config, inputs, ConvGradientTensors(*rest[:-1])),
+            config,
             inputs,
             rest[-1],
         )
 
-    tensors = (symbolic.rows(variant.dtype) for _ in range(2))
+    tensors = (symbolic.rows(config.dtype) for _ in range(2))
     addresses = (Int64(0) for _ in range(3))
-    return backward, (*ConvInputs.symbolic(variant), *tensors, *addresses, current_stream())
+    return backward, (*ConvInputs.symbolic(config), *tensors, *addresses, current_stream())
 
 
 @cute.kernel
 def conv_backward(
-    variant: Constexpr[ConvVariant], inputs: ConvInputs, gradients: ConvGradientTensors
+    config: Constexpr[ConvConfig], inputs: ConvInputs, gradients: ConvGradientTensors
 ) -> None:
-    column = ConvColumn.of(variant, inputs)
+    column = ConvColumn.of(config, inputs)
     if column.worker < inputs.workers:
         thread = _start(column, inputs, gradients)
         for number in cutlass.range(column.worker, inputs.tiles.count, inputs.workers, unroll=1):
@@ -90,25 +90,25 @@ def conv_backward(
 def _start(
     column: ConvColumn, inputs: ConvInputs, gradients: ConvGradientTensors
 ) -> _ConvBackwardThread:
-    dfilter = [zeros(column.variant.channels) for _ in range(column.variant.width + 1)]
+    dfilter = [zeros(column.config.channels) for _ in range(column.config.width + 1)]
     return _ConvBackwardThread(column, inputs, gradients, load_filter(column, inputs), dfilter)
 
 
 @cute.jit
 def _differentiate_tile(thread: _ConvBackwardThread, tile: ConvTile) -> None:
-    variant = thread.column.variant
-    for index in cutlass.range(variant.tuning.stages, unroll=1):
+    config = thread.column.config
+    for index in cutlass.range(config.tuning.stages, unroll=1):
         _fetch(thread, tile, index)
     # The state of an empty sequence reaches no output, and may hold anything.
     initial_state = select(tile.length > 0, thread.inputs.initial_state, 0)
     window = load_window(thread.column, thread.inputs.x, initial_state, tile)
-    state = _ConvTileState(tile, window, empty_window(variant))
-    for index in cutlass.range(variant.history, unroll=1):
+    state = _ConvTileState(tile, window, empty_window(config))
+    for index in cutlass.range(config.history, unroll=1):
         _halo_row(thread, state, index)
-    for index in cutlass.range(variant.history, tile.rows, unroll=variant.unroll):
+    for index in cutlass.range(config.history, tile.rows, unroll=config.unroll):
         _inner_row(thread, state, index)
     for index in cutlass.range(
-        larger(variant.history, tile.rows), tile.rows + variant.history, unroll=1
+        larger(config.history, tile.rows), tile.rows + config.history, unroll=1
     ):
         _halo_row(thread, state, index)
     thread.column.ring().drain()
@@ -116,7 +116,7 @@ def _differentiate_tile(thread: _ConvBackwardThread, tile: ConvTile) -> None:
 
 def _fetch(thread: _ConvBackwardThread, tile: ConvTile, index: Int32) -> None:
     column = thread.column
-    wanted = index < smaller(tile.rows + column.variant.history, tile.length - tile.first)
+    wanted = index < smaller(tile.rows + column.config.history, tile.length - tile.first)
     tensors = (thread.inputs.x, thread.gradients.dout)
     column.ring().fetch(index, [(column.row(tensor, tile, index), wanted) for tensor in tensors])
 
@@ -125,12 +125,12 @@ def _spread_row(
     thread: _ConvBackwardThread, state: _ConvTileState, index: Int32, is_own: Boolean
 ) -> cute.Tensor:
     """Add one row's terms to the gradients, and return the row of dx that it completes."""
-    variant, (tile, window, pending) = thread.column.variant, state
+    config, (tile, window, pending) = thread.column.config, state
     x, dz = thread.column.ring().take(index)
-    _fetch(thread, tile, index + variant.tuning.stages)
+    _fetch(thread, tile, index + config.tuning.stages)
     rows = slide(window, x)
-    if variant.activation is not None:
-        slopes = (activate_with_slope(variant.activation, z)[1] for z in thread.filter.apply(rows))
+    if config.activation is not None:
+        slopes = (activate_with_slope(config.activation, z)[1] for z in thread.filter.apply(rows))
         dz = [dout * slope for dout, slope in zip(dz, slopes, strict=True)]
 
     own = [select(is_own, value, 0.0) for value in dz]
@@ -142,7 +142,7 @@ def _spread_row(
     *older_taps, newest_tap = thread.filter.taps
     sums = [multiply_add(t, dz, values_of(p)) for t, p in zip(older_taps, pending, strict=True)]
     sums.append([tap * value for tap, value in zip(newest_tap, dz, strict=True)])
-    dx = zeros(variant.channels)
+    dx = zeros(config.channels)
     for held, values in zip([dx, *pending], sums, strict=True):
         assign(held, values)
     return dx
@@ -151,7 +151,7 @@ def _spread_row(
 def _inner_row(thread: _ConvBackwardThread, state: _ConvTileState, index: Int32) -> None:
     dx = _spread_row(thread, state, index, Boolean(True))
     address = thread.column.row(
-        thread.gradients.dx, state.tile, index - thread.column.variant.history
+        thread.gradients.dx, state.tile, index - thread.column.config.history
     )
     store_floats(address, thread.gradients.dx.element_type, values_of(dx))
 
@@ -159,7 +159,7 @@ def _inner_row(thread: _ConvBackwardThread, state: _ConvTileState, index: Int32)
 @cute.jit
 def _halo_row(thread: _ConvBackwardThread, state: _ConvTileState, index: Int32) -> None:
     """The row may be the next tile's, and the one it completes the last tile's or a state's."""
-    gradients, history, tile = thread.gradients, thread.column.variant.history, state.tile
+    gradients, history, tile = thread.gradients, thread.column.config.history, state.tile
     dx = _spread_row(thread, state, index, index < tile.rows)
     row = tile.first + index - history
     first_kept = select(gradients.dfinal_state != 0, tile.length - history, INT_MAX)

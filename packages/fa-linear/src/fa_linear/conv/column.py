@@ -11,8 +11,9 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import address_of
 from fa_linear._toolkit.primitives.scalar import ceil_div, divide, thread_index
+from fa_linear._toolkit.primitives.symbolic import element_type
+from fa_linear.conv.config import ConvConfig
 from fa_linear.conv.tiles import ConvTile, ConvTiling
-from fa_linear.conv.variants import ConvVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.grid import launch_blocks
 from fa_linear.streaming.ring import PrefetchRing
@@ -39,10 +40,10 @@ class ConvInputs(NamedTuple):
     tiles: ConvTiling
 
     @staticmethod
-    def symbolic(variant: ConvVariant) -> tuple[Any, ...]:
+    def symbolic(config: ConvConfig) -> tuple[Any, ...]:
         addresses = (Int64(0) for _ in range(3))
         tiles = (Int64(0), Int32(0), Int32(0), Int32(0))
-        return symbolic.rows(variant.dtype), *addresses, Int32(0), *tiles
+        return symbolic.rows(config.dtype), *addresses, Int32(0), *tiles
 
     @staticmethod
     def split(arguments: tuple[Any, ...]) -> tuple["ConvInputs", tuple[Any, ...]]:
@@ -64,22 +65,22 @@ class ConvFilter(NamedTuple):
 
 @dataclass(frozen=True)
 class ConvColumn:
-    variant: Constexpr[ConvVariant]
+    config: Constexpr[ConvConfig]
     worker: Int32
     channel: Int32  # the first
     dim: Int32
 
     @staticmethod
-    def of(variant: ConvVariant, inputs: ConvInputs) -> "ConvColumn":
-        thread = cute.arch.block_idx()[0] * variant.tuning.threads + thread_index()
+    def of(config: ConvConfig, inputs: ConvInputs) -> "ConvColumn":
+        thread = cute.arch.block_idx()[0] * config.tuning.threads + thread_index()
         dim = inputs.x.shape[2]
-        worker, vector = divide(thread, divide(dim, variant.channels)[0])
-        return ConvColumn(variant, worker, vector * variant.channels, dim)
+        worker, vector = divide(thread, divide(dim, config.channels)[0])
+        return ConvColumn(config, worker, vector * config.channels, dim)
 
     def ring(self) -> PrefetchRing:
-        variant = self.variant
-        dtype = symbolic.element_type(variant.dtype)
-        return PrefetchRing.of(variant.tuning, variant.streams, dtype, variant.channels)
+        config = self.config
+        dtype = element_type(config.dtype)
+        return PrefetchRing.of(config.tuning, config.streams, dtype, config.channels)
 
     def row(self, tensor: cute.Tensor, tile: ConvTile, index: Int32 | int) -> Int64:
         """The address of a row, counted from the tile's first."""
@@ -87,16 +88,16 @@ class ConvColumn:
         return first + Int64(index) * (Int64(tensor.stride[1]) * size_of(tensor.element_type))
 
     def state_row(self, states: Int64, tile: ConvTile, index: Int32 | int) -> Int64:
-        return self.float_row(states, Int64(tile.sequence) * self.variant.history + Int64(index))
+        return self.float_row(states, Int64(tile.sequence) * self.config.history + Int64(index))
 
     def float_row(self, matrix: Int64, row: Int64) -> Int64:
         return matrix + 4 * (row * Int64(self.dim) + Int64(self.channel))
 
 
-def launch(kernel: Any, variant: ConvVariant, inputs: ConvInputs, stream: Any) -> None:
-    threads = inputs.workers * divide(inputs.x.shape[2], variant.channels)[0]
-    blocks = ceil_div(threads, variant.tuning.threads)
-    launch_blocks(kernel, blocks, variant.tuning, variant.shared_bytes, stream)
+def launch(kernel: Any, config: ConvConfig, inputs: ConvInputs, stream: Any) -> None:
+    threads = inputs.workers * divide(inputs.x.shape[2], config.channels)[0]
+    blocks = ceil_div(threads, config.tuning.threads)
+    launch_blocks(kernel, blocks, config.tuning, config.shared_bytes, stream)
 
 
 def multiply_add(a: Floats, b: Floats, sums: Floats) -> Floats:
@@ -105,8 +106,8 @@ def multiply_add(a: Floats, b: Floats, sums: Floats) -> Floats:
 
 
 def load_filter(column: ConvColumn, inputs: ConvInputs) -> ConvFilter:
-    width, channels = column.variant.width, column.variant.channels
-    dtype = symbolic.element_type(column.variant.weight_dtype)
+    width, channels = column.config.width, column.config.channels
+    dtype = element_type(column.config.weight_dtype)
     offset = Int64(column.channel) * size_of(dtype)
     weights: Floats = []
     for piece in range(width):
@@ -116,14 +117,14 @@ def load_filter(column: ConvColumn, inputs: ConvInputs) -> ConvFilter:
     return ConvFilter([weights[position::width] for position in range(width)], bias)
 
 
-def empty_window(variant: ConvVariant) -> Window:
-    return [zeros(variant.channels) for _ in range(variant.history)]
+def empty_window(config: ConvConfig) -> Window:
+    return [zeros(config.channels) for _ in range(config.history)]
 
 
 @cute.jit
 def load_window(column: ConvColumn, x: cute.Tensor, initial_state: Int64, tile: ConvTile) -> Window:
     """The rows before a tile. No tile is shorter than a window, but for a sequence's last."""
-    window = empty_window(column.variant)
+    window = empty_window(column.config)
     if tile.first > 0:
         _fill_from_rows(window, column, x, tile)
     elif initial_state != 0:
@@ -146,7 +147,7 @@ def clear_rows(column: ConvColumn, tensor: cute.Tensor, tile: ConvTile) -> None:
 
 
 def _clear_row(column: ConvColumn, tensor: cute.Tensor, tile: ConvTile, index: Int32) -> None:
-    nothing = [Float32(0)] * column.variant.channels
+    nothing = [Float32(0)] * column.config.channels
     store_floats(column.row(tensor, tile, index), tensor.element_type, nothing)
 
 

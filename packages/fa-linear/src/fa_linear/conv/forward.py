@@ -17,8 +17,8 @@ from fa_linear.conv.column import (
     load_window,
     slide,
 )
+from fa_linear.conv.config import ConvConfig
 from fa_linear.conv.tiles import ConvTile, locate
-from fa_linear.conv.variants import ConvVariant
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate
 from fa_linear.streaming.vectors import store_floats, values_of
@@ -36,23 +36,23 @@ class _ConvForwardThread(NamedTuple):
     filter: ConvFilter
 
 
-def program(variant: ConvVariant) -> tuple[Any, tuple[Any, ...]]:
+def program(config: ConvConfig) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def forward(*arguments: Any) -> None:
         inputs, rest = ConvInputs.split(arguments)
-        launch(conv_forward(variant, inputs, ConvOutputs(*rest[:-1])), variant, inputs, rest[-1])
+        launch(conv_forward(config, inputs, ConvOutputs(*rest[:-1])), config, inputs, rest[-1])
 
     return forward, (
-        *ConvInputs.symbolic(variant),
-        symbolic.rows(variant.dtype),
+        *ConvInputs.symbolic(config),
+        symbolic.rows(config.dtype),
         Int64(0),
         current_stream(),
     )
 
 
 @cute.kernel
-def conv_forward(variant: Constexpr[ConvVariant], inputs: ConvInputs, outputs: ConvOutputs) -> None:
-    column = ConvColumn.of(variant, inputs)
+def conv_forward(config: Constexpr[ConvConfig], inputs: ConvInputs, outputs: ConvOutputs) -> None:
+    column = ConvColumn.of(config, inputs)
     if column.worker < inputs.workers:
         thread = _ConvForwardThread(column, inputs, outputs, load_filter(column, inputs))
         for number in cutlass.range(column.worker, inputs.tiles.count, inputs.workers, unroll=1):
@@ -65,11 +65,11 @@ def conv_forward(variant: Constexpr[ConvVariant], inputs: ConvInputs, outputs: C
 
 @cute.jit
 def _convolve_tile(thread: _ConvForwardThread, tile: ConvTile) -> None:
-    variant = thread.column.variant
-    for index in cutlass.range(variant.tuning.stages, unroll=1):
+    config = thread.column.config
+    for index in cutlass.range(config.tuning.stages, unroll=1):
         _fetch(thread, tile, index)
     window = load_window(thread.column, thread.inputs.x, thread.inputs.initial_state, tile)
-    for index in cutlass.range(tile.rows, unroll=variant.unroll):
+    for index in cutlass.range(tile.rows, unroll=config.unroll):
         _convolve_row(thread, tile, window, index)
     if (thread.outputs.final_state != 0) & (tile.first + tile.rows == tile.length):
         _store_final_state(thread, tile, window)
@@ -84,9 +84,9 @@ def _fetch(thread: _ConvForwardThread, tile: ConvTile, index: Int32) -> None:
 def _convolve_row(thread: _ConvForwardThread, tile: ConvTile, window: Window, index: Int32) -> None:
     column, out = thread.column, thread.outputs.out
     (x,) = column.ring().take(index)
-    _fetch(thread, tile, index + column.variant.tuning.stages)
+    _fetch(thread, tile, index + column.config.tuning.stages)
     sums = thread.filter.apply(slide(window, x))
-    values = [activate(column.variant.activation, total) for total in sums]
+    values = [activate(column.config.activation, total) for total in sums]
     store_floats(column.row(out, tile, index), out.element_type, values)
 
 

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fa_linear import checks
+from fa_linear import checks, host
 from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
 from fa_linear.conv.variants import MAX_WIDTH, ConvStepVariant, ConvVariant
-from fa_linear.streaming import host, tuning
-from fa_linear.streaming.host import address
+from fa_linear.host import address
+from fa_linear.streaming import tuning
 
 _SHORTEST_TILE = MAX_WIDTH  # a tile's history then lies all in x, or all in the state
 
@@ -77,7 +77,7 @@ def _variant(direction: str, call: ConvCall) -> ConvVariant:
 
 def _schedule(variant: ConvVariant, call: ConvCall) -> _ConvSchedule:
     batch, rows, dim = call.x.shape
-    blocks = host.resident_blocks(variant.tuning, variant.shared_bytes, call.x.device)
+    blocks = tuning.resident_blocks(variant.tuning, variant.shared_bytes, call.x.device)
     columns = host.padded(dim) // variant.channels
     resident_workers = max(1, blocks * variant.tuning.threads // columns)
     tile_rows = tuning.CONV[variant.direction].tile_rows

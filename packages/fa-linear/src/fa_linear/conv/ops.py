@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import derivatives, in_place
-from fa_linear import checks
+from fa_linear import checks, host
 from fa_linear.conv import launch, reference
 from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
 from fa_linear.library import library
-from fa_linear.streaming import host, pool
+from fa_linear.streaming import pool
 
 _TAGS = [torch.Tag.pt2_compliant_tag]
 _CALL = (

@@ -11,7 +11,7 @@ from torch.nn import functional
 from fa_core.backend.sequences import boundaries
 from fa_linear.checks import state_dtype
 from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
-from fa_linear.streaming.host import dense_copy
+from fa_linear.host import dense_copy
 from fa_linear.streaming.pool import live_rows
 
 

@@ -8,7 +8,7 @@ from cutlass import Constexpr, Float32, Int32, Int64, cute
 from fa_linear._toolkit.primitives.memory import address_of, load, store
 from fa_linear._toolkit.primitives.scalar import ceil_div, divide, thread_index
 from fa_linear._toolkit.primitives.symbolic import current_stream
-from fa_linear.conv.variants import ConvStepVariant
+from fa_linear.conv.config import ConvStepConfig
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate
 from fa_linear.streaming.vectors import load_float, load_floats_if, pool_slot, size_of
@@ -25,20 +25,20 @@ class ConvStepTensors(NamedTuple):
     state_indices: Int64
 
 
-def program(variant: ConvStepVariant) -> tuple[Any, tuple[Any, ...]]:
+def program(config: ConvStepConfig) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def step(*arguments: Any) -> None:
         tensors = ConvStepTensors(*arguments[:-1])
         batch, dim = tensors.x.shape
-        conv_step(variant, tensors).launch(
+        conv_step(config, tensors).launch(
             grid=batch * ceil_div(dim, _THREADS), block=_THREADS, stream=arguments[-1]
         )
 
     return step, (
-        symbolic.strided(variant.dtype, 2),
-        symbolic.strided(variant.state_dtype, 3),
-        symbolic.strided(variant.weight_dtype, 2),
-        symbolic.strided(variant.dtype, 2),
+        symbolic.strided(config.dtype, 2),
+        symbolic.strided(config.state_dtype, 3),
+        symbolic.strided(config.weight_dtype, 2),
+        symbolic.strided(config.dtype, 2),
         Int64(0),
         Int64(0),
         current_stream(),
@@ -46,7 +46,7 @@ def program(variant: ConvStepVariant) -> tuple[Any, tuple[Any, ...]]:
 
 
 @cute.kernel
-def conv_step(variant: Constexpr[ConvStepVariant], tensors: ConvStepTensors) -> None:
+def conv_step(config: Constexpr[ConvStepConfig], tensors: ConvStepTensors) -> None:
     dim = tensors.x.shape[1]
     row, block = divide(cute.arch.block_idx()[0], ceil_div(dim, _THREADS))
     channel = block * _THREADS + thread_index()
@@ -54,31 +54,31 @@ def conv_step(variant: Constexpr[ConvStepVariant], tensors: ConvStepTensors) -> 
         slot = pool_slot(tensors.state_indices, row)
         result = Float32(0)
         if (slot >= 0) & (slot < tensors.state.shape[0]):
-            window = _load_window(variant, tensors, row, slot, channel)
-            result = _convolve(variant, tensors, window, channel)
+            window = _load_window(config, tensors, row, slot, channel)
+            result = _convolve(config, tensors, window, channel)
             _roll_state(tensors.state, window, slot, channel)
         store(address_of(tensors.out, row, channel), [result.to(tensors.out.element_type)])
 
 
 def _load_window(
-    variant: ConvStepVariant, tensors: ConvStepTensors, row: Int32, slot: Int32, channel: Int32
+    config: ConvStepConfig, tensors: ConvStepTensors, row: Int32, slot: Int32, channel: Int32
 ) -> list[Float32]:
     x, state = tensors.x, tensors.state
-    positions = (state.shape[2] - age for age in range(variant.width - 1, 0, -1))
+    positions = (state.shape[2] - age for age in range(config.width - 1, 0, -1))
     older = [load_float(address_of(state, slot, channel, p), state.element_type) for p in positions]
     return [*older, load_float(address_of(x, row, channel), x.element_type)]
 
 
 def _convolve(
-    variant: ConvStepVariant, tensors: ConvStepTensors, window: list[Float32], channel: Int32
+    config: ConvStepConfig, tensors: ConvStepTensors, window: list[Float32], channel: Int32
 ) -> Float32:
     weight, dtype = tensors.weight, tensors.weight.element_type
-    taps = [load_float(address_of(weight, channel, i), dtype) for i in range(variant.width)]
+    taps = [load_float(address_of(weight, channel, i), dtype) for i in range(config.width)]
     bias = tensors.bias + Int64(channel) * size_of(dtype)
     (total,) = load_floats_if(tensors.bias != 0, bias, dtype, 1)
     for tap, value in zip(taps, window, strict=True):
         total = tap * value + total
-    return activate(variant.activation, total)
+    return activate(config.activation, total)
 
 
 @cute.jit

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+NORM_EPSILON = 1e-6  # of `normalize_qk`
+
 # dq, dk, dv, dg, dbeta and, if there is an initial state, its gradient.
 DeltaGradients = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]
 

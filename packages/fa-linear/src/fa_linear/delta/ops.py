@@ -10,10 +10,10 @@ from torch import Tensor
 from fa_linear import checks
 from fa_linear.delta import reference
 from fa_linear.delta.call import DeltaCall, DeltaGradients
+from fa_linear.delta.kernels import launch
 from fa_linear.library import library
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16)
-MAX_KERNEL_DIM = 256
 
 
 class DeltaInputs(NamedTuple):
@@ -76,15 +76,6 @@ def _is_empty(call: DeltaCall) -> bool:
     return call.v.numel() == 0 or call.sequences == 0
 
 
-def _check_kernel_dims(inputs: DeltaInputs) -> None:
-    for name, x in (("q", inputs.q), ("v", inputs.v)):
-        if x.shape[-1] > MAX_KERNEL_DIM:
-            raise ValueError(
-                f"{name} must have a head dim of at most {MAX_KERNEL_DIM} on a GPU, "
-                f"got {x.shape[-1]}"
-            )
-
-
 def _passed_through(call: DeltaCall, state: Tensor | None) -> Tensor:
     return call.g.new_zeros(call.state_shape) if state is None else state.clone()
 
@@ -94,7 +85,7 @@ def _forward(*arguments: Any) -> list[Tensor]:
     # For an empty call too, so that what is accepted never depends on the number of tokens.
     if not inputs.q.is_cpu:
         checks.check_kernels_accept("q", inputs.q, KERNEL_DTYPES)
-        _check_kernel_dims(inputs)
+        checks.check_kernel_head_dims(inputs.q, inputs.v)
     cu_seqlens = checks.kernel_cu_seqlens(inputs.cu_seqlens, inputs.q.shape[1])
     call = _call(inputs, cu_seqlens, _scale(inputs))
 
@@ -105,8 +96,6 @@ def _forward(*arguments: Any) -> list[Tensor]:
     elif call.q.is_cpu:
         out, final_state = reference.forward(call)
     else:
-        from fa_linear.delta.kernels import launch
-
         out, final_state, saved = launch.forward(call)
     return [out, *saved] if final_state is None else [out, final_state, *saved]
 
@@ -129,8 +118,6 @@ def _backward(
     elif call.q.is_cpu:
         gradients = reference.backward(call, dout, dfinal_state)
     else:
-        from fa_linear.delta.kernels import launch
-
         gradients = launch.backward(call, saved, dout, dfinal_state)
     present = (gradient for gradient in gradients if gradient is not None)
     return [dx.to(x.dtype) for dx, x in zip(present, inputs.differentiable(), strict=True)]
@@ -143,9 +130,7 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     if call.return_final_state:
         results.append(call.g.new_empty(call.state_shape))
     if call.q.is_cuda and not _is_empty(call):
-        from fa_linear.delta.kernels import launch
-
-        _check_kernel_dims(inputs)
+        checks.check_kernel_head_dims(inputs.q, inputs.v)
         results += launch.empty_saved(call)
     return results
 

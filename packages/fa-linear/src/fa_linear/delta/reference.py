@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from fa_core.backend.sequences import boundaries
-from fa_linear.delta.call import DeltaCall, DeltaGradients
+from fa_linear.delta.call import NORM_EPSILON, DeltaCall, DeltaGradients
 
 CHUNK = 64
-NORM_EPSILON = 1e-6
 
 
 class _EqualSequences(NamedTuple):

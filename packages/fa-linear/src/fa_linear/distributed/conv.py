@@ -109,7 +109,7 @@ def causal_conv1d(
 def _run(
     call: ConvCall, chunks: LocalChunks, return_final_state: bool
 ) -> Tensor | tuple[Tensor, Tensor]:
-    # Tokens cross a cut as a state, which must not round them.
+    # Tokens cross between chunks as a state, which must not round them.
     dtype = torch.promote_types(call.x.dtype, call.state_dtype)
     initial = call.initial_state
     initial = call.x.new_zeros(call.state_shape) if initial is None else initial.to(dtype)

@@ -150,9 +150,8 @@ class _LocalDeltaPasses(NamedTuple):
         from_state = torch.einsum("bthk,bhkv->bthv", self.readers, entering.to(self.out.dtype))
         if self.local.packed:
             row = torch.arange(self.out.shape[1], device=self.out.device)
-            from_state = torch.where(
-                (row < _entering_length(self.local))[:, None, None], from_state, 0
-            )
+            continues = row < _entering_length(self.local)
+            from_state = torch.where(continues[:, None, None], from_state, 0)
         return self.out + from_state
 
     def last_states(self, entering: Tensor) -> Tensor:
@@ -164,9 +163,8 @@ def _run_passes(inputs: DeltaInputs, local: LocalChunk) -> _LocalDeltaPasses:
     q, k, v, g, beta = [local.tokens(x) for x in inputs[:5]]
     options = (inputs.scale, inputs.normalize_qk, True)
     fresh = local.fresh(inputs.initial_state)
-    out, states = autograd.run(DeltaInputs(q, k, v, g, beta, local.cu_seqlens(), fresh, *options))[
-        :2
-    ]
+    from_fresh = DeltaInputs(q, k, v, g, beta, local.cu_seqlens(), fresh, *options)
+    out, states = autograd.run(from_fresh)[:2]
 
     batch, tokens, v_heads, _ = v.shape
     dk = q.shape[3]

@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fa_linear import host
 from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear.norm.variants import NormVariant
-from fa_linear.streaming import host
+from fa_linear.streaming import tuning
 
 
 def forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:
@@ -32,7 +33,7 @@ def _launch(
     rows, weight_dtype = x.numel() // width, host.common_dtype(x, weight)
     *first_passes, variant = NormVariant.choose(direction, x.dtype, weight_dtype, activation, width)
     segments = host.ceil_div(channels, variant.segment)
-    resident = host.resident_blocks(variant.tuning, variant.shared_bytes, x.device)
+    resident = tuning.resident_blocks(variant.tuning, variant.shared_bytes, x.device)
     most_blocks = max(1, resident * variant.tuning.waves // segments)
     blocks = min(host.ceil_div(rows, variant.rows_at_once), most_blocks)
 

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import derivatives
-from fa_linear import checks
+from fa_linear import checks, host
 from fa_linear.library import library
 from fa_linear.norm import launch, reference
-from fa_linear.streaming import host
 
 _TAGS = [torch.Tag.pt2_compliant_tag]
 _CALL = "Tensor x, Tensor gate, Tensor weight, float eps, str activation"

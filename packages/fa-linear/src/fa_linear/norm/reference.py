@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fa_linear.checks import state_dtype
-from fa_linear.streaming.host import dense_copy
+from fa_linear.host import dense_copy
 
 
 def forward(x: Tensor, gate: Tensor, weight: Tensor, eps: float, activation: str) -> Tensor:

@@ -6,8 +6,6 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-NORM_EPS = 1e-6
-
 
 class DeltaStepCall(NamedTuple):
     q: Tensor  # (batch, heads, dk)

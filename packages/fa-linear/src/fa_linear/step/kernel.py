@@ -21,8 +21,8 @@ from fa_linear._toolkit.primitives.scalar import (
     thread_index,
 )
 from fa_linear._toolkit.primitives.symbolic import current_stream
-from fa_linear.step.call import NORM_EPS
-from fa_linear.step.variants import DeltaStepVariant
+from fa_linear.delta.call import NORM_EPSILON
+from fa_linear.step.config import DeltaStepConfig
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.grid import launch_blocks
 from fa_linear.streaming.vectors import (
@@ -63,22 +63,22 @@ class _DeltaStepProducts(NamedTuple):
     pairs: Floats  # k · k, q · q, k · q and 0
 
 
-def program(variant: DeltaStepVariant) -> tuple[Any, tuple[Any, ...]]:
+def program(config: DeltaStepConfig) -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def step(*values: Any) -> None:
         arguments = DeltaStepArguments(*values[:-1])
         batch, v_heads, dv = arguments.v.shape
-        blocks = batch * v_heads * ceil_div(dv, variant.lanes * variant.columns)
-        kernel = delta_step(variant, arguments)
-        launch_blocks(kernel, blocks, variant.tuning, variant.shared_bytes, values[-1])
+        blocks = batch * v_heads * ceil_div(dv, config.lanes * config.columns)
+        kernel = delta_step(config, arguments)
+        launch_blocks(kernel, blocks, config.tuning, config.shared_bytes, values[-1])
 
     fp32 = torch.float32
     return step, (
-        *(symbolic.strided(variant.dtype, 3) for _ in range(3)),
-        symbolic.strided(variant.g_dtype, 2),
-        symbolic.strided(variant.beta_dtype, 2),
-        symbolic.rows(fp32, 4, multiple=4) if variant.vectorised else symbolic.strided(fp32, 4),
-        symbolic.strided(variant.dtype, 3),
+        *(symbolic.strided(config.dtype, 3) for _ in range(3)),
+        symbolic.strided(config.g_dtype, 2),
+        symbolic.strided(config.beta_dtype, 2),
+        symbolic.rows(fp32, 4, multiple=4) if config.vectorised else symbolic.strided(fp32, 4),
+        symbolic.strided(config.dtype, 3),
         Int64(0),
         Float32(1),
         Int32(0),
@@ -87,34 +87,34 @@ def program(variant: DeltaStepVariant) -> tuple[Any, tuple[Any, ...]]:
 
 
 @cute.kernel
-def delta_step(variant: Constexpr[DeltaStepVariant], arguments: DeltaStepArguments) -> None:
-    thread = _locate(variant, arguments)
+def delta_step(config: Constexpr[DeltaStepConfig], arguments: DeltaStepArguments) -> None:
+    thread = _locate(config, arguments)
     slot = pool_slot(arguments.state_indices, thread.row)
     if (slot >= 0) & (slot < arguments.state.shape[0]):
-        _advance(variant, arguments, thread, slot)
+        _advance(config, arguments, thread, slot)
     else:
-        _store_output(arguments.out, thread, [Float32(0)] * variant.columns)
+        _store_output(arguments.out, thread, [Float32(0)] * config.columns)
 
 
-def _locate(variant: DeltaStepVariant, arguments: DeltaStepArguments) -> _DeltaStepThread:
+def _locate(config: DeltaStepConfig, arguments: DeltaStepArguments) -> _DeltaStepThread:
     _, v_heads, dv = arguments.v.shape
-    state, part = divide(cute.arch.block_idx()[0], ceil_div(dv, variant.lanes * variant.columns))
+    state, part = divide(cute.arch.block_idx()[0], ceil_div(dv, config.lanes * config.columns))
     row, head = divide(state, v_heads)
-    group, lane = divide(thread_index(), variant.lanes)
-    column = (part * variant.lanes + lane) * variant.columns
+    group, lane = divide(thread_index(), config.lanes)
+    column = (part * config.lanes + lane) * config.columns
     return _DeltaStepThread(
-        row, head, group, lane, smaller(column, dv - variant.columns), column < dv
+        row, head, group, lane, smaller(column, dv - config.columns), column < dv
     )
 
 
 def _advance(
-    variant: DeltaStepVariant, arguments: DeltaStepArguments, thread: _DeltaStepThread, slot: Int32
+    config: DeltaStepConfig, arguments: DeltaStepArguments, thread: _DeltaStepThread, slot: Int32
 ) -> None:
-    rows = _state_rows(variant, arguments.state, thread, slot)
-    state = [load_floats(address, Float32, variant.columns) for address, _ in rows]
-    v = [_element(arguments.v, thread, thread.column + i) for i in range(variant.columns)]
+    rows = _state_rows(config, arguments.state, thread, slot)
+    state = [load_floats(address, Float32, config.columns) for address, _ in rows]
+    v = [_element(arguments.v, thread, thread.column + i) for i in range(config.columns)]
     decay, beta = exp2(_element(arguments.g, thread) * LOG2_E), _element(arguments.beta, thread)
-    k, q = _share_k_and_q(variant, arguments, thread)
+    k, q = _share_k_and_q(config, arguments, thread)
 
     columns = [list(column) for column in zip(*state, strict=True)]
     own = _DeltaStepProducts(
@@ -122,7 +122,7 @@ def _advance(
         [dot(column, q) for column in columns],
         [dot(k, k), dot(q, q), dot(k, q), Float32(0)],
     )
-    state_k, state_q, (k_k, q_q, k_q, _) = _add_across_groups(variant, thread, own)
+    state_k, state_q, (k_k, q_q, k_q, _) = _add_across_groups(config, thread, own)
     k_scale, q_scale = (_inverse_norm(arguments, squares) for squares in (k_k, q_q))
     # This is u times k's scale, because k is held as it was given.
     update = [k_scale * beta * (x - decay * k_scale * s) for x, s in zip(v, state_k, strict=True)]
@@ -136,15 +136,15 @@ def _advance(
 
 
 def _state_rows(
-    variant: DeltaStepVariant, state: cute.Tensor, thread: _DeltaStepThread, slot: Int32
+    config: DeltaStepConfig, state: cute.Tensor, thread: _DeltaStepThread, slot: Int32
 ) -> list[tuple[Int64, Boolean]]:
     """Each row's address, and whether it exists. One that does not repeats an earlier row."""
-    first = thread.group * variant.rows
+    first = thread.group * config.rows
     address = address_of(state, slot, thread.head, first, thread.column)
-    in_every_group = variant.dk - (variant.groups - 1) * variant.rows
+    in_every_group = config.dk - (config.groups - 1) * config.rows
     rows = []
-    for i in range(variant.rows):
-        exists = Boolean(True) if i < in_every_group else first + i < variant.dk
+    for i in range(config.rows):
+        exists = Boolean(True) if i < in_every_group else first + i < config.dk
         if i:
             address += select(exists, 4 * Int64(state.stride[2]), 0)
         rows.append((address, exists))
@@ -156,38 +156,38 @@ def _element(tensor: cute.Tensor, thread: _DeltaStepThread, *index: Int32) -> Fl
 
 
 def _share_k_and_q(
-    variant: DeltaStepVariant, arguments: DeltaStepArguments, thread: _DeltaStepThread
+    config: DeltaStepConfig, arguments: DeltaStepArguments, thread: _DeltaStepThread
 ) -> list[Floats]:
     """Read both once for the block, and return the entries that belong to the thread's rows."""
     v_heads_to_a_head = divide(arguments.v.shape[1], arguments.q.shape[1])[0]
     source = thread._replace(head=divide(thread.head, v_heads_to_a_head)[0])
-    entries = variant.groups * variant.rows
-    buffers = (shared_base(), shared_base() + variant.vector_bytes)
-    for first in range(0, entries, variant.threads):
+    entries = config.groups * config.rows
+    buffers = (shared_base(), shared_base() + config.vector_bytes)
+    for first in range(0, entries, config.threads):
         entry = first + thread_index()
-        read = smaller(entry, variant.dk - 1)
+        read = smaller(entry, config.dk - 1)
         values = [_element(tensor, source, read) for tensor in (arguments.k, arguments.q)]
         for buffer, value in zip(buffers, values, strict=True):
-            kept = [select(entry < variant.dk, value, 0.0)]
+            kept = [select(entry < config.dk, value, 0.0)]
             store_floats_if(entry < entries, buffer + 4 * entry, Float32, kept)
     cute.arch.sync_threads()
-    own = 4 * variant.rows * thread.group
-    return [load_floats(buffer + own, Float32, variant.rows) for buffer in buffers]
+    own = 4 * config.rows * thread.group
+    return [load_floats(buffer + own, Float32, config.rows) for buffer in buffers]
 
 
 def _add_across_groups(
-    variant: DeltaStepVariant, thread: _DeltaStepThread, own: _DeltaStepProducts
+    config: DeltaStepConfig, thread: _DeltaStepThread, own: _DeltaStepProducts
 ) -> _DeltaStepProducts:
     """Each group writes its partial products, and they are added into the first group's."""
-    partials = shared_base() + 2 * variant.vector_bytes
-    part_bytes = 4 * variant.columns
+    partials = shared_base() + 2 * config.vector_bytes
+    part_bytes = 4 * config.columns
     state_k = partials + thread.lane * part_bytes
-    starts = (state_k, state_k + variant.lanes * part_bytes, partials + variant.partial_bytes - 16)
+    starts = (state_k, state_k + config.lanes * part_bytes, partials + config.partial_bytes - 16)
     writers = (Boolean(True), Boolean(True), thread.lane == 0)
     for start, values, writes in zip(starts, own, writers, strict=True):
-        store_floats_if(writes, start + thread.group * variant.partial_bytes, Float32, values)
+        store_floats_if(writes, start + thread.group * config.partial_bytes, Float32, values)
     cute.arch.sync_threads()
-    _add_partials(variant, partials)
+    _add_partials(config, partials)
     cute.arch.sync_threads()
     return _DeltaStepProducts(
         *(load_floats(s, Float32, len(x)) for s, x in zip(starts, own, strict=True))
@@ -195,18 +195,16 @@ def _add_across_groups(
 
 
 @cute.jit
-def _add_partials(variant: Constexpr[DeltaStepVariant], partials: Int32) -> None:
-    for entry in cutlass.range(
-        thread_index(), variant.partial_bytes // 4, variant.threads, unroll=1
-    ):
+def _add_partials(config: Constexpr[DeltaStepConfig], partials: Int32) -> None:
+    for entry in cutlass.range(thread_index(), config.partial_bytes // 4, config.threads, unroll=1):
         total = Float32(0)
-        for group in cutlass.range(variant.groups, unroll=8):
-            total += load_float(partials + 4 * entry + group * variant.partial_bytes, Float32)
+        for group in cutlass.range(config.groups, unroll=8):
+            total += load_float(partials + 4 * entry + group * config.partial_bytes, Float32)
         store(partials + 4 * entry, [total])
 
 
 def _inverse_norm(arguments: DeltaStepArguments, squares: Float32) -> Float32:
-    inverse = Float32(cute.math.rsqrt(squares + NORM_EPS, approx=True, ftz=True))
+    inverse = Float32(cute.math.rsqrt(squares + NORM_EPSILON, approx=True, ftz=True))
     return select(arguments.normalize_qk != 0, inverse, 1.0)
 
 

@@ -5,20 +5,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_linear import checks
+from fa_linear import checks, host
 from fa_linear.step.call import DeltaStepCall
-from fa_linear.step.variants import MAX_DIM, DeltaStepVariant
-from fa_linear.streaming import host
+from fa_linear.step.variants import DeltaStepVariant
 
 
 def step(call: DeltaStepCall) -> Tensor:
     q, k, v, g, beta, state = call[:6]
     checks.check_kernels_accept("q", q, host.DTYPES)
-    for name, dim in (("q", q.shape[2]), ("v", v.shape[2])):
-        if dim > MAX_DIM:
-            raise ValueError(
-                f"{name} must have a head dim of at most {MAX_DIM} on a GPU, got {dim}"
-            )
+    checks.check_kernel_head_dims(q, v)
     if not v.numel() or not state.numel():
         return v.new_zeros(v.shape)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fa_linear.step.call import NORM_EPS, DeltaStepCall
+from fa_linear.delta.call import NORM_EPSILON
+from fa_linear.step.call import DeltaStepCall
 from fa_linear.streaming.pool import live_rows
 
 
@@ -16,7 +17,7 @@ def step(call: DeltaStepCall) -> Tensor:
     rows, slots = live_rows(call.state, call.state_indices)
     q, k, v, g, beta = (x[rows].to(call.state.dtype) for x in call[:5])
     if call.normalize_qk:
-        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + NORM_EPS) for x in (q, k))
+        q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + NORM_EPSILON) for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], dim=1).unsqueeze(-1) for x in (q, k))
 
     # Sums of products, because autocast would round the operands of a matmul.

@@ -1,21 +1,11 @@
 """The symbolic arguments that the memory-bound kernels are compiled from."""
 
-from typing import Any
-
-import cutlass
 import torch
 from cutlass import cute
 from cutlass.cute.runtime import make_fake_tensor
 
-from fa_linear.streaming.host import CHANNEL_MULTIPLE, VECTOR_BYTES
-
-
-def element_type(dtype: torch.dtype) -> Any:
-    return {
-        torch.bfloat16: cutlass.BFloat16,
-        torch.float16: cutlass.Float16,
-        torch.float32: cutlass.Float32,
-    }[dtype]
+from fa_linear._toolkit.primitives.symbolic import element_type
+from fa_linear.host import CHANNEL_MULTIPLE, VECTOR_BYTES
 
 
 def rows(dtype: torch.dtype, rank: int = 3, multiple: int = CHANNEL_MULTIPLE) -> cute.Tensor:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import torch
+
+_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
 @dataclass(frozen=True)
@@ -50,3 +55,11 @@ NORM = {
     ("backward", 2): StreamingTuning(128, 384, 3, 1),
 }
 DELTA_STEP = DeltaStepTuning(lanes=32, rows=16, resident_threads=512)
+
+
+@functools.cache
+def resident_blocks(tuning: StreamingTuning, shared_bytes: int, device: torch.device) -> int:
+    """How many blocks the whole GPU runs at once."""
+    gpu = torch.cuda.get_device_properties(device)
+    fitting = gpu.shared_memory_per_multiprocessor // (shared_bytes + _RESERVED_SHARED_BYTES)
+    return int(gpu.multi_processor_count * max(1, min(tuning.resident_blocks, fitting)))

@@ -6,7 +6,7 @@ from typing import Any
 from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import load, registers, store
-from fa_linear.streaming.host import VECTOR_BYTES
+from fa_linear.host import VECTOR_BYTES
 
 Floats = list[Float32]
 

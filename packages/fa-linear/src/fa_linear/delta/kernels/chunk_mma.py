@@ -14,7 +14,6 @@ from fa_linear._toolkit.primitives.memory import load, registers, store_if
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, ptx, select
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.lanes import copy_if, load_or_zero
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SLICE_ROW_BYTES,
@@ -24,6 +23,7 @@ from fa_linear.delta.kernels.layouts import (
     ChunkRecord,
     triangle_offset,
 )
+from fa_linear.delta.kernels.predicated import copy_if, load_or_zero
 from fa_linear.delta.kernels.subtiles import SharedSubtile, SubtileMath, Words, subtile_of
 
 _TOKENS = range(SUBCHUNKS)

@@ -66,7 +66,7 @@ class ChunkScan:
     reverse: Constexpr[bool] = False
 
     def summarize(self) -> None:
-        dk, dv = self.problem.variant.dk, self.problem.variant.dv
+        dk, dv = self.problem.config.dk, self.problem.config.dv
         state = fragment.accumulator(dk)
         for i in range(dk // 2):
             one_at = self.column + value_column(fragment.half(i)) - dv - fragment.own_column()
@@ -81,16 +81,16 @@ class ChunkScan:
     def scan(self, states: BoundaryStates) -> None:
         state = self._first_state(states)
         self._scan_chunks(state)
-        if self.reverse == self.problem.variant.backward:
+        if self.reverse == self.problem.config.backward:
             after = self._unstashed()
             target = after._state_at(after._stop, states.result, Int64(0))
             _if_present(target, partial(after._store_state, state))
-            if not self.problem.variant.backward:
+            if not self.problem.config.backward:
                 after._redo_unless_finite(state, states)
 
     def _first_state(self, states: BoundaryStates) -> cute.Tensor:
         given = states.dfinal if self.reverse else states.initial
-        state = fragment.accumulator(self.problem.variant.dk, 0.0)
+        state = fragment.accumulator(self.problem.config.dk, 0.0)
         source = self._state_at(self._start, given, self._split(self._start) + SplitPoint.STATE)
         _if_present(source, partial(self._load_state, state))
         return state
@@ -134,7 +134,7 @@ class ChunkScan:
 
     @property
     def _needs_queries(self) -> bool:
-        return self.reverse or not (self.summary or self.problem.variant.backward)
+        return self.reverse or not (self.summary or self.problem.config.backward)
 
     @property
     def _key_head(self) -> Int32:
@@ -153,7 +153,7 @@ class ChunkScan:
             target.store(subtile, words)
 
     def _checkpoint(self, chunk: DeltaChunk, offset: int) -> Int64 | None:
-        if self.summary or not self.problem.variant.backward:
+        if self.summary or not self.problem.config.backward:
             return None
         base = self.tensors.checkpoints + offset
         return self.problem.checkpoint(base, chunk.number, self.head, self.column >> 4)
@@ -167,6 +167,6 @@ class ChunkScan:
             store(self._element(target, i), [state[i]])
 
     def _element(self, state: Int64, i: int) -> Int64:
-        dv = self.problem.variant.dv
+        dv = self.problem.config.dv
         own = fragment.own_column() * dv + self.column + value_column(0)
         return state + Int64(4 * own) + 4 * (fragment.column(i) * dv + 2 * fragment.half(i))

@@ -14,8 +14,8 @@ from cutlass import Float32, Int32, Int64, cute
 from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store, store_if
 from fa_linear._toolkit.primitives.scalar import divide, select, thread_index
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates
-from fa_linear.delta.kernels.lanes import load_or_zero
 from fa_linear.delta.kernels.layouts import SplitPoint
+from fa_linear.delta.kernels.predicated import load_or_zero
 from fa_linear.delta.kernels.problem import DeltaProblem
 
 _THREADS = 256
@@ -25,11 +25,11 @@ _PARTIAL_BYTES = 4 * _THREADS * _COLUMNS * _ROWS
 
 
 def combine(problem: DeltaProblem, states: BoundaryStates, stream: Any) -> None:
-    variant = problem.variant
+    config = problem.config
     delta_combine(problem, states).launch(
-        grid=problem.split_count * problem.v_heads * (variant.directions * variant.dv // _COLUMNS),
+        grid=problem.split_count * problem.v_heads * (config.directions * config.dv // _COLUMNS),
         block=_THREADS,
-        smem=_PARTIAL_BYTES + 4 * _COLUMNS * variant.dk,
+        smem=_PARTIAL_BYTES + 4 * _COLUMNS * config.dk,
         min_blocks_per_mp=1,
         stream=stream,
     )
@@ -37,9 +37,9 @@ def combine(problem: DeltaProblem, states: BoundaryStates, stream: Any) -> None:
 
 @cute.kernel
 def delta_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
-    rest, part = divide(cute.arch.block_idx()[0], problem.variant.dv // _COLUMNS)
+    rest, part = divide(cute.arch.block_idx()[0], problem.config.dv // _COLUMNS)
     rest, head = divide(rest, problem.v_heads)
-    index, reverse = divide(rest, problem.variant.directions)
+    index, reverse = divide(rest, problem.config.directions)
     first = (index + 1) * problem.split_spacing
     whole = problem.holding(first)
     ahead = (1 - 2 * reverse) * problem.split_spacing
@@ -139,7 +139,7 @@ class _CombineBlock:
         return shared_base() + _PARTIAL_BYTES + 4 * (column * self._dk + row)
 
     def _in_state(self, state: Int64, row: Int32, column: Int32) -> Int64:
-        return state + Int64(4 * (row * self.problem.variant.dv + self.column + column))
+        return state + Int64(4 * (row * self.problem.config.dv + self.column + column))
 
     def _first_term(self, group: Int32, round_: Int32) -> Int32:
         return group * (self._dk // self._groups) + round_ * self.terms_at_once
@@ -155,8 +155,8 @@ class _CombineBlock:
 
     @property
     def _dk(self) -> int:
-        return int(self.problem.variant.dk)
+        return int(self.problem.config.dk)
 
     @property
     def _layout(self) -> SplitPoint:
-        return SplitPoint(self._dk, self.problem.variant.dv)
+        return SplitPoint(self._dk, self.problem.config.dv)

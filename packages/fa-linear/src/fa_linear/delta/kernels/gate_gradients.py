@@ -12,9 +12,9 @@ from cutlass import Float32, Int32, cute
 from fa_linear._toolkit.primitives.memory import load
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.lanes import sum_of_higher_lanes, sum_of_lower_lanes
+from fa_linear.delta.kernels.config import GRADIENT_WARPS
 from fa_linear.delta.kernels.layouts import SUBCHUNKS, VECTOR_BYTES, ChunkRecord
-from fa_linear.delta.kernels.variants import GRADIENT_WARPS
+from fa_linear.lanes import sum_of_higher_lanes, sum_of_lower_lanes
 
 
 class GateGradients(NamedTuple):

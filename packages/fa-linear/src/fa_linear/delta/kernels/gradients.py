@@ -20,16 +20,11 @@ from fa_linear._toolkit.primitives.scalar import (
     warp_index,
 )
 from fa_linear._toolkit.primitives.sequences import Span
+from fa_linear.delta.call import NORM_EPSILON
 from fa_linear.delta.kernels.chunk_scan import ScanTensors
+from fa_linear.delta.kernels.config import GRADIENT_WARPS
 from fa_linear.delta.kernels.gate_gradients import gate_gradients
 from fa_linear.delta.kernels.head_gradients import HeadGradients, ValueProducts
-from fa_linear.delta.kernels.lanes import (
-    NORM_EPSILON,
-    WHOLE_WARP,
-    copy_if,
-    load_or_zero,
-    sum_across,
-)
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SLICE_BYTES,
@@ -37,10 +32,11 @@ from fa_linear.delta.kernels.layouts import (
     ChunkCheckpoint,
     ChunkRecord,
 )
+from fa_linear.delta.kernels.predicated import copy_if, load_or_zero
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem, row_address
 from fa_linear.delta.kernels.stash import stash, unstash
 from fa_linear.delta.kernels.subtiles import times
-from fa_linear.delta.kernels.variants import GRADIENT_WARPS
+from fa_linear.lanes import among, sum_across
 
 _THREADS = 32 * GRADIENT_WARPS
 
@@ -58,7 +54,7 @@ def gradients(
     delta_gradients(problem, tensors, results).launch(
         grid=problem.chunks * problem.heads,
         block=_THREADS,
-        smem=problem.variant.gradient_memory.size,
+        smem=problem.config.gradient_memory.size,
         min_blocks_per_mp=1,
         stream=stream,
     )
@@ -73,7 +69,7 @@ def delta_gradients(
     if chunk.results.length > 0:
         block = _GradientBlock(problem, tensors, results, chunk, head)
         block.stash()
-        for panel in cutlass.range(problem.variant.dk // problem.variant.tuning.panel, unroll=1):
+        for panel in cutlass.range(problem.config.dk // problem.config.tuning.panel, unroll=1):
             block.unstashed().run_panel(panel)
         if problem.normalize != 0:
             block.unstashed().remove_radial_parts()
@@ -103,11 +99,11 @@ class _GradientBlock:
 
     @cute.jit
     def run_panel(self, panel: Int32) -> None:
-        variant = self.problem.variant
-        slices = variant.dv // SUBTILE
+        config = self.problem.config
+        slices = config.dv // SUBTILE
         own = self._start(panel)
         for member in cutlass.range(self.problem.group, unroll=1):
-            products = ValueProducts.zeros(variant.tuning.panel)
+            products = ValueProducts.zeros(config.tuning.panel)
             for item in cutlass.range(member * slices, (member + 1) * slices, unroll=1):
                 self._add_slice(own, products, panel, member, item)
             own.apply_decay(products)
@@ -121,9 +117,8 @@ class _GradientBlock:
     def remove_radial_parts(self) -> None:
         """Finish the gradient of the normalisation, which needs whole rows of dq and dk."""
         problem, span = self.problem, self.chunk.inputs
-        lanes, widen = problem.variant.dk // 8, problem.arithmetic.widen
+        lanes, widen = problem.config.dk // 8, problem.arithmetic.widen
         first, lane = divide(thread_index(), lanes)
-        distances = [distance for distance in WHOLE_WARP if distance < lanes]
         rows = [first + ahead for ahead in range(0, CHUNK, _THREADS // lanes)]
 
         def place(tensor: cute.Tensor, row: Int32) -> tuple[Boolean, Int64]:
@@ -134,7 +129,7 @@ class _GradientBlock:
         loaded = [[load_or_zero(*place(t, row), Int32, 4) for t in side] for side, row in pieces]
         for (side, row), words in zip(pieces, loaded, strict=True):
             x, dx = map(widen, words)
-            length, along = (sum_across(sum(times(x, y)), distances) for y in (x, dx))
+            length, along = (sum_across(sum(times(x, y)), among(lanes)) for y in (x, dx))
             radial = along * cute.arch.rcp_approx(length + NORM_EPSILON)
             rest = [gradient - radial * value for value, gradient in zip(x, dx, strict=True)]
             store_if(*place(side[1], row), problem.arithmetic.narrow(rest))
@@ -142,17 +137,17 @@ class _GradientBlock:
     def _add_slice(
         self, own: HeadGradients, products: ValueProducts, panel: Int32, member: Int32, item: Int32
     ) -> None:
-        variant = self.problem.variant
-        stages, is_async = variant.gradient_stages, variant.tuning.warpgroups
+        config = self.problem.config
+        stages, is_async = config.gradient_stages, config.tuning.warpgroups
         cute.arch.cp_async_wait_group(stages - 2)
         if is_async:
             tma.make_visible_to_async_readers()
         cute.arch.sync_threads()
         if is_async:
             own.add_slice(products, divide(item, stages)[1])
-        here = self.unstashed() if variant.dk > 128 else self  # or the addresses would spill
+        here = self.unstashed() if config.dk > 128 else self  # or the addresses would spill
         # A head has at least as many slices as there are stages, so these arrive in time.
-        here._load_vectors(own, member, item == member * (variant.dv // SUBTILE))
+        here._load_vectors(own, member, item == member * (config.dv // SUBTILE))
         here._load_slice(own, panel, item + (stages - 1))
         if is_async:
             wgmma.wait()
@@ -160,15 +155,15 @@ class _GradientBlock:
             own.add_slice(products, divide(item, stages)[1])
 
     def _start(self, panel: Int32) -> HeadGradients:
-        problem, warp, width = self.problem, warp_index(), self.problem.variant.tuning.panel
+        problem, warp, width = self.problem, warp_index(), self.problem.config.tuning.panel
         sums = (fragment.accumulator(width // 2, 0.0) for _ in range(2))
-        own = HeadGradients(problem.variant, problem.arithmetic, warp & 3, warp >> 2, *sums)
+        own = HeadGradients(problem.config, problem.arithmetic, warp & 3, warp >> 2, *sums)
         for name, tensor in (("q", problem.q), ("k", problem.k)):
             source = _columns(tensor, panel * width, width)
             async_copy.load_rows(
                 own.tile(name), source, self.chunk.inputs, self.head, Int32(0), _THREADS
             )
-        for item in range(problem.variant.gradient_stages - 1):
+        for item in range(problem.config.gradient_stages - 1):
             self._load_slice(own, panel, Int32(item))
         return own
 
@@ -179,14 +174,14 @@ class _GradientBlock:
         copy_if(own.shared("vectors") + offset, source + Int64(offset), wanted)
 
     def _load_slice(self, own: HeadGradients, panel: Int32, item: Int32) -> None:
-        problem, variant, span = self.problem, self.problem.variant, self.chunk.inputs
-        member, part = divide(item, variant.dv // SUBTILE)
-        stage, head = divide(item, variant.gradient_stages)[1], self._v_head(member)
+        problem, config, span = self.problem, self.problem.config, self.chunk.inputs
+        member, part = divide(item, config.dv // SUBTILE)
+        stage, head = divide(item, config.gradient_stages)[1], self._v_head(member)
         exists, offset = member < problem.group, 16 * thread_index()
 
         layout, panel_bytes = (
-            ChunkCheckpoint(variant.dk),
-            ChunkCheckpoint(variant.tuning.panel).state_gradient,
+            ChunkCheckpoint(config.dk),
+            ChunkCheckpoint(config.tuning.panel).state_gradient,
         )
         checkpoint = problem.checkpoint(self.tensors.checkpoints, self.chunk.number, head, part)
         for name, start, size in (
@@ -208,18 +203,18 @@ class _GradientBlock:
         async_copy.commit()
 
     def _add_gate_gradients(self, own: HeadGradients, panel: Int32, member: Int32) -> None:
-        span, variant = self.chunk.results, self.problem.variant
+        span, config = self.chunk.results, self.problem.config
         bases = (self.results.dg, self.results.dbeta)
         for base, values in zip(bases, gate_gradients(own.shared), strict=True):
             for i, value in enumerate(values):
                 row = 2 * lane_index() + i
                 address = self.problem.token_float(base, span, row, self._v_head(member))
-                if variant.tuning.panel < variant.dk:
+                if config.tuning.panel < config.dk:
                     value += load_or_zero((row < span.length) & (panel > 0), address, Float32)[0]
                 store_if(row < span.length, address, [value])
 
     def _store(self, own: HeadGradients, panel: Int32) -> None:
-        span, width = self.chunk.results, self.problem.variant.tuning.panel // 2
+        span, width = self.chunk.results, self.problem.config.tuning.panel // 2
         row = span.start + SUBTILE * own.rows
         for sums, tensor in ((own.dq, self.results.dq), (own.dk, self.results.dk)):
             target = _columns(tensor, (2 * panel + own.side) * width, width)
@@ -227,7 +222,7 @@ class _GradientBlock:
 
     @property
     def _stash_buffer(self) -> Int32:
-        return shared_base() + self.problem.variant.gradient_memory.offsets["stash"]
+        return shared_base() + self.problem.config.gradient_memory.offsets["stash"]
 
     def _v_head(self, member: Int32) -> Int32:
         return self.head * self.problem.group + member

@@ -15,7 +15,7 @@ from fa_linear._toolkit.primitives.memory import load, registers, shared_base, s
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, select, thread_index
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.lanes import ALONG_COLUMN, ALONG_ROW, WHOLE_WARP, sum_across
+from fa_linear.delta.kernels.config import GRADIENT_WARPS, DeltaConfig
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SLICE_ROW_BYTES,
@@ -27,7 +27,7 @@ from fa_linear.delta.kernels.layouts import (
     triangle_offset,
 )
 from fa_linear.delta.kernels.subtiles import SharedSubtile, SubtileMath, Words, subtile_of
-from fa_linear.delta.kernels.variants import GRADIENT_WARPS, DeltaVariant
+from fa_linear.lanes import ALONG_COLUMN, ALONG_ROW, WHOLE_WARP, sum_across
 
 _PAIR_SUBTILES = SUBCHUNKS // 2
 
@@ -63,7 +63,7 @@ class _GateRowSums(NamedTuple):
 
 @dataclass(frozen=True)
 class HeadGradients:
-    variant: Constexpr[DeltaVariant]
+    config: Constexpr[DeltaConfig]
     arithmetic: Constexpr[SubtileMath]
     rows: Int32  # which subtile of tokens
     side: Int32  # which half of the columns
@@ -71,10 +71,10 @@ class HeadGradients:
     dk: cute.Tensor
 
     def shared(self, name: str) -> Int32:
-        return shared_base() + self.variant.gradient_memory.offsets[name]
+        return shared_base() + self.config.gradient_memory.offsets[name]
 
     def staged(self, stage: Int32, name: str) -> Int32:
-        memory = self.variant.gradient_stage
+        memory = self.config.gradient_stage
         return self.shared("stages") + stage * memory.size + memory.offsets[name]
 
     def tile(self, name: str) -> Tile:
@@ -87,7 +87,7 @@ class HeadGradients:
         state, dstate = (self._subtile(stage, name, own) for name in ("state", "state_gradient"))
         earlier = self._subtile(stage, "v_new", self._earlier_subtiles[0])
         v_new = subtiles.left_transposed(SharedSubtile(self._subtile(stage, "v_new", self.rows)))
-        multiply = self._start_products if self.variant.tuning.warpgroups else self._multiply
+        multiply = self._start_products if self.config.tuning.warpgroups else self._multiply
         multiply(
             (state, [(products.dout_state, dout), (products.dv_state, dv)]),
             (earlier, [(products.dout_vnew, dout), (products.dv_vnew, dv)]),
@@ -96,7 +96,7 @@ class HeadGradients:
         self._add_carried(products, stage)
 
     def _add_carried(self, products: ValueProducts, stage: Int32) -> None:
-        words = self.variant.tuning.panel * SUBTILE // (2 * 32 * GRADIENT_WARPS)
+        words = self.config.tuning.panel * SUBTILE // (2 * 32 * GRADIENT_WARPS)
         state, dstate = (
             load(self.staged(stage, name) + 4 * words * thread_index(), Int32, words)
             for name in ("state", "state_gradient")
@@ -184,7 +184,7 @@ class HeadGradients:
     def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
         """This warp's queries and keys times the earlier keys, over the panel."""
         results = [fragment.accumulator(SUBTILE * _PAIR_SUBTILES, 0.0) for _ in range(2)]
-        for term in range(self.variant.tuning.panel // SUBTILE):
+        for term in range(self.config.tuning.panel // SUBTILE):
             own = [
                 subtiles.left(subtile_of(self.tile(name), self.rows, term)) for name in ("q", "k")
             ]
@@ -264,7 +264,7 @@ class HeadGradients:
 
     @property
     def _own_subtiles(self) -> list[Int32]:
-        count = self.variant.tuning.panel // (2 * SUBTILE)
+        count = self.config.tuning.panel // (2 * SUBTILE)
         return [self.side * count + i for i in range(count)]
 
     @property

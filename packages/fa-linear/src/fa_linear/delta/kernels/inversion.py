@@ -12,9 +12,9 @@ from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, store
 from fa_linear._toolkit.primitives.scalar import lane_index, select
 from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.config import SOLVE_PITCH
 from fa_linear.delta.kernels.layouts import SUBCHUNKS, SUBTILE
 from fa_linear.delta.kernels.subtiles import SubtileMath, Words
-from fa_linear.delta.kernels.variants import SOLVE_PITCH
 
 _TERMS = SubtileMath(BFloat16)
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa_core.backend import Device, Kernel, Launcher
+from fa_core.backend import Kernel
+from fa_linear import host
 from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
+from fa_linear._toolkit.primitives.sizes import multiprocessors
 from fa_linear.delta.call import DeltaCall, DeltaGradients
+from fa_linear.delta.kernels.config import tuning_for
 from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkCheckpoint, ChunkRecord, SplitPoint
 from fa_linear.delta.kernels.splits import split_spacing
-from fa_linear.delta.kernels.variants import DeltaVariant, tuning_for
+from fa_linear.delta.kernels.variants import DeltaVariant
+from fa_linear.host import address
 
 
 def kernels(dtype: torch.dtype, dk: int, dv: int, arch: str) -> list[Kernel]:
@@ -42,7 +45,7 @@ def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     out = call.v.new_empty(launch.v.shape)
     initial = launch.padded_state(call.initial_state)
     final = launch.empty_state() if call.return_final_state else None
-    launch(out, _address(call.g), _address(call.beta), call.scale, *map(_address, (initial, final)))
+    launch(out, address(call.g), address(call.beta), call.scale, *map(address, (initial, final)))
     return trimmed(out, call.v.shape[3]), launch.trimmed_state(final), saved
 
 
@@ -59,7 +62,7 @@ def backward(
     )
     initial, dfinal = launch.padded_state(call.initial_state), launch.padded_state(dfinal_state)
     dinitial = None if initial is None else launch.empty_state()
-    addresses = map(_address, (dg, dbeta, checkpoints, initial, dfinal, dinitial))
+    addresses = map(address, (dg, dbeta, checkpoints, initial, dfinal, dinitial))
     launch(dq, dk, dv, readable(dout, dv_padded), *addresses)
     dq, dk, dv = (trimmed(dx, x.shape[3]) for dx, x in ((dq, call.q), (dk, call.k), (dv, call.v)))
     return dq, dk, dv, dg, dbeta, launch.trimmed_state(dinitial)
@@ -71,15 +74,17 @@ class _DeltaLaunch:
     def __init__(self, call: DeltaCall, records: Tensor, *, backward: bool) -> None:
         self.call, self.records = call, records
         packed = call.cu_seqlens is not None
-        self.arch, multiprocessors = _processor(call.q.get_device())
+        self.device = device = call.q.device
         self.variant = variant = _variant(
-            backward, call.q.dtype, call.q.shape[3], call.v.shape[3], packed, self.arch
+            backward, call.q.dtype, call.q.shape[3], call.v.shape[3], packed, host.arch(device)
         )
         self.q, self.k = readable(call.q, variant.dk), readable(call.k, variant.dk)
         self.v = readable(call.v, variant.dv)
 
         chunks, v_heads, _ = records.shape
-        self.spacing = split_spacing(variant, chunks, call.q.shape[0], v_heads, multiprocessors)
+        self.spacing = split_spacing(
+            variant, chunks, call.q.shape[0], v_heads, multiprocessors(device.index)
+        )
         splits = (chunks - 1) // self.spacing * variant.directions * v_heads
         self.splits = (
             records.new_empty((splits, SplitPoint(variant.dk, variant.dv).size)) if splits else None
@@ -88,15 +93,15 @@ class _DeltaLaunch:
         self.table = records.new_empty(table_size) if packed else None
 
     def __call__(self, *arguments: Any) -> None:
-        _launcher(self.variant, self.arch)(
+        host.launcher(self.variant, self.device)(
             self.q,
             self.k,
             self.v,
             self.call.cu_seqlens,
-            _address(self.table),
-            _address(self.records),
+            address(self.table),
+            address(self.records),
             self.records.shape[0],
-            _address(self.splits),
+            address(self.splits),
             self.spacing,
             int(self.call.normalize_qk),
             *arguments,
@@ -125,21 +130,4 @@ def _variant(
 ) -> DeltaVariant:
     dk, dv = (max(64, 1 << (dim - 1).bit_length()) for dim in (dk, dv))
     tuning = tuning_for(arch, dk)
-    return DeltaVariant(backward, str(dtype).removeprefix("torch."), dk, dv, packed, tuning)
-
-
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
-
-
-@functools.cache
-def _launcher(variant: DeltaVariant, arch: str) -> Launcher:
-    return Kernel(variant, arch).launcher()
-
-
-@functools.cache
-def _processor(index: int) -> tuple[str, int]:
-    """A GPU's target and its number of multiprocessors."""
-    properties = torch.cuda.get_device_properties(index)
-    arch = Device("cuda", (properties.major, properties.minor)).arch
-    return arch, properties.multi_processor_count
+    return DeltaVariant(backward, host.dtype_names(dtype), dk, dv, packed, tuning)

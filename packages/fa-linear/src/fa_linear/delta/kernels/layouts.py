@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
-Count = Any  # an int on the host, a DSL integer on the device
+from fa_linear._toolkit.primitives.sizes import Count
 
 CHUNK = 64  # tokens
 SUBTILE = 16  # a subtile is 16 x 16, the operand of two mma.sync

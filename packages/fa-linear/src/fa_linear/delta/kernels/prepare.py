@@ -24,9 +24,10 @@ from fa_linear._toolkit.primitives.scalar import (
 )
 from fa_linear._toolkit.primitives.shared_memory import tile_bytes
 from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear.delta.call import NORM_EPSILON
 from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.config import SOLVE_PITCH
 from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse
-from fa_linear.delta.kernels.lanes import NORM_EPSILON, load_or_zero, sum_of_lower_lanes
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SUBCHUNKS,
@@ -36,9 +37,10 @@ from fa_linear.delta.kernels.layouts import (
     ChunkRecord,
     triangle_offset,
 )
+from fa_linear.delta.kernels.predicated import load_or_zero
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem
 from fa_linear.delta.kernels.subtiles import subtile_of
-from fa_linear.delta.kernels.variants import SOLVE_PITCH
+from fa_linear.lanes import sum_of_lower_lanes
 
 _THREADS = 32 * SUBCHUNKS
 _LOWEST_GATE = -104.0  # its exponential is 0 in fp32, and differences of such gates stay finite
@@ -54,8 +56,8 @@ def prepare(problem: DeltaProblem, gates: GateInputs, stream: Any) -> None:
     delta_prepare(problem, gates).launch(
         grid=problem.chunks * problem.heads,
         block=_THREADS,
-        smem=problem.variant.prepare_memory.size,
-        min_blocks_per_mp=3 if problem.variant.dk <= 128 else 2,
+        smem=problem.config.prepare_memory.size,
+        min_blocks_per_mp=3 if problem.config.dk <= 128 else 2,
         preferred_smem_carveout=100,  # or the DSL asks a GPU for it while compiling
         stream=stream,
     )
@@ -105,7 +107,7 @@ class _PrepareBlock:
     def _multiply(self, head: Int32) -> None:
         """Put this warp's norms, and its keys times all keys and queries, in shared memory."""
         problem, multiply = self.problem, self.problem.arithmetic.multiply
-        dk, dtype = problem.variant.dk, problem.k.element_type
+        dk, dtype = problem.config.dk, problem.k.element_type
         k, q = (Tile(shared_base() + i * tile_bytes(CHUNK, dk), CHUNK, dtype) for i in range(2))
         for tile, tensor in ((k, problem.k), (q, problem.q)):
             async_copy.load_rows(tile, tensor, self.chunk.inputs, head, Int32(0), _THREADS)
@@ -235,5 +237,5 @@ class _PrepareBlock:
         return self._shared("operands") + slot * (CHUNK * SOLVE_PITCH)
 
     def _shared(self, name: str, slot: Int32 | int = 0) -> Int32:
-        offset = self.problem.variant.prepare_memory.offsets[name]
+        offset = self.problem.config.prepare_memory.offsets[name]
         return shared_base() + offset + slot * VECTOR_BYTES

@@ -8,10 +8,10 @@ from cutlass import Boolean, Constexpr, Int32, Int64, cute
 from fa_linear._toolkit.primitives.memory import address_of
 from fa_linear._toolkit.primitives.scalar import ceil_div, clamp, divide, larger, select, smaller
 from fa_linear._toolkit.primitives.sequences import KEYS, Sequence, Sequences, Span
+from fa_linear.delta.kernels.config import DeltaConfig
 from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkCheckpoint, ChunkRecord, SplitPoint
 from fa_linear.delta.kernels.stash import anchored
 from fa_linear.delta.kernels.subtiles import SubtileMath
-from fa_linear.delta.kernels.variants import DeltaVariant
 
 
 class DeltaChunk(NamedTuple):
@@ -62,7 +62,7 @@ class DeltaSegment(NamedTuple):
 class DeltaProblem:
     """Scratch memory and fp32 tensors are given by address, and an absent one as 0."""
 
-    variant: Constexpr[DeltaVariant]
+    config: Constexpr[DeltaConfig]
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
@@ -119,19 +119,19 @@ class DeltaProblem:
         return self.records + index * ChunkRecord.BYTES
 
     def checkpoint(self, base: Int64, number: Int32, head: Int32, part: Int32) -> Int64:
-        index = self._by_head(number, head) * (self.variant.dv // SUBTILE) + Int64(part)
-        return base + index * ChunkCheckpoint(self.variant.dk).size
+        index = self._by_head(number, head) * (self.config.dv // SUBTILE) + Int64(part)
+        return base + index * ChunkCheckpoint(self.config.dk).size
 
     def split(self, number: Int32, head: Int32, reverse: Int32 | int) -> Int64:
         """The floats of the split point before a chunk."""
         split = divide(number, self.split_spacing)[0] - 1
-        index = self._by_head(split * self.variant.directions + reverse, head)
-        return self.splits + index * SplitPoint(self.variant.dk, self.variant.dv).size
+        index = self._by_head(split * self.config.directions + reverse, head)
+        return self.splits + index * SplitPoint(self.config.dk, self.config.dv).size
 
     def state(self, base: Int64, sequence: Sequence, head: Int32) -> Int64:
         """A sequence's part of a tensor of states, or 0 if it has none."""
-        index = self._by_head(sequence.number - int(self.variant.packed), head)
-        address = base + index * (4 * self.variant.dk * self.variant.dv)
+        index = self._by_head(sequence.number - int(self.config.packed), head)
+        address = base + index * (4 * self.config.dk * self.config.dv)
         return select((base != 0) & (sequence.is_padding == 0), address, 0)
 
     def token_float(self, base: Int64, span: Span, row: Int32, head: Int32) -> Int64:

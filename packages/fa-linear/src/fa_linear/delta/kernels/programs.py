@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_tensor
 
@@ -12,12 +11,12 @@ from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear._toolkit.primitives.sequences import Sequences
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ScanTensors
 from fa_linear.delta.kernels.combine import combine
+from fa_linear.delta.kernels.config import DeltaConfig
 from fa_linear.delta.kernels.gradients import DeltaGradientTensors, gradients
 from fa_linear.delta.kernels.layouts import CHUNK
 from fa_linear.delta.kernels.prepare import GateInputs, prepare
 from fa_linear.delta.kernels.problem import DeltaProblem
 from fa_linear.delta.kernels.scan import scan, summarize
-from fa_linear.delta.kernels.variants import DeltaVariant
 
 Program = tuple[Any, tuple[Any, ...]]
 
@@ -37,10 +36,10 @@ class _DeltaArguments(NamedTuple):
     normalize: Int32
 
 
-def forward_program(variant: DeltaVariant) -> Program:
+def forward_program(config: DeltaConfig) -> Program:
     @cute.jit
     def forward(*arguments: Any) -> None:
-        problem, rest = _begin(variant, arguments)
+        problem, rest = _begin(config, arguments)
         out, g, beta, scale, initial, final, stream = rest
         prepare(problem, GateInputs(g, beta, scale), stream)
         _scan(
@@ -50,38 +49,34 @@ def forward_program(variant: DeltaVariant) -> Program:
             stream,
         )
 
-    own = (_rows(variant, variant.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
-    return forward, (*_common(variant), *own, symbolic.current_stream())
+    own = (_rows(config, config.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
+    return forward, (*_common(config), *own, symbolic.current_stream())
 
 
-def backward_program(variant: DeltaVariant) -> Program:
+def backward_program(config: DeltaConfig) -> Program:
     @cute.jit
     def backward(*arguments: Any) -> None:
-        problem, rest = _begin(variant, arguments)
+        problem, rest = _begin(config, arguments)
         dq, dk, dv, dout, dg, dbeta, checkpoints, initial, dfinal, dinitial, stream = rest
         tensors = ScanTensors(dv, dout, checkpoints)
         _scan(problem, tensors, BoundaryStates(initial, dfinal, dinitial), stream)
         gradients(problem, tensors, DeltaGradientTensors(dq, dk, dg, dbeta), stream)
 
-    rows = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv, variant.dv))
+    rows = (_rows(config, dim) for dim in (config.dk, config.dk, config.dv, config.dv))
     addresses = (Int64(0) for _ in range(6))
-    return backward, (*_common(variant), *rows, *addresses, symbolic.current_stream())
+    return backward, (*_common(config), *rows, *addresses, symbolic.current_stream())
 
 
-def _begin(
-    variant: DeltaVariant, arguments: tuple[Any, ...]
-) -> tuple[DeltaProblem, tuple[Any, ...]]:
+def _begin(config: DeltaConfig, arguments: tuple[Any, ...]) -> tuple[DeltaProblem, tuple[Any, ...]]:
     """Index the sequences, and return the problem and the arguments that it does not hold."""
     given, stream = _DeltaArguments._make(arguments[: len(_DeltaArguments._fields)]), arguments[-1]
     count, rows = given.k.shape[:2]
-    if variant.packed:
+    if config.packed:
         count = SequenceTable.sequences(given.cu_seqlens.shape[0])
-    sequences = Sequences(
-        given.table, count, (rows, rows), Int32(1), (CHUNK, CHUNK), variant.packed
-    )
-    if variant.packed:
+    sequences = Sequences(given.table, count, (rows, rows), Int32(1), (CHUNK, CHUNK), config.packed)
+    if config.packed:
         index_sequences((given.cu_seqlens, given.cu_seqlens), sequences, stream)
-    problem = DeltaProblem(variant, given.q, given.k, given.v, sequences, *given[5:])
+    problem = DeltaProblem(config, given.q, given.k, given.v, sequences, *given[5:])
     return problem, arguments[len(given) :]
 
 
@@ -93,16 +88,16 @@ def _scan(problem: DeltaProblem, tensors: ScanTensors, states: BoundaryStates, s
     scan(problem, tensors, states, stream)
 
 
-def _common(variant: DeltaVariant) -> _DeltaArguments:
-    q, k, v = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv))
-    cu_seqlens = symbolic.vector(Int32) if variant.packed else None
+def _common(config: DeltaConfig) -> _DeltaArguments:
+    q, k, v = (_rows(config, dim) for dim in (config.dk, config.dk, config.dv))
+    cu_seqlens = symbolic.vector(Int32) if config.packed else None
     return _DeltaArguments(
         q, k, v, cu_seqlens, Int64(0), Int64(0), Int32(0), Int64(0), Int32(0), Int32(0)
     )
 
 
-def _rows(variant: DeltaVariant, dim: int) -> cute.Tensor:
-    dtype = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[variant.dtype]
+def _rows(config: DeltaConfig, dim: int) -> cute.Tensor:
+    dtype = symbolic.element_type(config.dtype)
     shape = (*(cute.sym_int32() for _ in range(3)), dim)
     stride = (*(cute.sym_int64(divisibility=8) for _ in range(3)), 1)
     return make_fake_tensor(dtype, shape, stride, assumed_align=16)

@@ -21,31 +21,31 @@ from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources, WarpgroupScan
 
 
 def summarize(problem: DeltaProblem, tensors: ScanTensors, stream: Any) -> None:
-    variant = problem.variant
+    config = problem.config
     kernel = delta_summarize(problem, tensors, _sources(problem, tensors))
-    _launch(kernel, problem, problem.split_count, variant.dv + variant.dk, stream)
+    _launch(kernel, problem, problem.split_count, config.dv + config.dk, stream)
 
 
 def scan(problem: DeltaProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any) -> None:
     segments = problem.sequences.count + problem.split_count
     kernel = delta_scan(problem, tensors, _sources(problem, tensors), states)
-    _launch(kernel, problem, segments, problem.variant.dv, stream)
+    _launch(kernel, problem, segments, problem.config.dv, stream)
 
 
 def _kind(problem: DeltaProblem) -> type[ChunkScan]:
-    return WarpgroupScan if problem.variant.tuning.warpgroups else WarpScan
+    return WarpgroupScan if problem.config.tuning.warpgroups else WarpScan
 
 
 def _sources(problem: DeltaProblem, tensors: ScanTensors) -> ScanTmaSources | None:
-    return ScanTmaSources.of(problem, tensors) if problem.variant.tuning.warpgroups else None
+    return ScanTmaSources.of(problem, tensors) if problem.config.tuning.warpgroups else None
 
 
 def _launch(kernel: Any, problem: DeltaProblem, segments: Int32, columns: int, stream: Any) -> None:
-    variant = problem.variant
+    config = problem.config
     kernel.launch(
-        grid=segments * problem.v_heads * (variant.directions * columns // variant.scan_columns),
-        block=variant.scan_threads,
-        smem=variant.scan_bytes,
+        grid=segments * problem.v_heads * (config.directions * columns // config.scan_columns),
+        block=config.scan_threads,
+        smem=config.scan_bytes,
         min_blocks_per_mp=1,
         stream=stream,
     )
@@ -53,16 +53,16 @@ def _launch(kernel: Any, problem: DeltaProblem, segments: Int32, columns: int, s
 
 def _place(problem: DeltaProblem, columns: int) -> tuple[Int32, Int32, Int32, Int32]:
     """This warp's segment, direction, head and first column. Neighbouring blocks share keys."""
-    width = problem.variant.scan_columns
+    width = problem.config.scan_columns
     rest, part = divide(cute.arch.block_idx()[0], columns // width)
     rest, head = divide(rest, problem.v_heads)
-    segment, direction = divide(rest, problem.variant.directions)
+    segment, direction = divide(rest, problem.config.directions)
     return segment, direction, head, part * width + SUBTILE * warp_index()
 
 
 @cute.kernel
 def delta_summarize(problem: DeltaProblem, tensors: ScanTensors, sources: Any) -> None:
-    index, direction, head, column = _place(problem, problem.variant.dv + problem.variant.dk)
+    index, direction, head, column = _place(problem, problem.config.dv + problem.config.dk)
     split = (index + 1) * problem.split_spacing
     whole = problem.holding(split)
     if whole.is_split_at(split):
@@ -76,7 +76,7 @@ def delta_summarize(problem: DeltaProblem, tensors: ScanTensors, sources: Any) -
 def delta_scan(
     problem: DeltaProblem, tensors: ScanTensors, sources: Any, states: BoundaryStates
 ) -> None:
-    index, direction, head, column = _place(problem, problem.variant.dv)
+    index, direction, head, column = _place(problem, problem.config.dv)
     # The segments that begin at a split point come first, then those that begin a sequence.
     from_split = index < problem.split_count
     split = select(from_split, index + 1, 0) * problem.split_spacing
@@ -96,7 +96,7 @@ def _either(
     forwards: Callable[[], None],
     backwards: Callable[[], None],
 ) -> None:
-    if cutlass.const_expr(not problem.variant.backward):
+    if cutlass.const_expr(not problem.config.backward):
         forwards()
     else:
         if direction == 0:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from fa_linear.delta.kernels.variants import DeltaVariant
+from fa_linear.delta.kernels.config import DeltaConfig
+from fa_linear.host import ceil_div
 
 RESIDENT_THREADS = 256  # of the scans, on one multiprocessor
 SHORTEST_SEGMENT = 8  # chunks
@@ -13,14 +14,14 @@ COST_IN_CHUNKS = 16
 
 
 def split_spacing(
-    variant: DeltaVariant, chunks: int, batch: int, v_heads: int, multiprocessors: int
+    config: DeltaConfig, chunks: int, batch: int, v_heads: int, multiprocessors: int
 ) -> int:
-    """The chunks between split points. A packed batch may be one sequence, so it counts as one."""
-    columns = v_heads * variant.directions * (variant.dv + variant.dk)
-    resident_blocks = multiprocessors * RESIDENT_THREADS // variant.scan_threads
+    """The chunks between split points. A packed batch counts as one sequence, as it may be."""
+    columns = v_heads * config.directions * (config.dv + config.dk)
+    resident_blocks = multiprocessors * RESIDENT_THREADS // config.scan_threads
     segments = 1 + resident_blocks // (
-        columns // variant.scan_columns
+        columns // config.scan_columns
     )  # the summaries fill one wave
-    spacing = max(-(-chunks // segments), SHORTEST_SEGMENT)
+    spacing = max(ceil_div(chunks, segments), SHORTEST_SEGMENT)
     worthwhile = chunks // batch > COST_IN_SEGMENTS * spacing + COST_IN_CHUNKS
     return spacing if worthwhile else chunks

@@ -10,7 +10,7 @@ from cutlass import Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import load, store_if
 from fa_linear._toolkit.primitives.scalar import lane_index, thread_index
-from fa_linear.delta.kernels.variants import STASH_BYTES
+from fa_linear.delta.kernels.config import STASH_BYTES
 
 
 def stash(buffer: Int32, values: Sequence[Int32]) -> None:

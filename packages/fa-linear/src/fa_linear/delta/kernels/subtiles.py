@@ -124,8 +124,10 @@ class SubtileMath:
         return cute.recast_tensor(words, self.dtype)
 
     def narrow(self, values: Sequence[Float32]) -> Words:
-        code = f"cvt.rn.{self._name}x2.f32 {{$w0}}, {{$r1}}, {{$r0}};"
-        return [ptx(code, *values[i : i + 2], results=(Int32,)) for i in range(0, len(values), 2)]
+        rounded = registers(len(values), self.dtype)
+        fragment.narrow(values, rounded)
+        words = cute.recast_tensor(rounded, Int32)
+        return [words[i] for i in range(cute.size(words))]
 
     def widen(self, words: Words) -> list[Float32]:
         if self.dtype is BFloat16:

@@ -13,9 +13,9 @@ from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, store
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, select
 from fa_linear.delta.kernels.chunk_mma import value_column
-from fa_linear.delta.kernels.lanes import ALONG_ROW, sum_across
 from fa_linear.delta.kernels.layouts import ChunkRecord
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem, row_address
+from fa_linear.lanes import ALONG_ROW, sum_across
 
 
 def finite_rows(state: cute.Tensor) -> list[Boolean]:

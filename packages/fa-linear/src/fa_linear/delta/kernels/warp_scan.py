@@ -28,7 +28,7 @@ from fa_linear.delta.kernels.subtiles import Words
 class WarpScan(ChunkScan):
     @cute.jit
     def _scan_chunks(self, state: cute.Tensor) -> None:
-        two_stages = self.problem.variant.tuning.scan_stages == 2
+        two_stages = self.problem.config.tuning.scan_stages == 2
         fetched = registers(4 * SUBCHUNKS, Int32, 0)
         self._stash()
         if cutlass.const_expr(two_stages):
@@ -48,11 +48,11 @@ class WarpScan(ChunkScan):
     @property
     def _is_wide(self) -> bool:
         """Whether the state takes half of the registers, so that all else must be frugal."""
-        return self.problem.variant.dk > 128
+        return self.problem.config.dk > 128
 
     @property
     def _stash_buffer(self) -> Int32:
-        return shared_base() + self.problem.variant.scan_memory.offsets["stash"]
+        return shared_base() + self.problem.config.scan_memory.offsets["stash"]
 
     def _stash(self) -> None:
         if self._is_wide:
@@ -86,7 +86,7 @@ class WarpScan(ChunkScan):
         elif self._needs_queries:
             self._write_output_apart(mma, chunk, rounded)
         if checkpoint is not None:
-            address = checkpoint + ChunkCheckpoint(self.problem.variant.dk).v_new
+            address = checkpoint + ChunkCheckpoint(self.problem.config.dk).v_new
             subtiles.store_subtiles(address, rounded)
         mma.decay()
         if self._is_wide:  # unrounded, v_new takes too many registers to keep
@@ -104,9 +104,7 @@ class WarpScan(ChunkScan):
             self._store(self._unstashed()._result(chunk), output)
 
     def _advance_gradient(self, mma: ChunkMma, chunk: DeltaChunk, dout: list[Words] | None) -> None:
-        checkpoint = self._checkpoint(
-            chunk, ChunkCheckpoint(self.problem.variant.dk).state_gradient
-        )
+        checkpoint = self._checkpoint(chunk, ChunkCheckpoint(self.problem.config.dk).state_gradient)
         (k_dstate,) = mma.project([mma.k], checkpoint)
         dout = dout or staged_operands(self._staged_values)
         dv = mma.value_gradients(dout, k_dstate)
@@ -118,14 +116,14 @@ class WarpScan(ChunkScan):
         mma.add(mma.scaled_operand(map(mma.arithmetic.widen, dout), mma.factors("query")), mma.q)
 
     def _mma(self, state: cute.Tensor, stage: Int32 | int) -> ChunkMma:
-        memory, dtype = self.problem.variant.scan_stage, self.problem.k.element_type
+        memory, dtype = self.problem.config.scan_stage, self.problem.k.element_type
         k, q, record = (shared_base() + stage * memory.size + at for at in memory.offsets.values())
         keys, queries = (Tile(address, CHUNK, dtype) for address in (k, q))
         return ChunkMma(self.problem.arithmetic, state, keys, queries, record)
 
     def _load(self, mma: ChunkMma, fetched: cute.Tensor | None, done: Int32) -> None:
         chunk = self._chunk(done)
-        problem, threads = self.problem, self.problem.variant.scan_threads
+        problem, threads = self.problem, self.problem.config.scan_threads
         key_head = self._key_head
         async_copy.load_rows(mma.k, problem.k, chunk.inputs, key_head, Int32(0), threads)
         if self._needs_queries:
@@ -141,7 +139,7 @@ class WarpScan(ChunkScan):
     @property
     def _staged_values(self) -> Int32:
         """Two stages leave no room for values, which then wait in registers instead."""
-        offset = self.problem.variant.scan_memory.offsets["values"]
+        offset = self.problem.config.scan_memory.offsets["values"]
         return shared_base() + offset + (thread_index() >> 5) * SLICE_BYTES
 
     def _values(self, chunk: DeltaChunk) -> ValueSlice:
@@ -152,4 +150,4 @@ class WarpScan(ChunkScan):
 
     @property
     def _has_values(self) -> Boolean:
-        return self.column < self.problem.variant.dv
+        return self.column < self.problem.config.dv

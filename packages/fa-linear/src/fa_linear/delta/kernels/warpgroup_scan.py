@@ -38,7 +38,7 @@ class ScanTmaSources(NamedTuple):
 
     @staticmethod
     def of(problem: DeltaProblem, tensors: ScanTensors) -> "ScanTmaSources":
-        source = partial(RowSource.of, box_rows=CHUNK, packed=problem.variant.packed)
+        source = partial(RowSource.of, box_rows=CHUNK, packed=problem.config.packed)
         dout = None if tensors.dout is None else source(tensors.dout)
         return ScanTmaSources(source(problem.q), source(problem.k), source(problem.v), dout)
 
@@ -93,7 +93,7 @@ class WarpgroupScan(ChunkScan):
             wgmma.wait(pending=1)
             self._store(self._result(chunk), _combined(mma, _subtiles(intra), q_state, query))
         elif checkpoint is not None:
-            address = checkpoint + ChunkCheckpoint(self.problem.variant.dk).v_new
+            address = checkpoint + ChunkCheckpoint(self.problem.config.dk).v_new
             subtiles.store_subtiles(address, rounded)
 
     def _advance_gradient(
@@ -106,7 +106,7 @@ class WarpgroupScan(ChunkScan):
         k_dstate = mma.start_projection(state, mma.k)
         dout = mma.own_values()
         intra = mma.start_triangle(dout, ChunkRecord.SCORES, to_later=False)
-        self._save_checkpoint(state, chunk, ChunkCheckpoint(self.problem.variant.dk).state_gradient)
+        self._save_checkpoint(state, chunk, ChunkCheckpoint(self.problem.config.dk).state_gradient)
         mma.decay()
         scaled_dout = mma.scaled_operand(map(mma.arithmetic.widen, dout), mma.factors("query"))
         write = mma.factors("write")
@@ -129,11 +129,11 @@ class WarpgroupScan(ChunkScan):
 
     @property
     def _channel(self) -> Channel:
-        variant = self.problem.variant
-        return Channel.of(variant.warpgroup_memory, "stages", readers=variant.scan_threads // 32)
+        config = self.problem.config
+        return Channel.of(config.warpgroup_memory, "stages", readers=config.scan_threads // 32)
 
     def _mma(self, state: cute.Tensor, stage: Int32) -> WarpgroupChunkMma:
-        offsets, dtype = self.problem.variant.scan_stage.offsets, self.problem.k.element_type
+        offsets, dtype = self.problem.config.scan_stage.offsets, self.problem.k.element_type
         k, q, values = (Tile(stage + offsets[name], CHUNK, dtype) for name in ("k", "q", "values"))
         return WarpgroupChunkMma(
             self.problem.arithmetic, state, k, q, stage + offsets["record"], values
@@ -147,14 +147,14 @@ class WarpgroupScan(ChunkScan):
     def _load_chunk(self, mma: WarpgroupChunkMma, key_head: Int32, item: Int32) -> None:
         channel, sources, chunk = self._channel, self.sources, self._chunk(item)
         barrier, (span, row) = channel.full(item), self._rows(chunk)
-        unused = 0 if self._needs_queries else 2 * CHUNK * self.problem.variant.dk + TRIANGLE_BYTES
+        unused = 0 if self._needs_queries else 2 * CHUNK * self.problem.config.dk + TRIANGLE_BYTES
         channel.expect(item, channel.stage_bytes - unused)
         sources.k.load(mma.k, span, key_head, row, barrier)
         if self._needs_queries:
             sources.q.load(mma.q, span, key_head, row, barrier)
         # A summary's columns past dv lie outside the tensor, and read as 0.
         values = sources.dout if self.reverse else sources.v
-        for panel in range(panel_count(self.problem.variant.scan_columns)):
+        for panel in range(panel_count(self.problem.config.scan_columns)):
             target, number = mma.values.view(panel=panel), (self.column >> 6) + panel
             values.load_panel(target, span, self.head, row, number, barrier)
         first = ChunkRecord.SCORES if self._needs_queries else ChunkRecord.INVERSE
@@ -163,7 +163,7 @@ class WarpgroupScan(ChunkScan):
 
     def _rows(self, chunk: DeltaChunk) -> tuple[Span, Int32]:
         """A chunk as `RowSource` takes it."""
-        return chunk.inputs, Int32(0) if self.problem.variant.packed else chunk.inputs.start
+        return chunk.inputs, Int32(0) if self.problem.config.packed else chunk.inputs.start
 
 
 def _subtiles(accumulator: cute.Tensor) -> list[list[Float32]]:

@@ -1,4 +1,4 @@
-"""The host's side of a launch: types, parameters, the grid and the launcher."""
+"""The host's side of a launch: types, parameters and the launcher."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import Device, Kernel, Launcher, Variant
-from fa_linear.streaming.tuning import StreamingTuning
+from fa_linear._toolkit.primitives.sizes import round_up
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # of the memory-bound kernels
 VECTOR_BYTES = 16
 CHANNEL_MULTIPLE = 8
-
-_RESERVED_SHARED_BYTES = 1024  # by the driver, for each block
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -22,7 +20,7 @@ def ceil_div(value: int, divisor: int) -> int:
 
 
 def padded(channels: int) -> int:
-    return ceil_div(channels, CHANNEL_MULTIPLE) * CHANNEL_MULTIPLE
+    return round_up(channels, CHANNEL_MULTIPLE)
 
 
 def dtype_names(*dtypes: torch.dtype) -> str:
@@ -57,13 +55,10 @@ def address(tensor: Tensor | None) -> int:
 
 
 @functools.cache
-def launcher(variant: Variant, device: torch.device) -> Launcher:
-    return Kernel(variant, Device.of(device).arch).launcher()
+def arch(device: torch.device) -> str:
+    return Device.of(device).arch
 
 
 @functools.cache
-def resident_blocks(tuning: StreamingTuning, shared_bytes: int, device: torch.device) -> int:
-    """How many blocks the whole GPU runs at once."""
-    gpu = torch.cuda.get_device_properties(device)
-    fitting = gpu.shared_memory_per_multiprocessor // (shared_bytes + _RESERVED_SHARED_BYTES)
-    return int(gpu.multi_processor_count * max(1, min(tuning.resident_blocks, fitting)))
+def launcher(variant: Variant, device: torch.device) -> Launcher:
+    return Kernel(variant, arch(device)).launcher()

@@ -1,0 +1,47 @@
+"""What is compiled into the conv kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+from fa_linear.streaming.tuning import StreamingTuning
+
+
+@dataclass(frozen=True)
+class ConvConfig:
+    direction: str
+    dtype: torch.dtype
+    weight_dtype: torch.dtype  # and the bias's
+    width: int
+    activation: str | None
+    tuning: StreamingTuning
+    channels: int
+    unroll: int
+
+    @property
+    def history(self) -> int:
+        """How many earlier rows an output depends on."""
+        return self.width - 1
+
+    @property
+    def streams(self) -> int:
+        """The backward reads the output's gradient beside x."""
+        return 1 if self.direction == "forward" else 2
+
+    @property
+    def shared_bytes(self) -> int:
+        row_bytes = self.tuning.threads * self.channels * self.dtype.itemsize
+        return self.tuning.stages * self.streams * row_bytes
+
+
+@dataclass(frozen=True)
+class ConvStepConfig:
+    dtype: torch.dtype
+    state_dtype: torch.dtype
+    weight_dtype: torch.dtype
+    width: int
+    activation: str | None
+
+    shared_bytes = 0
