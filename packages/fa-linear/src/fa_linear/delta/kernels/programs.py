@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import cutlass
 from cutlass import Float32, Int32, Int64, cute
 from cutlass.cute.runtime import make_fake_tensor
 
@@ -10,19 +9,19 @@ from fa_linear._toolkit.primitives import symbolic
 from fa_linear._toolkit.primitives.sequence_index import index_sequences
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear._toolkit.primitives.sequences import Sequences
+from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ScanTensors
 from fa_linear.delta.kernels.combine import combine
-from fa_linear.delta.kernels.gradients import Results, gradients
+from fa_linear.delta.kernels.config import DeltaConfig
+from fa_linear.delta.kernels.gradients import DeltaGradientTensors, gradients
 from fa_linear.delta.kernels.layouts import CHUNK
-from fa_linear.delta.kernels.prepare import Gates, prepare
-from fa_linear.delta.kernels.problem import Problem
+from fa_linear.delta.kernels.prepare import GateInputs, prepare
+from fa_linear.delta.kernels.problem import DeltaProblem
 from fa_linear.delta.kernels.scan import scan, summarize
-from fa_linear.delta.kernels.variants import DeltaVariant
-from fa_linear.delta.kernels.walk import Ends, Streams
 
 Program = tuple[Any, tuple[Any, ...]]
 
 
-class _Common(NamedTuple):
+class _DeltaArguments(NamedTuple):
     """The arguments that both programs begin with."""
 
     q: cute.Tensor
@@ -32,68 +31,73 @@ class _Common(NamedTuple):
     table: Int64
     records: Int64
     chunks: Int32
-    cuts: Int64
-    cut_spacing: Int32
+    splits: Int64
+    split_spacing: Int32
     normalize: Int32
 
 
-def forward_program(variant: DeltaVariant) -> Program:
+def forward_program(config: DeltaConfig) -> Program:
     @cute.jit
     def forward(*arguments: Any) -> None:
-        problem, rest = _begin(variant, arguments)
+        problem, rest = _begin(config, arguments)
         out, g, beta, scale, initial, final, stream = rest
-        prepare(problem, Gates(g, beta, scale), stream)
-        _scan(problem, Streams(out, None, Int64(0)), Ends(initial, Int64(0), final), stream)
+        prepare(problem, GateInputs(g, beta, scale), stream)
+        _scan(
+            problem,
+            ScanTensors(out, None, Int64(0)),
+            BoundaryStates(initial, Int64(0), final),
+            stream,
+        )
 
-    own = (_rows(variant, variant.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
-    return forward, (*_common(variant), *own, symbolic.current_stream())
+    own = (_rows(config, config.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
+    return forward, (*_common(config), *own, symbolic.current_stream())
 
 
-def backward_program(variant: DeltaVariant) -> Program:
+def backward_program(config: DeltaConfig) -> Program:
     @cute.jit
     def backward(*arguments: Any) -> None:
-        problem, rest = _begin(variant, arguments)
+        problem, rest = _begin(config, arguments)
         dq, dk, dv, dout, dg, dbeta, checkpoints, initial, dfinal, dinitial, stream = rest
-        streams = Streams(dv, dout, checkpoints)
-        _scan(problem, streams, Ends(initial, dfinal, dinitial), stream)
-        gradients(problem, streams, Results(dq, dk, dg, dbeta), stream)
+        tensors = ScanTensors(dv, dout, checkpoints)
+        _scan(problem, tensors, BoundaryStates(initial, dfinal, dinitial), stream)
+        gradients(problem, tensors, DeltaGradientTensors(dq, dk, dg, dbeta), stream)
 
-    tensors = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv, variant.dv))
+    rows = (_rows(config, dim) for dim in (config.dk, config.dk, config.dv, config.dv))
     addresses = (Int64(0) for _ in range(6))
-    return backward, (*_common(variant), *tensors, *addresses, symbolic.current_stream())
+    return backward, (*_common(config), *rows, *addresses, symbolic.current_stream())
 
 
-def _begin(variant: DeltaVariant, arguments: tuple[Any, ...]) -> tuple[Problem, tuple[Any, ...]]:
+def _begin(config: DeltaConfig, arguments: tuple[Any, ...]) -> tuple[DeltaProblem, tuple[Any, ...]]:
     """Index the sequences, and return the problem and the arguments that it does not hold."""
-    given, stream = _Common._make(arguments[: len(_Common._fields)]), arguments[-1]
+    given, stream = _DeltaArguments._make(arguments[: len(_DeltaArguments._fields)]), arguments[-1]
     count, rows = given.k.shape[:2]
-    if variant.packed:
+    if config.packed:
         count = SequenceTable.sequences(given.cu_seqlens.shape[0])
-    sequences = Sequences(
-        given.table, count, (rows, rows), Int32(1), (CHUNK, CHUNK), variant.packed
-    )
-    if variant.packed:
+    sequences = Sequences(given.table, count, (rows, rows), Int32(1), (CHUNK, CHUNK), config.packed)
+    if config.packed:
         index_sequences((given.cu_seqlens, given.cu_seqlens), sequences, stream)
-    problem = Problem(variant, given.q, given.k, given.v, sequences, *given[5:])
+    problem = DeltaProblem(config, given.q, given.k, given.v, sequences, *given[5:])
     return problem, arguments[len(given) :]
 
 
 @cute.jit
-def _scan(problem: Problem, streams: Streams, ends: Ends, stream: Any) -> None:
-    if problem.cut_count > 0:
-        summarize(problem, streams, stream)
-        combine(problem, ends, stream)
-    scan(problem, streams, ends, stream)
+def _scan(problem: DeltaProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any) -> None:
+    if problem.split_count > 0:
+        summarize(problem, tensors, stream)
+        combine(problem, states, stream)
+    scan(problem, tensors, states, stream)
 
 
-def _common(variant: DeltaVariant) -> _Common:
-    q, k, v = (_rows(variant, dim) for dim in (variant.dk, variant.dk, variant.dv))
-    cu_seqlens = symbolic.vector(Int32) if variant.packed else None
-    return _Common(q, k, v, cu_seqlens, Int64(0), Int64(0), Int32(0), Int64(0), Int32(0), Int32(0))
+def _common(config: DeltaConfig) -> _DeltaArguments:
+    q, k, v = (_rows(config, dim) for dim in (config.dk, config.dk, config.dv))
+    cu_seqlens = symbolic.vector(Int32) if config.packed else None
+    return _DeltaArguments(
+        q, k, v, cu_seqlens, Int64(0), Int64(0), Int32(0), Int64(0), Int32(0), Int32(0)
+    )
 
 
-def _rows(variant: DeltaVariant, dim: int) -> cute.Tensor:
-    dtype = {"bfloat16": cutlass.BFloat16, "float16": cutlass.Float16}[variant.dtype]
+def _rows(config: DeltaConfig, dim: int) -> cute.Tensor:
+    dtype = symbolic.element_type(config.dtype)
     shape = (*(cute.sym_int32() for _ in range(3)), dim)
     stride = (*(cute.sym_int64(divisibility=8) for _ in range(3)), 1)
     return make_fake_tensor(dtype, shape, stride, assumed_align=16)
