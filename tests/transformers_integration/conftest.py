@@ -6,7 +6,8 @@ import inspect
 import pytest
 import torch
 
-from fa_core import api, dispatch
+import fa_core
+from fa_core import dispatch
 from fa_core.backend import Problem
 from fa_core.integrations.transformers import register
 
@@ -48,13 +49,13 @@ def healthy_gpu(request):
 @pytest.fixture
 def calls(monkeypatch):
     """The options of each call of `fa.attention`."""
-    options, attention = [], api.attention
+    options, attention = [], fa_core.attention
 
     def recording(*tensors, **given):
         options.append(given)
         return attention(*tensors, **given)
 
-    monkeypatch.setattr(api, "attention", recording)
+    monkeypatch.setattr(fa_core, "attention", recording)
     return options
 
 

@@ -9,13 +9,22 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging
 
-from fa_core import api
-from fa_core.integrations.transformers import dense, encoding, packing
+import fa_core
+from fa_core.integrations.transformers import (
+    calls,
+    checks,
+    dense,
+    encoding,
+    families,
+    hybrids,
+    keywords,
+    packing,
+)
 from fa_core.integrations.transformers.intervals import Intervals
 
 # What some models pass to choose keys one by one.
 _UNSUPPORTED = ("indices", "block_indices")
-_TOWERS = ("vision_config", "audio_config", "audio_video_config")
+_KNOWN = (*keywords.MARKS_OF_PACKING, hybrids.STARTS, hybrids.FAULTS)
 
 _logger = logging.get_logger(__name__)
 
@@ -24,6 +33,7 @@ class _Masking(NamedTuple):
     key_range: Tensor | None
     bias: Tensor | None
     causal: bool  # implied by `key_range`, but the kernels order their tiles by it
+    faults: Tensor | None  # as from `checks.faults`
 
 
 def forward(
@@ -39,9 +49,14 @@ def forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    deterministic: bool | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """From `(batch, heads, seq, dim)` to `(batch, seq, heads, dim)`, and no attention weights."""
+    """From `(batch, heads, seq, dim)` to `(batch, seq, heads, dim)`, and no attention weights.
+
+    `s_aux` has a sink for each head, and `sinks` one for each query: `(batch, heads, seq, 1)`.
+    """
     _refuse_unsupported(module, kwargs)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
@@ -49,8 +64,8 @@ def forward(
     by_flags = attention_mask is None
     reach = None if sliding_window is None else sliding_window - 1
     masking = _masking(module, q, k, attention_mask, _may_be_packed(module, q, k, causal), kwargs)
-    out = api.attention(
-        *(q, k, v),
+    result = fa_core.attention(
+        *(checks.spoiled(q, masking.faults), k, v),
         causal=causal if by_flags else masking.causal,
         window=(reach, reach) if by_flags else None,
         key_range=masking.key_range,
@@ -59,9 +74,14 @@ def forward(
         sinks=s_aux,
         bias=_joined(position_bias, masking.bias),
         dropout_p=dropout if module.training and dropout > 0 else 0,
-        deterministic=bool(kwargs.get("deterministic")),
+        deterministic=bool(deterministic),
+        return_lse=sinks is not None,
     )
-    return out, None
+    if isinstance(result, Tensor):
+        return result, None
+    out, lse = result
+    left_for_keys = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
+    return (out * left_for_keys).to(out.dtype), None
 
 
 def _refuse_unsupported(module: nn.Module, kwargs: Mapping[str, Any]) -> None:
@@ -71,6 +91,7 @@ def _refuse_unsupported(module: nn.Module, kwargs: Mapping[str, Any]) -> None:
                 f"fa_core does not support the {name} that {type(module).__name__} passes: "
                 "use another attn_implementation"
             )
+    keywords.refuse_unknown(kwargs, _KNOWN, type(module).__name__)
     if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
         _logger.warning_once('fa_core returns no attention weights: use "eager" to get them')
 
@@ -79,7 +100,7 @@ def _may_be_packed(module: nn.Module, q: Tensor, k: Tensor, causal: bool) -> boo
     """Cross-attention and towers get the text's arguments too, which are not about their keys."""
     if getattr(module, "is_cross_attention", False) or "Cross" in type(module).__name__:
         return False
-    if getattr(getattr(module, "config", None), "base_config_key", "") in _TOWERS:
+    if families.is_tower(getattr(module, "config", None)):
         return False
     return causal or q.shape[1] == k.shape[1]
 
@@ -93,25 +114,30 @@ def _masking(
     kwargs: Mapping[str, Any],
 ) -> _Masking:
     batch, seq_q, seq_k = q.shape[0], q.shape[1], k.shape[1]
-    keys, bias, own_key, is_real, causal = None, None, None, None, False
+    keys, bias, own_key, is_real, causal, faults = None, None, None, None, False, None
     position_ids = kwargs.get("position_ids")
     if mask is not None:
         _check_shape(mask, q, k)
         if encoding.is_ours(mask):
-            keys, own_key, is_real, causal, real_keys = encoding.decode(mask, seq_q, seq_k)
+            decoded = encoding.decode(mask, seq_q, seq_k)
+            keys, own_key, is_real, causal, real_keys, is_packed, faults = decoded
+            may_be_packed = may_be_packed and not is_packed
             bias = None if real_keys is None else real_keys[:, None, None]
         else:
             # Whoever writes a dense mask may well restart positions for a shared prefix.
-            (keys, bias), position_ids = dense.split(mask, module), None
+            (keys, bias, faults), position_ids = dense.split(mask, module), None
 
     marks = (position_ids, kwargs, is_real)
     starts = packing.find_starts(batch, seq_q, *marks) if may_be_packed else None
     if starts is not None:
+        # Dynamo forbids side effects in a checkpointed layer.
+        if not torch.compiler.is_compiling() and (call := calls.current()) is not None:
+            call.is_kept_apart = True
         if own_key is None:
             own_key = torch.arange(seq_k - seq_q, seq_k, dtype=torch.int32, device=q.device)
         keys = _narrowed(keys, packing.own_sequence(starts.to(q.device), own_key))
     key_range = None if keys is None else torch.stack([x.expand(batch, seq_q) for x in keys], -1)
-    return _Masking(key_range, bias, causal)
+    return _Masking(key_range, bias, causal, faults)
 
 
 def _joined(position_bias: Tensor | None, mask: Tensor | None) -> Tensor | None:

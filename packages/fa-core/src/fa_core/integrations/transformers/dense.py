@@ -13,24 +13,25 @@ from fa_core.integrations.transformers.intervals import Intervals
 # Old code masks with -10000, which bf16 rounds up.
 _HIDDEN = -9000.0
 
-_NOT_AS_WARMED_UP = (
-    "fa_core captured this layer for an attention_mask of one interval a row: warm it up with a "
-    "mask that needs a bias"
-)
-
 # The layers whose last mask that could be read needed a bias.
 _biased: WeakSet[nn.Module] = WeakSet()
 
 
-def split(mask: Tensor, layer: nn.Module) -> tuple[Intervals, Tensor | None]:
-    """The keys to visit, and the mask as a bias unless those are known to say everything."""
+def split(mask: Tensor, layer: nn.Module) -> tuple[Intervals, Tensor | None, Tensor | None]:
+    """The keys to visit, the mask as a bias unless those say everything, and `checks.faults`.
+
+    A capture repeats the choice of its warm-up, which loaded only that kernel.
+    """
     _check_dtype(mask)
     if not torch.compiler.is_compiling() and not needs_gradient(mask):
         keys, is_exact = as_intervals(mask)
-        if _may_drop_bias(is_exact, layer):
-            return keys, None
+        is_known = checks.can_read(is_exact)
+        if is_known:
+            (_biased.discard if is_exact else _biased.add)(layer)
+        if layer not in _biased:
+            return keys, None, None if is_known else ~is_exact
     lo, hi = intervals.hull(_may_have_weight(mask))
-    return Intervals(lo.amin(1), hi.amax(1)), mask
+    return Intervals(lo.amin(1), hi.amax(1)), mask, None
 
 
 def as_intervals(mask: Tensor) -> tuple[Intervals, Tensor]:
@@ -48,15 +49,6 @@ def as_intervals(mask: Tensor) -> tuple[Intervals, Tensor]:
 
 def needs_gradient(mask: Tensor) -> bool:
     return mask.requires_grad and torch.is_grad_enabled()
-
-
-def _may_drop_bias(is_exact: Tensor, layer: nn.Module) -> bool:
-    """A capture repeats the choice of its warm-up, which loaded only that kernel."""
-    if checks.can_read(is_exact, may_wait=True):
-        (_biased.discard if is_exact else _biased.add)(layer)
-    elif layer not in _biased:
-        checks.require(is_exact, _NOT_AS_WARMED_UP)
-    return layer not in _biased
 
 
 def _may_have_weight(mask: Tensor) -> Tensor:

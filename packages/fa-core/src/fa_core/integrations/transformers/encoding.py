@@ -3,14 +3,15 @@
 It is int32 `(batch, 1, rows, columns)`, which transformers takes for a finished mask. What the host
 must know is in its shape, because that survives compiling, checkpointing and a change of device:
 
-- A row for each query holds `lo`, `hi`, `own_key` and `is_real`.
-- A fifth column says that the mask is `causal`.
+- A row for each query holds `lo`, `hi`, `own_key`, `is_real` and `faults`.
+- The number of further columns has a bit each for `causal`, `is_packed` and whether `faults` count.
 - Rows after the queries' hold `real_keys`, laid end to end.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,16 @@ from torch.nn.functional import pad
 
 from fa_core.integrations.transformers.intervals import Intervals
 
-_COLUMNS = 4
+_COLUMNS = 5
+_CAUSAL, _PACKED, _UNCHECKED = 1, 2, 4
+
+# What reads the values. Anything that describes, moves or copies the tensor is allowed.
+_CARRYING = frozenset(
+    {
+        *("to", "cpu", "cuda", "contiguous", "clone", "detach", "requires_grad_", "pin_memory"),
+        *("copy_", "__deepcopy__"),
+    }
+)
 
 
 class Mask(NamedTuple):
@@ -27,24 +37,68 @@ class Mask(NamedTuple):
     is_real: Tensor  # false for a query that is padding, unless it is the only query
     causal: bool  # whether `keys` lie within bottom-right causal
     real_keys: Tensor | None  # (batch, seq_k), if `keys` include padding
+    is_packed: bool  # whether `keys` already keep the call's sequences apart
+    faults: Tensor | None  # as from `checks.faults`: the queries whose keys have gaps
+
+
+class Sealed(Tensor):
+    """An encoded mask that refuses to be computed with, since it would broadcast like a real one."""
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {})) if _may_run(func) else _refuse(func)
+            if isinstance(result, Tensor) and getattr(func, "__name__", "") in _CARRYING:
+                return result.as_subclass(cls) if is_ours(result) else _refuse(func)
+        return result
+
+
+_DESCRIBING = frozenset(
+    {
+        *("__get__", "__set__", "__repr__", "__format__", "__len__", "__hash__", "__reduce_ex__"),
+        *("size", "dim", "numel", "stride", "storage_offset", "element_size", "get_device"),
+        *("data_ptr", "untyped_storage", "record_stream", "ndimension", "nelement"),
+    }
+)
+
+
+def _may_run(func: Callable[..., Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _CARRYING or name in _DESCRIBING or name.startswith(("is_", "_is_", "has_"))
+
+
+def _refuse(func: Callable[..., Any]) -> Any:
+    raise NotImplementedError(
+        f"fa_core cannot run a model that computes with its attention mask, as this one does in "
+        f"{getattr(func, '__name__', func)}: use another attn_implementation, or pass a 4-D "
+        "attention_mask"
+    )
 
 
 def encode(mask: Mask, batch: int, seq_q: int) -> Tensor:
+    flags = _CAUSAL * mask.causal + _PACKED * mask.is_packed
+    flags += _UNCHECKED * (mask.faults is not None)
+    never_read = mask.own_key
     columns = [*mask.keys, mask.own_key, mask.is_real]
-    if mask.causal:
-        columns.append(mask.own_key)  # never read
+    columns += [never_read if mask.faults is None else mask.faults, *[never_read] * flags]
     table = torch.stack([x.expand(batch, seq_q) for x in columns], -1).int()
     if mask.real_keys is not None:
         width = len(columns)
         tail = pad(mask.real_keys.int(), (0, -mask.real_keys.shape[1] % width))
         table = torch.cat([table, tail.unflatten(1, (-1, width)).expand(batch, -1, -1)], 1)
-    return table[:, None]
+    return table[:, None] if torch.compiler.is_compiling() else table[:, None].as_subclass(Sealed)
 
 
 def is_ours(tensor: Tensor) -> bool:
     if tensor.dtype != torch.int32 or tensor.ndim != 4 or tensor.shape[1] != 1:
         return False
-    return tensor.shape[3] == _COLUMNS or tensor.shape[3] == _COLUMNS + 1
+    return _COLUMNS <= tensor.shape[3] <= _COLUMNS + _CAUSAL + _PACKED + _UNCHECKED
 
 
 def fits(tensor: Tensor, seq_q: int, seq_k: int) -> bool:
@@ -53,8 +107,19 @@ def fits(tensor: Tensor, seq_q: int, seq_k: int) -> bool:
 
 
 def decode(tensor: Tensor, seq_q: int, seq_k: int) -> Mask:
-    table, real_keys = tensor[:, 0], None
+    table, real_keys = _table(tensor), None
     if table.shape[1] > seq_q:
         table, real_keys = table[:, :seq_q], table[:, seq_q:].flatten(1)[:, :seq_k].bool()
-    lo, hi, own_key, is_real, *causal = table.unbind(-1)
-    return Mask(Intervals(lo, hi), own_key, is_real, len(causal) > 0, real_keys)
+    lo, hi, own_key, is_real, faults, *spare = table.unbind(-1)
+    causal, is_packed, unchecked = (len(spare) & x > 0 for x in (_CAUSAL, _PACKED, _UNCHECKED))
+    faults = faults.bool() if unchecked else None
+    return Mask(Intervals(lo, hi), own_key, is_real, causal, real_keys, is_packed, faults)
+
+
+def real_queries(tensor: Tensor, seq_q: int) -> Tensor:
+    return _table(tensor)[:, :seq_q, 3]
+
+
+def _table(tensor: Tensor) -> Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor[:, 0]

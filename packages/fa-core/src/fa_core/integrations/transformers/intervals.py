@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core.backend import OPEN_SIDE
+OPEN_SIDE = 1 << 30  # beyond any key, with room for an offset in int32
 
 
 class Intervals(NamedTuple):

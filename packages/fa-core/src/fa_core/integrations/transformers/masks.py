@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,12 +10,21 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import masking_utils
 
-from fa_core.integrations.transformers import checks, encoding, intervals
+from fa_core.integrations.transformers import (
+    calls,
+    checks,
+    encoding,
+    families,
+    intervals,
+    keywords,
+    packing,
+)
 from fa_core.integrations.transformers.intervals import Intervals
 
 _ELEMENTS_AT_ONCE = 2**25
 
-# Inductor pastes this into source code, so it holds no quotes.
+# They let SDPA do without a mask. `mask_function` holds the window too.
+_HINTS = ("allow_is_causal_skip", "allow_is_bidirectional_skip", "local_size")
 _GAPS = (
     "fa_core cannot honour this mask: the keys that a query sees must be consecutive, except for "
     "padding in a cache that is continued from eager code. Pad on the left, or pass a 4-D "
@@ -33,37 +42,79 @@ def create(
     attention_mask: Tensor | None = None,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    dtype: torch.dtype = torch.float32,
+    config: Any = None,
     **kwargs: Any,
 ) -> Tensor:
     """Never None, so that a model which forgot to flag a layer as causal keeps its mask."""
+    keywords.refuse_unknown(kwargs, _HINTS, "the mask function")
     own_key = torch.arange(q_length, device=device) + (q_offset - kv_offset)
+    is_two_way = "allow_is_bidirectional_skip" in kwargs  # only those masks get this keyword
+    sequence = _own_sequence(config, batch_size, own_key, kv_length, is_two_way)
+
+    def visible(first_row: int, rows: int, padding: Tensor | None) -> Tensor:
+        mask = masking_utils.sdpa_mask(
+            *(batch_size, rows, kv_length, q_offset + first_row, kv_offset),
+            mask_function=mask_function,
+            attention_mask=padding,
+            allow_is_causal_skip=False,
+            use_vmap=use_vmap,
+            device=device,
+        )
+        return mask[:, 0]
+
+    if families.computes_with_mask(config):
+        return _additive(visible(0, q_length, attention_mask), sequence, dtype)
     is_real, real_keys = _padding(attention_mask, own_key, kv_length, kv_offset)
     has_gaps = _continues_after_gaps(attention_mask, q_length, q_offset)
-    is_causal = mask_function is masking_utils.causal_mask_function
+    padding = None if has_gaps else attention_mask
+    is_causal, faults = mask_function is masking_utils.causal_mask_function, None
     if is_causal or mask_function is masking_utils.bidirectional_mask_function:
         hi = own_key + 1 if is_causal else torch.full_like(own_key, kv_length)
         keys = Intervals(torch.zeros_like(hi), hi)
         if real_keys is not None and not has_gaps:
-            keys = keys.intersect(_gapless(real_keys[:, None], may_wait=False))
+            unpadded = intervals.hull(real_keys[:, None])
+            keys = keys.intersect(unpadded)
+            faults = checks.faults(intervals.is_gapless(real_keys[:, None], unpadded), _GAPS)
     else:
-        is_causal = not use_vmap and _narrows_causal(mask_function, kwargs)
-
-        def visible(first_row: int, rows: int) -> Tensor:
-            mask = masking_utils.sdpa_mask(
-                *(batch_size, rows, kv_length, q_offset + first_row, kv_offset),
-                mask_function=mask_function,
-                attention_mask=None if has_gaps else attention_mask,
-                allow_is_causal_skip=False,
-                use_vmap=use_vmap,
-                device=device,
-            )
-            return mask[:, 0]
-
-        # `use_vmap` marks a pattern that is not among transformers' own.
-        keys = _scan(visible, q_length, batch_size * kv_length, may_wait=use_vmap)
+        # `use_vmap` marks a pattern that is not among transformers' own. Their intersections are
+        # windows, chunks and packings, which leave no gaps. See `telling_bands_apart`.
+        is_band = not use_vmap and getattr(mask_function, "__name__", "") == "and_mask"
+        is_causal = is_band and not is_two_way
+        keys, is_gapless = _scan(
+            lambda first, rows: visible(first, rows, padding), q_length, batch_size * kv_length
+        )
+        if not is_band or padding is not None:
+            faults = checks.faults(is_gapless, _GAPS)
     causal = is_causal and _ends_on_the_diagonal(q_length, kv_length, q_offset, kv_offset)
-    mask = encoding.Mask(keys, own_key, is_real, causal, real_keys if has_gaps else None)
+    keys = keys if sequence is None else keys.intersect(sequence)
+    real_keys, is_packed = real_keys if has_gaps else None, sequence is not None
+    mask = encoding.Mask(keys, own_key, is_real, causal, real_keys, is_packed, faults)
     return encoding.encode(mask, batch_size, q_length)
+
+
+def _own_sequence(
+    config: Any, batch: int, own_key: Tensor, kv_length: int, is_two_way: bool
+) -> Intervals | None:
+    """The keys of each query's packed sequence, if this is the self-attention of a marked call."""
+    call, seq = calls.current(), own_key.shape[0]
+    if call is None or not call.is_about(config, batch, seq):
+        return None
+    if is_two_way and (kv_length != seq or call.inputs.get("encoder_hidden_states") is not None):
+        return None
+    starts = call.starts()
+    if starts is None:
+        return None
+    call.is_kept_apart = True
+    return packing.own_sequence(starts.to(own_key.device), own_key)
+
+
+def _additive(visible: Tensor, sequence: Intervals | None, dtype: torch.dtype) -> Tensor:
+    if sequence is not None:
+        keys = torch.arange(visible.shape[-1], device=visible.device)
+        visible = visible & (keys >= sequence.lo[..., None]) & (keys < sequence.hi[..., None])
+    zeros = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
+    return zeros.masked_fill(~visible, torch.finfo(dtype).min)[:, None]
 
 
 def _padding(
@@ -84,8 +135,8 @@ def _padding(
 def _continues_after_gaps(
     attention_mask: Tensor | None, q_length: int, q_offset: int | Tensor
 ) -> bool:
-    """Waits for the device, but only beside a filled cache, where `generate` waits each step."""
-    if attention_mask is None or not checks.can_read(attention_mask, may_wait=True):
+    """Whether the padding has gaps, beside a filled cache."""
+    if attention_mask is None or not checks.can_read(attention_mask):
         return False
     if attention_mask.shape[1] <= q_length or (isinstance(q_offset, int) and q_offset == 0):
         return False
@@ -95,13 +146,22 @@ def _continues_after_gaps(
     return int(runs.max()) > 1
 
 
-def _narrows_causal(mask_function: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
-    """Whether it is causal with a window, chunks or packing. Dynamo cannot look into closures.
+def telling_bands_apart(and_masks: Callable[..., Any]) -> Callable[..., Any]:
+    """An `and_masks` whose result has another name if a part came from `or_masks`.
 
-    Two-way blocks are joined last, by `or_masks`, and only bidirectional masks get this keyword.
+    Later releases intersect two-way blocks with a packing, and Dynamo cannot look into closures.
     """
-    is_intersection = getattr(mask_function, "__name__", "") == "and_mask"
-    return is_intersection and "allow_is_bidirectional_skip" not in kwargs
+
+    def intersect(*parts: Callable[..., Any]) -> Callable[..., Any]:
+        intersection = and_masks(*parts)
+
+        def with_union(batch: Any, head: Any, query: Any, key: Any) -> Any:
+            return intersection(batch, head, query, key)
+
+        names = [getattr(part, "__name__", "") for part in parts]
+        return with_union if "or_mask" in names or "with_union" in names else intersection
+
+    return intersect
 
 
 def _ends_on_the_diagonal(
@@ -113,21 +173,20 @@ def _ends_on_the_diagonal(
     return bool(q_offset + q_length == kv_offset + kv_length)
 
 
-def _gapless(visible: Tensor, *, may_wait: bool) -> Intervals:
-    keys = intervals.hull(visible)
-    checks.require(intervals.is_gapless(visible, keys), _GAPS, may_wait=may_wait)
-    return keys
-
-
 def _scan(
-    visible: Callable[[int, int], Tensor], rows: int, row_size: int, *, may_wait: bool
-) -> Intervals:
-    """Evaluate a mask a few rows at a time, so that its memory is bounded."""
+    visible: Callable[[int, int], Tensor], rows: int, row_size: int
+) -> tuple[Intervals, Tensor]:
+    """Each row's hull and whether it sees all of it, a few rows at a time to bound the memory."""
+
+    def read(first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
+        part = visible(first, count)
+        keys = intervals.hull(part)
+        return keys.lo, keys.hi, intervals.is_gapless(part, keys)
+
     if torch.compiler.is_compiling():  # the compiler fuses the mask into the reductions
-        return _gapless(visible(0, rows), may_wait=False)
-    step = max(1, _ELEMENTS_AT_ONCE // max(1, row_size))
-    parts = [
-        _gapless(visible(first, min(step, rows - first)), may_wait=may_wait)
-        for first in range(0, rows, step)
-    ]
-    return Intervals(*(torch.cat(side, 1) for side in zip(*parts, strict=True)))
+        lo, hi, is_gapless = read(0, rows)
+    else:
+        step = max(1, _ELEMENTS_AT_ONCE // max(1, row_size))
+        parts = [read(first, min(step, rows - first)) for first in range(0, rows, step)]
+        lo, hi, is_gapless = (torch.cat(column, 1) for column in zip(*parts, strict=True))
+    return Intervals(lo, hi), is_gapless

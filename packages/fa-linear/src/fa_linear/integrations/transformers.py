@@ -13,8 +13,9 @@ from torch.nn.functional import pad, softplus
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 import fa_linear
-from fa_core.sequence_starts import as_cu_seqlens
 from fa_linear.checks import state_dtype
+
+__all__ = ["gated_delta_net_forward"]
 
 # A log decay whose exponential is 0 even in float64.
 _FORGET = -1000.0
@@ -27,32 +28,62 @@ class _Projections(NamedTuple):
     a: Tensor
 
 
-@force_accelerate_hooks(["conv1d", "norm"])  # their weights are read without calling them
-def forward(
+@force_accelerate_hooks("conv1d")  # as in stock, its weight is read without calling it
+def gated_delta_net_forward(
     layer: Any,
     hidden_states: Tensor,
-    cache_params: Any = None,
-    attention_mask: Tensor | None = None,
     *,
-    starts: Tensor | None,
-    cu_seq_lens_q: Tensor | None = None,
-    **_: Any,
+    cache: Any = None,
+    padding_mask: Tensor | None = None,
+    starts: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> Tensor:
-    if attention_mask is not None:
-        hidden_states = hidden_states * attention_mask[..., None].to(hidden_states.dtype)
+    """What the layer's own `forward` computes, with packed sequences kept apart.
+
+    Args:
+        layer: The `GatedDeltaNet` module of Qwen3.5, Qwen3.5-MoE or Qwen3-Next.
+        hidden_states: `(batch, seq, hidden)`.
+        cache: The model's cache, which is continued and updated.
+        padding_mask: `(batch, seq)`, 0 at padding.
+        starts: Boolean `(batch, seq)` or `(1, seq)`, true at each token that begins a packed
+            sequence, other than a row's first.
+        cu_seqlens: The same boundaries as `starts`, if they are known in this form too. It is
+            faster for one row without a cache.
+    """
+    if cu_seqlens is not None and starts is None and hidden_states.shape[1] > 1:
+        raise ValueError("cu_seqlens must come with the starts that it implies")
+    if padding_mask is not None:
+        hidden_states = hidden_states * padding_mask[..., None].to(hidden_states.dtype)
     batch, seq, _width = hidden_states.shape
     inputs = _project(layer, hidden_states)
-    if seq == 1 and _can_step(layer, cache_params):
-        mixed = _step(layer, inputs, cache_params.layers[layer.layer_idx])
-    elif cu_seq_lens_q is not None and batch == 1 and cache_params is None:
-        mixed = _mix_packed(layer, inputs, cu_seq_lens_q)
+    if seq == 1 and _can_step(layer, cache):
+        mixed = _step(layer, inputs, cache)
+    elif cu_seqlens is not None and batch == 1 and cache is None:
+        mixed = _mix_packed(layer, inputs, cu_seqlens)
     else:
-        mixed = _mix(layer, inputs, starts, cache_params)
-    norm = layer.norm
-    gated = fa_linear.gated_rms_norm(
-        mixed, inputs.z, norm.weight, eps=norm.variance_epsilon, activation=norm.activation
+        mixed = _mix(layer, inputs, starts, cache)
+    return layer.out_proj(_normalize(layer.norm, mixed, inputs.z).flatten(2))
+
+
+def _normalize(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
+    if _is_untouched(norm):
+        options = {"eps": norm.variance_epsilon, "activation": norm.activation}
+        return fa_linear.gated_rms_norm(x, gate, norm.weight, **options)
+    return norm(x.flatten(0, -2), gate.flatten(0, -2)).reshape(x.shape)
+
+
+def _is_untouched(norm: Any) -> bool:
+    """Whether nobody would notice that the module is not called: no adapter, hook or patch."""
+    if not type(norm).__module__.startswith("transformers.models.") or "forward" in norm.__dict__:
+        return False
+    everywhere = torch.nn.modules.module
+    hooks = (
+        *(norm._forward_pre_hooks, everywhere._global_forward_pre_hooks),
+        *(norm._forward_hooks, everywhere._global_forward_hooks),
+        *(norm._backward_pre_hooks, everywhere._global_backward_pre_hooks),
+        *(norm._backward_hooks, everywhere._global_backward_hooks),
     )
-    return layer.out_proj(gated.flatten(2))
+    return all(len(kind) == 0 for kind in hooks)
 
 
 def _project(layer: Any, x: Tensor) -> _Projections:
@@ -76,7 +107,10 @@ def _can_step(layer: Any, cache: Any) -> bool:
     return not cache.layers[layer.layer_idx].record_past
 
 
-def _step(layer: Any, inputs: _Projections, states: Any) -> Tensor:
+def _step(layer: Any, inputs: _Projections, cache: Any) -> Tensor:
+    states = cache.layers[layer.layer_idx]
+    if hasattr(cache, "increase_count"):  # later releases count a linear layer's tokens
+        cache.increase_count(layer.layer_idx, 0)
     qkv = fa_linear.causal_conv1d_step(
         inputs.qkv, states.conv_states[0], *_filter(layer), activation=layer.activation
     )
@@ -106,11 +140,29 @@ def _mix(layer: Any, inputs: _Projections, starts: Tensor | None, cache: Any) ->
         g = g.masked_fill(starts[..., None], _FORGET)
     if cache is None:
         return fa_linear.gated_delta_rule(q, k, v, g, beta, normalize_qk=True)
-    out, state = fa_linear.gated_delta_rule(
-        q, k, v, g, beta, normalize_qk=True, initial_state=state, return_final_state=True
-    )
-    cache.update_recurrent_state(state, layer.layer_idx)
-    return out
+    outs, states = [], []
+    for piece in _pieces(q.shape[1], layer, cache):
+        out, state = fa_linear.gated_delta_rule(
+            *(x[:, piece] for x in (q, k, v, g, beta)),
+            normalize_qk=True,
+            initial_state=state,
+            return_final_state=True,
+        )
+        outs.append(out)
+        states.append(state)
+    cache.update_recurrent_state(states if len(states) > 1 else state, layer.layer_idx)
+    return torch.cat(outs, 1) if len(outs) > 1 else outs[0]
+
+
+def _pieces(seq: int, layer: Any, cache: Any) -> list[slice]:
+    """A cache that may be rolled back wants the state before each of the last few tokens."""
+    if not hasattr(cache, "get_recurrent_states_to_keep"):
+        return [slice(None)]
+    kept = cache.get_recurrent_states_to_keep(layer.layer_idx)
+    if kept == 0:
+        return [slice(None)]
+    first = max(1, seq - kept)
+    return [slice(first), *(slice(token, token + 1) for token in range(first, seq))]
 
 
 def _convolve(layer: Any, x: Tensor, starts: Tensor | None, cache: Any) -> Tensor:
@@ -121,11 +173,27 @@ def _convolve(layer: Any, x: Tensor, starts: Tensor | None, cache: Any) -> Tenso
     history, rows, cu_seqlens = x.shape[1] - seq, x, None
     if starts is not None:
         rows = x.flatten(0, 1)[None]
-        cu_seqlens = as_cu_seqlens(pad(starts.expand(batch, -1), (history, 0)))
+        cu_seqlens = _as_cu_seqlens(pad(starts.expand(batch, -1), (history, 0)))
     out = fa_linear.causal_conv1d(
         rows, *_filter(layer), activation=layer.activation, cu_seqlens=cu_seqlens
     )
     return out.view(x.shape)[:, history:]
+
+
+def _as_cu_seqlens(starts: Tensor) -> Tensor:
+    return (_boundaries_op if torch.compiler.is_compiling() else _boundaries)(starts)
+
+
+def _boundaries(starts: Tensor) -> Tensor:
+    """Of the rows laid end to end. Empty sequences fill it up to one for each token."""
+    numbers = pad(starts[:, 1:], (1, 0), value=True).flatten().cumsum(0)
+    wanted = torch.arange(1, numbers.shape[0] + 2, device=starts.device)
+    return torch.searchsorted(numbers, wanted, out_int32=True)
+
+
+# Opaque, because Inductor cannot generate a split running sum that it has fused with a reduction.
+_boundaries_op = torch.library.custom_op("fa_linear::boundaries", _boundaries, mutates_args=())
+_boundaries_op.register_fake(lambda x: x.new_empty(x.numel() + 1, dtype=torch.int32))
 
 
 def _filter(layer: Any) -> tuple[Tensor, Tensor | None]:
