@@ -27,6 +27,9 @@ EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
 TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
 KERNEL_TESTS = [*TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm"]
 TRANSFORMERS = "transformers~=5.17.0"
+MODELS = [TRANSFORMERS, "peft~=0.22.0"]
+# The other end of the supported range. `register` warns on anything newer.
+NEWEST_TRANSFORMERS = "transformers==5.27.1"
 MYPY = "mypy~=2.5.0"
 WORKERS = ["--numprocesses=auto", "--maxprocesses=8"]
 
@@ -51,6 +54,17 @@ def prepare(session: nox.Session, *requirements: str, torch: bool = True) -> str
     return python
 
 
+def with_newest_transformers(session: nox.Session, python: str) -> dict[str, str]:
+    """Variables that put that release, in a directory of its own, before the installed one."""
+    target = ENVIRONMENT / NEWEST_TRANSFORMERS.replace("==", "-")
+    if not (target / ".installed").exists():
+        install = (python, "-m", "pip", "install", "--quiet", "--no-compile", "--upgrade")
+        session.run(*install, f"--target={target}", NEWEST_TRANSFORMERS)
+        (target / ".installed").touch()
+    paths = [str(target), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def gpu_capability(python: str) -> tuple[int, ...]:
     """The compute capability of the GPU, or () if there is none."""
     code = "from torch import cuda; cuda.is_available() and print(*cuda.get_device_capability())"
@@ -60,7 +74,7 @@ def gpu_capability(python: str) -> tuple[int, ...]:
 @nox.session
 def check(session: nox.Session) -> None:
     """Run every test suite, with a sample of the compile checks, and `types` and `build`."""
-    python = prepare(session, *KERNEL_TESTS, TRANSFORMERS, MYPY, "build")
+    python = prepare(session, *KERNEL_TESTS, *MODELS, MYPY, "build")
     pytest = (python, "-m", "pytest", *session.posargs)
     others = [sys.executable, "-m", "nox", "--sessions", "types", "build"]
     # Those two keep only one core busy, so they run beside the tests.
@@ -68,6 +82,8 @@ def check(session: nox.Session) -> None:
         with subprocess.Popen(others, stdout=log, stderr=subprocess.STDOUT) as beside:
             session.run(*pytest, *WORKERS, "--sample-compiles", "--ignore=tests/distributed")
             session.run(*pytest, "tests/distributed")
+            newest = with_newest_transformers(session, python)
+            session.run(*pytest, "tests/transformers_integration", "-m", "both_ends", env=newest)
         log.seek(0)
         print(log.read())
     if beside.returncode:
@@ -118,9 +134,11 @@ def linear(session: nox.Session) -> None:
 
 @nox.session
 def transformers(session: nox.Session) -> None:
-    """Compare models on fa with stock transformers. One test downloads a small model."""
-    pytest = (prepare(session, *TESTS, TRANSFORMERS), "-m", "pytest", *WORKERS, *session.posargs)
-    session.run(*pytest, "tests/transformers_integration")
+    """Compare every family with stock transformers, oldest and newest. Downloads a small model."""
+    python = prepare(session, *TESTS, *MODELS)
+    pytest = (python, "-m", "pytest", *WORKERS, "tests/transformers_integration", *session.posargs)
+    for release in ({}, with_newest_transformers(session, python)):
+        session.run(*pytest, env={"FA_ALL_FAMILIES": "1", **release})
 
 
 @nox.session

@@ -122,6 +122,11 @@ def packed_batch(options: argparse.Namespace, tokens: int, step: int) -> dict[st
     return batch
 
 
+def stock_reads_boundaries() -> bool:
+    """Without fla, older releases ignore `cu_seq_lens_q` and later ones refuse it."""
+    return DEVICE == "cuda" and sys.modules.get("fla") is not None
+
+
 def train(options: argparse.Namespace, run: str, tokens: int) -> Result:
     model = build_model(options, "sdpa" if run == "stock" else "fa_core")
     optimizer = torch.optim.AdamW(model.parameters(), lr=options.lr, fused=True)
@@ -136,6 +141,8 @@ def train(options: argparse.Namespace, run: str, tokens: int) -> Result:
     losses, seconds = [], []
     for step in range(options.steps):
         batch = packed_batch(options, tokens, step)
+        if run == "stock" and not stock_reads_boundaries():
+            batch = {name: x for name, x in batch.items() if not name.startswith("cu_seq_lens")}
         start = time.perf_counter()
         torch.compiler.cudagraph_mark_step_begin()
         loss = loss_of(batch)

@@ -13,6 +13,7 @@ from fa_core.integrations.transformers import register
 
 from ..conformance.harness.recovery import leave_gpu_usable
 from .harness import DEVICE
+from .sweep import summary
 
 STOCK_FUNCTIONS = (
     "torch_chunk_gated_delta_rule",
@@ -24,6 +25,14 @@ STOCK_FUNCTIONS = (
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "pretrained: downloads a model from the Hugging Face Hub")
+    config.addinivalue_line("markers", "both_ends: `check` repeats it on the newest transformers")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (x for kind in terminalreporter.stats.values() for x in kind)
+    notes = (dict(x.user_properties) for x in reports if getattr(x, "when", "") == "call")
+    for line in summary.lines({x["family"]: x["verdicts"] for x in notes if "verdicts" in x}):
+        terminalreporter.write_line(line)
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from fa_core import sequences
+from fa_core.integrations.transformers import checks
 
 from .families import build, language_model
 from .harness import DEVICE, DTYPE, VOCABULARY, check, padding_mask, tokens, variant, with_gradients
@@ -69,20 +69,19 @@ def test_a_compiled_graph_takes_any_dense_mask(qwen2):
 
 
 def test_a_capture_repeats_the_choice_of_its_warm_up(qwen2, calls, monkeypatch):
-    """The capture is pretended, on the CPU, because a GPU does not survive a failed assertion."""
-    model = variant(qwen2, "fa_core").cpu()
+    model = variant(qwen2, "fa_core")
 
     def captured(warm_up, mask):
-        model(tokens(1, SEQ).cpu(), warm_up.cpu())
+        model(tokens(1, SEQ), warm_up)
         with monkeypatch.context() as patch:
-            patch.setattr(sequences, "is_capturing", lambda tensor: True)
-            model(tokens(1, SEQ).cpu(), mask.cpu())
-        return calls[-1]["bias"]
+            patch.setattr(checks, "is_capturing", lambda tensor: True)
+            return model(tokens(1, SEQ), mask).logits
 
-    assert captured(with_a_gap(), CAUSAL) is not None
-    assert captured(CAUSAL, PREFIX_LM) is None
-    with pytest.raises(RuntimeError, match="warm it up"):
-        captured(CAUSAL, with_a_gap())
+    assert captured(with_a_gap(), CAUSAL).isfinite().all()
+    assert calls[-1]["bias"] is not None
+    assert captured(CAUSAL, PREFIX_LM).isfinite().all()
+    assert calls[-1]["bias"] is None
+    assert captured(CAUSAL, with_a_gap()).isnan().all()
 
 
 @pytest.fixture(scope="module")

@@ -5,12 +5,13 @@ import contextlib
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from transformers import CompileConfig, masking_utils
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM, CompileConfig, masking_utils
 
 from fa_core.integrations.transformers import encoding
 
 from ..conformance.test_streams import synchronising_is_an_error
-from .families import config_of, language_model
+from .families import build, config_of, language_model
 from .harness import (
     DEVICE,
     boundaries,
@@ -96,21 +97,61 @@ def test_a_packed_mask_is_known_to_be_causal_in_a_graph():
     assert encoding.decode(mask, 9, 9).causal
 
 
-def test_a_compiled_graph_asserts_on_a_mask_with_gaps():
-    """Always on the CPU, because a GPU does not survive a failed assertion."""
-    model = variant(language_model("qwen2", num_hidden_layers=1), "fa_core").cpu()
-    compiled = torch.compile(model.requires_grad_(False), fullgraph=True, backend="aot_eager")
-    input_ids = tokens(1, 4).cpu()
-    compiled(input_ids, torch.tensor([[0, 1, 1, 1]]), use_cache=False)
-    with pytest.raises(RuntimeError, match="must be consecutive"):
-        compiled(input_ids, torch.tensor([[1, 0, 1, 1]]), use_cache=False)
+@on_the_backend
+@torch.no_grad()
+def test_a_compiled_graph_gives_nan_for_padding_with_gaps():
+    model = variant(language_model("qwen2", num_hidden_layers=1), "fa_core")
+    compiled = torch.compile(model, fullgraph=True, backend=BACKEND)
+    mask = torch.tensor([[0, 1, 1, 1], [1, 0, 1, 1]], device=DEVICE)
+    logits = compiled(tokens(2, 4), mask, use_cache=False).logits
+    assert logits[0].isfinite().all()
+    assert logits[1, mask[1].bool()].isnan().all()
+
+
+@on_the_backend
+@torch.no_grad()
+def test_a_hybrid_compiles_for_padded_batches_of_growing_length():
+    """The second length is dynamic, which makes Inductor split any running sum on a GPU."""
+
+    def run(model, forward):
+        results = {}
+        for seq in (70, 133):
+            mask = padding_mask([seq, seq - 9, 5], "left")
+            position_ids = (mask.cumsum(1) - 1).clamp(min=0)
+            logits = forward(tokens(3, seq), mask, position_ids, use_cache=False).logits
+            results[str(seq)] = logits[mask.bool()]
+        return results
+
+    graphs = CompileCounterWithBackend(BACKEND)
+    check(
+        language_model("qwen3_5"),
+        lambda model: run(model, torch.compile(model, fullgraph=True, backend=graphs)),
+        lambda model: run(model, model),
+    )
+    assert graphs.frame_count == 2
+    assert not any("cumsum" in graph.code for graph in graphs.graphs)
+
+
+@on_the_backend
+@torch.no_grad()
+def test_layers_that_are_compiled_one_by_one():
+    def run(model):
+        mask = padding_mask([9, 4], "left")
+        return {"logits": model(tokens(2, 9), mask, use_cache=False).logits[mask.bool()]}
+
+    def compiled(model):
+        for layer in model.model.layers:
+            layer.compile(fullgraph=True, backend=BACKEND)
+        return run(model)
+
+    check(language_model("qwen2", num_hidden_layers=1), compiled, run)
 
 
 @pytest.mark.parametrize(
     ("family", "marks"),
     [
-        ("qwen2", "attention_mask"),
-        ("gemma2", "attention_mask"),
+        ("qwen2", "position_ids"),
+        ("gemma2", "position_ids"),
         ("qwen3_5", "position_ids"),
         ("qwen3_5", "cu_seq_lens_q"),
     ],
@@ -119,7 +160,6 @@ def test_nothing_waits_for_the_device(family, marks):
     device = "cuda" if DEVICE == "cuda" else "meta"  # reading a meta tensor raises
     model, input_ids = variant(language_model(family), "fa_core"), tokens(1, 12).to(device)
     value = {
-        "attention_mask": padding_mask([12, 9], "left")[1:],
         "position_ids": positions([5, 7]),
         "cu_seq_lens_q": boundaries([5, 7]),
     }[marks].to(device)
@@ -127,9 +167,27 @@ def test_nothing_waits_for_the_device(family, marks):
 
     def step():
         # With neither a mask nor a cache, transformers itself would read the positions.
-        logits = model(input_ids, **{marks: value}, use_cache=marks != "attention_mask").logits
+        logits = model(input_ids, **{marks: value}, use_cache=True).logits
         return torch.autograd.grad(logits.sum(), model.get_input_embeddings().weight)[0]
 
     step()  # loads the kernels
     with synchronising_is_an_error() if device == "cuda" else contextlib.nullcontext():
         assert step().shape == model.get_input_embeddings().weight.shape
+
+
+@pytest.mark.parametrize(("family", "kinds_of_layer"), [("qwen2", 1), ("gemma2", 2)])
+def test_padding_is_read_once_for_each_kind_of_layer(family, kinds_of_layer):
+    class Reads(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            self.count += op is torch.ops.aten._local_scalar_dense.default
+            return op(*args, **(kwargs or {}))
+
+    layers = {"layer_types": 2 * config_of(family).layer_types, "num_hidden_layers": 4}
+    model = build(AutoModelForCausalLM.from_config, config_of(family, **layers))
+    model, inputs = variant(model, "fa_core"), (tokens(2, 12), padding_mask([12, 9], "left"))
+    model(*inputs, use_cache=False)  # loads the kernels
+    with Reads() as reads:
+        model(*inputs, use_cache=False)
+    assert reads.count == kinds_of_layer

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
 
 from fa_core.modifiers import dropout
@@ -44,7 +45,9 @@ def test_dropout_in_training(mode, monkeypatch):
         if mode != "compiled":
             return step(model, model)
         torch.compiler.reset()
-        with inductor_config.patch(fallback_random=True):  # the seeds of eager mode
+        # Later releases set a variable in each attention layer, whatever its implementation.
+        side_effects = dynamo_config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+        with side_effects, inductor_config.patch(fallback_random=True):  # the seeds of eager mode
             return step(model, torch.compile(model, fullgraph=True, backend=BACKEND))
 
     def stock_run(model):

@@ -1,10 +1,12 @@
 """Decoding with each kind of cache."""
 
+import inspect
+
 import pytest
 import torch
 from transformers import DynamicCache, StaticCache
 
-from .families import FAMILIES, WINDOW, language_model
+from .families import FAMILIES, HYBRIDS, WINDOW, language_model
 from .harness import check, padding_mask, positions, tokens
 
 pytestmark = pytest.mark.usefixtures("ran_on_the_expected_backend")
@@ -15,7 +17,7 @@ def generate(model, input_ids, steps, **options):
     script = tokens(len(input_ids), steps, seed=1).tolist()
     prompt = 1 if model.config.is_encoder_decoder else input_ids.shape[1]
     result = model.generate(
-        input_ids,
+        input_ids=input_ids,
         max_new_tokens=steps,
         prefix_allowed_tokens_fn=lambda row, seen: [script[row][len(seen) - prompt]],
         output_logits=True,
@@ -130,3 +132,35 @@ def test_decoding_with_gradients_enabled():
         return {"logits": logits, "gradient": gradient[:, 6:]}
 
     check(language_model("qwen3_5"), run, at_once)
+
+
+@pytest.mark.both_ends
+@pytest.mark.parametrize("family", HYBRIDS)
+def test_the_cache_holds_what_stock_leaves_in_it(family):
+    @torch.no_grad()
+    def run(model):
+        past = model(tokens(2, 6)).past_key_values
+        model(tokens(2, 1), past_key_values=past)
+        layer = past.layers[0]
+        held = {"conv": layer.conv_states[0], "state": layer.recurrent_states[0].float()}
+        counts = {name: x.double() for name, x in vars(layer).items() if torch.is_tensor(x)}
+        return {**held, **counts}
+
+    check(language_model(family), run)
+
+
+@pytest.mark.both_ends
+@pytest.mark.parametrize("dropped", [1, 3])
+def test_a_recording_cache_is_rolled_back_as_in_stock(dropped):
+    """As assisted generation does. Later releases keep a state for each token that may go."""
+
+    @torch.no_grad()
+    def run(model):
+        past = model(tokens(2, 6)).past_key_values
+        keeps_states = inspect.signature(past.layers[0].activate_past_recording).parameters
+        past.activate_past_recording(**({"recurrent_states_to_keep": 3} if keeps_states else {}))
+        draft = model(tokens(2, 4, seed=1), past_key_values=past).logits
+        past.crop(-dropped)
+        return {"draft": draft, "logits": model(tokens(2, 2), past_key_values=past).logits}
+
+    check(language_model("qwen3_5"), run)

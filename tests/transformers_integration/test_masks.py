@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from fa_core.integrations.transformers import encoding, masks
+from fa_core.integrations.transformers import checks, encoding, masks
 
 from .families import SMALL, build, config_of, language_model
 from .harness import (
@@ -139,8 +139,7 @@ def test_a_mask_that_a_linear_layer_cannot_follow(mask):
         variant(language_model("qwen3_5"), "fa_core")(tokens(1, SEQ), attention_mask=mask)
 
 
-def test_padding_with_gaps_and_no_cache_to_continue(qwen2, monkeypatch):
-    monkeypatch.setenv("FA_CHECK_INPUTS", "1")  # or a GPU would assert
+def test_padding_with_gaps_and_no_cache_to_continue(qwen2):
     with pytest.raises(ValueError, match="Pad on the left"):
         qwen2(tokens(1, 4), torch.tensor([[1, 0, 1, 1]], device=DEVICE))
 
@@ -171,12 +170,17 @@ def test_causal_masks_say_so(family, inputs, causal, calls):
     assert all(call["bias"] is None for call in calls)
 
 
+@pytest.mark.both_ends
 @pytest.mark.parametrize(
     ("create", "options"),
     [
         (masking_utils.create_bidirectional_mask, {}),
         (masking_utils.create_bidirectional_sliding_window_mask, {}),
         (masking_utils.create_causal_mask, {"block_sequence_ids": sequence_numbers([7, 5])}),
+        (
+            masking_utils.create_causal_mask,
+            {"block_sequence_ids": sequence_numbers([7, 5]), "position_ids": positions([7, 5])},
+        ),
         (
             masking_utils.create_causal_mask,
             {"or_mask_function": lambda b, h, q, k: k < 5, "position_ids": positions([7, 5])},
@@ -189,3 +193,29 @@ def test_masks_that_look_ahead_are_not_causal(create, options):
     mask = encoding.decode(create(config, embeddings, None, None, **options), SEQ, SEQ)
     assert mask.keys.hi[0, 0] > 1
     assert not mask.causal
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        pytest.param(lambda mask: torch.zeros(1, device=DEVICE) + mask, id="add"),
+        pytest.param(lambda mask: mask[..., :4], id="slice"),
+        pytest.param(lambda mask: mask.to(torch.bool), id="cast"),
+        pytest.param(lambda mask: torch.cat([mask, mask], -1), id="join"),
+        pytest.param(lambda mask: mask.clone().to(DEVICE).detach() == 0, id="copy"),
+    ],
+)
+def test_an_unknown_model_that_computes_with_the_mask_is_refused(qwen2, compute):
+    def hook(layer, args, kwargs):
+        compute(kwargs["attention_mask"])
+
+    qwen2.model.layers[0].register_forward_pre_hook(hook, with_kwargs=True)
+    with pytest.raises(NotImplementedError, match="computes with its attention mask"):
+        qwen2(tokens(1, 4))
+
+
+def test_a_graph_gives_nan_for_a_mask_that_a_linear_layer_cannot_follow(monkeypatch):
+    model = variant(language_model("qwen3_5"), "fa_core")
+    monkeypatch.setattr(checks, "is_capturing", lambda tensor: True)
+    assert model(tokens(1, SEQ), CAUSAL).logits.isfinite().all()
+    assert model(tokens(1, SEQ), CAUSAL.triu(-3)).logits[:, -1].isnan().all()

@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fa_core.integrations.transformers import register
+from fa_core.integrations.transformers import keywords, register
 
 from .families import HYBRIDS, config_of, language_model
 from .harness import DEVICE, DTYPE, check, padding_mask, positions, tokens, variant
@@ -93,7 +94,6 @@ def test_without_fa_linear(monkeypatch):
     stock = language_model("qwen3_5")
     unwrap(monkeypatch, stock)
     monkeypatch.setitem(sys.modules, "fa_linear", None)
-    monkeypatch.setenv("FA_CHECK_INPUTS", "1")  # or a GPU would assert
     register()
     model = variant(stock, "fa_core")
     assert ops_of(model, tokens(1, 5))[0] == ATTENTION
@@ -112,3 +112,44 @@ def test_a_model_with_its_own_attention_is_refused():
     with pytest.raises(ValueError, match="does not use transformers' attention interface"):
         transformers.AutoModel.from_config(config, attn_implementation="fa_core")
     assert transformers.AutoModel.from_config(config, attn_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    ("family", "receiver"), [("qwen2", "Qwen2Attention"), ("qwen3_5", "Qwen3_5GatedDeltaNet")]
+)
+def test_an_unknown_argument_is_refused_until_it_is_named(family, receiver, monkeypatch):
+    monkeypatch.setattr(keywords, "_harmless", set(keywords._harmless))
+    model = variant(language_model(family), "fa_core")
+    with pytest.raises(NotImplementedError, match=f"argument memory that {receiver} got"):
+        model(tokens(1, 5), memory=object())
+    register(ignored_arguments=["memory"])
+    assert torch.equal(model(tokens(1, 5), memory=object()).logits, model(tokens(1, 5)).logits)
+
+
+def test_the_mask_function_refuses_an_unknown_argument():
+    create = transformers.AttentionMaskInterface()["fa_core"]
+    with pytest.raises(NotImplementedError, match="argument stride that the mask function got"):
+        create(batch_size=1, q_length=2, kv_length=2, stride=2)
+
+
+@pytest.mark.parametrize(
+    "options", [{"packing_by_positions": "no"}, {"ignored_arguments": "memory"}], ids=str
+)
+def test_a_wrong_option(options):
+    with pytest.raises(TypeError, match=next(iter(options))):
+        register(**options)
+
+
+@pytest.mark.both_ends
+def test_releases_outside_the_tested_range(monkeypatch):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        register()
+    # By the name that our code holds, because transformers replaces its module as it loads.
+    release = "fa_core.integrations.transformers.transformers.__version__"
+    monkeypatch.setattr(release, "5.100.0.dev0")
+    with pytest.warns(UserWarning, match="not with 5.100.0.dev0"):
+        register()
+    monkeypatch.setattr(release, "5.9.0")
+    with pytest.raises(ImportError, match=r"5\.17\.0 or later"):
+        register()

@@ -4,7 +4,7 @@ import inspect
 
 import torch
 
-from .tiny import tokens
+from .tiny import FRAMES, tokens
 
 LENGTHS = (5, 7)
 
@@ -17,6 +17,7 @@ def outputs_of(model, **inputs):
         if torch.is_tensor(getattr(result, name, None)):
             return getattr(result, name)
     values = result.values() if isinstance(result, dict) else [result]
+    values = [x[-1] if isinstance(x, list | tuple) and x else x for x in values]
     return next(x for x in values if torch.is_tensor(x) and x.is_floating_point() and x.ndim)
 
 
@@ -80,6 +81,13 @@ def padding(side):
     return scenario
 
 
+def padded_sound(inputs):
+    sound = inputs.get("input_values", inputs.get("input_features"))
+    frames = sound.shape[1] if sound.ndim == 3 and sound.shape[1] == FRAMES else sound.shape[-1]
+    mask = (torch.arange(frames) < torch.tensor([[frames], [frames * 2 // 3]])).long()
+    return backward({**inputs, "attention_mask": mask})
+
+
 def odd_positions(inputs):
     input_ids = tokens(2, 12)
     positions = torch.stack([torch.arange(12) // 2, torch.arange(12) * 5 % 12])
@@ -97,13 +105,15 @@ def packing(**options):
             return with_gradients(model, outputs_of(model, **given))
 
         def alone(model):
+            pieces = zip(input_ids.split(LENGTHS, 1), positions.split(LENGTHS, 1), strict=True)
             parts = [
                 outputs_of(model, **_text_only(inputs, part), position_ids=own)
-                for part, own in zip(*(x.split(LENGTHS, 1) for x in (input_ids, positions)), strict=True)
+                for part, own in pieces
             ]
+            if model.config.is_encoder_decoder:
+                return {}  # no result is right, since the decoder would see both
             if [part.shape[1] for part in parts] != list(LENGTHS):
                 raise NotImplementedError("its results are not token by token")
-            outputs_of(model, **_text_only(inputs, input_ids), position_ids=positions, **options)
             return with_gradients(model, torch.cat(parts, 1))
 
         return run, alone
@@ -129,6 +139,7 @@ def generation(cache):
                 output_logits=True,
                 return_dict_in_generate=True,
                 disable_compile=True,
+                **({"decoder_start_token_id": 1} if model.config.is_encoder_decoder else {}),
                 **({} if cache is None else {"cache_implementation": cache}),
             )
             return {"outputs": torch.stack(result.logits)}
@@ -154,6 +165,8 @@ def of(model, inputs):
             "packing by boundaries": packing(**flattened, max_length_q=7, max_length_k=7),
             **({"packing without a cache": packing(use_cache=False)} if has_cache else {}),
         }
+    elif "input_values" in inputs or "input_features" in inputs:
+        scenarios["padding of sound"] = padded_sound
     if model.can_generate():
         scenarios |= {"generation": generation(None), "generation static": generation("static")}
     return {name: scenario(inputs) for name, scenario in scenarios.items()}

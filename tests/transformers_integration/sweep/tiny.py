@@ -19,8 +19,17 @@ AUTO_CLASSES = (
     modeling_auto.MODEL_MAPPING_NAMES,
 )
 FAMILIES = sorted({family for mapping in AUTO_CLASSES for family in mapping})
+# Encoders and encoder-decoders that also come as a decoder alone, which runs other code.
+DECODER = "+decoder"
+FAMILIES += [
+    family + DECODER
+    for family in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if any(family in mapping for mapping in AUTO_CLASSES[1:4])
+]
 
-VOCABULARY, WIDTH, IMAGE, MOST_PARAMETERS = 128, 32, 32, 30_000_000
+VOCABULARY, WIDTH, IMAGE, MOST_PARAMETERS = 128, 32, 32, 13_000_000
+FRAMES = 32
+END = 97  # above the other tokens, because some models pool the highest
 DEPTH = r"(num_|n_)?(hidden_|encoder_|decoder_|transformer_)?layers?|depth"
 # By the whole name of a config's field, and the first match counts.
 SIZES = {
@@ -38,8 +47,9 @@ SIZES = {
     r"(.*_)?image_size": IMAGE,
     r"patch_size": 8,
     r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_(size|dim)|d_model|lora_rank)(_.*)?": WIDTH,
-    r".*(intermediate_size|ffn_dim|projection_dim|proj_dim|mlp_dim).*|dim|n_embd|d_ff|emb_dim": WIDTH,
-    r"n_inner|lru_width|dim_ff|projection_size|.*output_dim|projector_input_dim|num_filters": WIDTH,
+    r".*(intermediate_size|ffn_dim|projection_dim|proj_dim|mlp_dim).*": WIDTH,
+    r"dim|n_embd|d_ff|emb_dim|n_inner|lru_width|dim_ff|projection_size|.*output_dim": WIDTH,
+    r"projector_input_dim|num_filters|base_channels": WIDTH,
 }
 # What the patterns cannot guess. It goes to each of the family's configs that has the field.
 MAMBA = {"mamba_d_head": 8, "mamba_d_ssm": 2 * WIDTH}
@@ -56,16 +66,33 @@ SPECIAL = {
     "granitemoehybrid": {**MAMBA, "layer_types": ["linear_attention", "full_attention"]},
     "hrm_text": {"num_hidden_layers": 4, "num_layers_per_stack": 1, "H_cycles": 1, "L_cycles": 3},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "molmo2": {"vision_feature_layer": [0, 1]},
     "molmo3": {"vision_feature_layer": [0, 1]},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
-    "xmod": {"default_language": "en_XX"},
+    "esmc": {"num_key_value_heads": 4, "head_dim": 8},
+    "bailing_hybrid": {"n_group": 1, "num_experts": 8, "num_local_experts": 16},
     **{
-        f"qwen4{suffix}": {"indexer_kv_heads": 1}
-        for suffix in ("", "_text", "_moe", "_moe_text")
+        family: {"image_token_index": 127, "num_query_tokens": 4}
+        for family in ("blip-2", "instructblip")
     },
+    "encodec": {"num_filters": 4, "codebook_size": 16, "target_bandwidths": [1.5]},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    **{
+        family: {"num_filters": 4, "upsample_groups": WIDTH, "codebook_size": 16}
+        for family in ("csm", "kyutai_speech_to_text", "mimi", "mimi_decoder")
+    },
+    "cohere_asr_v2": {"word_timestamp_layer": 0},
+    # It pools the first token even if that is padding, which must then have a key in its window.
+    "pe_audio": {"local_attention": 16},
+    **{
+        family: {"indexer_kv_heads": 1, "indexer_n_heads": 2, "indexer_head_dim": 16}
+        for family in ("qwen4_exp", "qwen4_exp_text")
+    },
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"], "hybrid_layer_ids": [1]},
+    "xmod": {"default_language": "en_XX"},
+    **{f"qwen4{suffix}": {"indexer_kv_heads": 1} for suffix in ("", "_text", "_moe", "_moe_text")},
 }
 # They follow from other fields, and a config works them out again.
 DERIVED = ("out_features", "out_indices", "stage_names", "per_layer_config", "attention_head_dim")
@@ -90,13 +117,18 @@ RECIPES = (
 
 
 def model_class(family):
+    if family.endswith(DECODER):
+        names = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        return getattr(transformers, names[family.removesuffix(DECODER)])
     name = next(mapping[family] for mapping in AUTO_CLASSES if family in mapping)
     return getattr(transformers, name if isinstance(name, str) else name[0])
 
 
 def tiny_config(family, recipe):
     kind = model_class(family).config_class
-    fields = _shrunk(kind().to_dict(), recipe, SPECIAL.get(family, {}))
+    fields = _shrunk(kind().to_dict(), recipe, SPECIAL.get(family.removesuffix(DECODER), {}))
+    if family.endswith(DECODER):
+        fields |= {"is_decoder": True, "is_encoder_decoder": False}
     return kind.from_dict(fields)
 
 
@@ -117,7 +149,7 @@ def _shrunk(fields, recipe, special):
         elif re.fullmatch(r"(pad|bos|decoder_start)_token_id", name):
             fields[name] = value if type(value) is int and value < 8 else 1
         elif name.endswith("eos_token_id") and value is not None:
-            fields[name] = 2
+            fields[name] = END
         elif re.fullmatch(r".*token_(id|index)", name) and type(value) is int:
             fields[name] = value if value < 8 else VOCABULARY - 1 - value % 16
         elif re.fullmatch(DEPTH, name) or not re.fullmatch(recipe.only, name):
@@ -177,7 +209,9 @@ def stock_model(family, config):
 
 
 def tokens(batch, seq, seed=0):
-    return torch.randint(8, 96, (batch, seq), generator=torch.Generator().manual_seed(seed))
+    ids = torch.randint(8, END, (batch, seq), generator=torch.Generator().manual_seed(seed))
+    ids[:, 5:6] = END  # where no scenario pads, so that no model pools a padding token
+    return ids
 
 
 def candidate_inputs(model):
@@ -209,6 +243,8 @@ def _with_placeholders(model, text, others, placeholder):
         ids = text["input_ids"]
         ids = torch.cat([ids[:, :6], torch.full((2, count), placeholder), ids[:, 6:]], 1)
         kinds = {x: (ids == placeholder).long() for x in ("token_type_ids", "mm_token_type_ids")}
+        if model.config.model_type == "paligemma":  # there it marks the answer
+            kinds["token_type_ids"] = (torch.arange(ids.shape[1]) > 8).long().expand(2, -1)
         accepted = inspect.signature(model.forward).parameters
         yield {**text, **image, "input_ids": ids, **{x: kinds[x] for x in kinds if x in accepted}}
 
@@ -239,9 +275,9 @@ def _other_modalities(model):
         {"pixel_values": noise(2, channels, side, side), "image_sizes": sizes},
         {"pixel_values": video},
         {"pixel_values_videos": video},
-        *({"input_values": noise(2, *shape)} for shape in [(4000,), (1, 4000)]),
+        *({"input_values": noise(2, *shape)} for shape in [(2000,), (1, 2000)]),
         {"input_values": noise(2, field("max_length", 1), bins)},
-        *({"input_features": noise(2, *shape)} for shape in [(bins, frames), (32, bins)]),
+        *({"input_features": noise(2, *shape)} for shape in [(bins, frames), (FRAMES, bins)]),
         {"past_values": noise(2, field("context_length", 32), field("num_input_channels", 1))},
     ]
 
@@ -254,6 +290,8 @@ def build(family):
             config = tiny_config(family, recipe)
             model = stock_model(family, config)
             candidates = list(candidate_inputs(model))
+        except ImportError as error:
+            raise NotBuilt("it needs another library") from error
         except Exception as error:
             errors.append(error)
             continue

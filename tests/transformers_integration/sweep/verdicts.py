@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import torch
 
+from fa_core.integrations.transformers import families
+
 from ..harness import FP32_TOLERANCE
 from . import scenarios, tiny
-
-MATCHES, REFUSED, STOCK_FAILS, WRONG = "matches", "refused", "fails in stock", "wrong"
+from .summary import MATCHES, REFUSED, STOCK_FAILS, WRONG
 
 
 class Verdict(NamedTuple):
@@ -17,10 +18,12 @@ class Verdict(NamedTuple):
 
 def judge(family):
     """A verdict for each scenario, or one for "build" if it came no further."""
+    if refusal := _refusal_at_full_size(family):
+        return {"build": refusal}
     try:
         config, stock, inputs = tiny.build(family)
     except tiny.NotBuilt as error:
-        return {"build": _refusal_at_full_size(family) or Verdict(STOCK_FAILS, str(error))}
+        return {"build": Verdict(STOCK_FAILS, str(error))}
     try:
         ours = tiny.construct(family, config, "fa_core")
     except Exception as error:
@@ -31,10 +34,12 @@ def judge(family):
 
 
 def _refusal_at_full_size(family):
-    """A refusal needs no weights."""
+    """A refusal needs no weights. Only a family with attention of its own is worth the try."""
     try:
-        with torch.device("meta"):
-            tiny.construct(family, tiny.model_class(family).config_class(), "fa_core")
+        kind = tiny.model_class(family)
+        if families.has_own_attention(kind) or families.tables_of_layers(kind):
+            with torch.device("meta"):
+                tiny.construct(family, kind.config_class(), "fa_core")
     except Exception as error:
         verdict = _of_error(error)
         return verdict if verdict.kind == REFUSED else None

@@ -61,7 +61,9 @@ def forward(
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     # With a mask the flags must not count: it may let an image look ahead, or cover a static cache.
-    by_flags = attention_mask is None
+    # Models that get eager attention's masks also mean by None what it does: all keys.
+    config = getattr(module, "config", None)
+    by_flags = attention_mask is None and not families.computes_with_mask(config)
     reach = None if sliding_window is None else sliding_window - 1
     masking = _masking(module, q, k, attention_mask, _may_be_packed(module, q, k, causal), kwargs)
     result = fa_core.attention(
@@ -117,6 +119,7 @@ def _masking(
     keys, bias, own_key, is_real, causal, faults = None, None, None, None, False, None
     position_ids = kwargs.get("position_ids")
     if mask is not None:
+        mask = encoding.unseal(mask)
         _check_shape(mask, q, k)
         if encoding.is_ours(mask):
             decoded = encoding.decode(mask, seq_q, seq_k)

@@ -14,7 +14,13 @@ from torch import Tensor
 
 from fa_core.integrations.transformers import encoding, families, packing
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.call: Call | None = None
+
+
+_thread = _Thread()
 
 
 class Call:
@@ -72,7 +78,7 @@ class Call:
 
 
 def current() -> Call | None:
-    return getattr(_thread, "call", None)
+    return _thread.call
 
 
 def make_current(call: Call | None) -> None:

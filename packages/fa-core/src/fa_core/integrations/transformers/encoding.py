@@ -22,11 +22,16 @@ from fa_core.integrations.transformers.intervals import Intervals
 _COLUMNS = 5
 _CAUSAL, _PACKED, _UNCHECKED = 1, 2, 4
 
-# What reads the values. Anything that describes, moves or copies the tensor is allowed.
-_CARRYING = frozenset(
+# What may be done with a sealed mask: moving it, describing it, and offloading it.
+_MOVING = frozenset(
+    {"to", "cpu", "cuda", "contiguous", "clone", "detach", "requires_grad_", "pin_memory"}
+)
+_HARMLESS = frozenset(
     {
-        *("to", "cpu", "cuda", "contiguous", "clone", "detach", "requires_grad_", "pin_memory"),
-        *("copy_", "__deepcopy__"),
+        *("__get__", "__set__", "__repr__", "__format__", "__len__", "__hash__", "__reduce_ex__"),
+        *("size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset"),
+        *("element_size", "get_device", "data_ptr", "untyped_storage", "record_stream"),
+        *("view_as", "empty_like", "copy_"),
     }
 )
 
@@ -42,7 +47,9 @@ class Mask(NamedTuple):
 
 
 class Sealed(Tensor):
-    """An encoded mask that refuses to be computed with, since it would broadcast like a real one."""
+    """An encoded mask that refuses to be computed with, where it might pass for a real one."""
+
+    content: Tensor  # what our code reads, so that no compiled graph takes a subclass
 
     @classmethod
     def __torch_function__(
@@ -52,33 +59,32 @@ class Sealed(Tensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **(kwargs or {})) if _may_run(func) else _refuse(func)
-            if isinstance(result, Tensor) and getattr(func, "__name__", "") in _CARRYING:
-                return result.as_subclass(cls) if is_ours(result) else _refuse(func)
-        return result
+        if torch.compiler.is_compiling():  # a layer that is compiled by itself
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        is_harmless = name in _HARMLESS or name.startswith(("is_", "_is_", "has_"))
+        if is_harmless or name in _MOVING:
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **(kwargs or {}))
+                if name not in _MOVING:
+                    return result
+                if is_ours(result):
+                    return result if isinstance(result, cls) else seal(result)
+        raise NotImplementedError(
+            "fa_core cannot run a model that computes with its attention mask, as this one does "
+            f"in {name}: use another attn_implementation, or pass a 4-D attention_mask"
+        )
 
 
-_DESCRIBING = frozenset(
-    {
-        *("__get__", "__set__", "__repr__", "__format__", "__len__", "__hash__", "__reduce_ex__"),
-        *("size", "dim", "numel", "stride", "storage_offset", "element_size", "get_device"),
-        *("data_ptr", "untyped_storage", "record_stream", "ndimension", "nelement"),
-    }
-)
+def seal(tensor: Tensor) -> Tensor:
+    sealed = tensor.as_subclass(Sealed)
+    sealed.content = tensor
+    return sealed
 
 
-def _may_run(func: Callable[..., Any]) -> bool:
-    name = getattr(func, "__name__", "")
-    return name in _CARRYING or name in _DESCRIBING or name.startswith(("is_", "_is_", "has_"))
-
-
-def _refuse(func: Callable[..., Any]) -> Any:
-    raise NotImplementedError(
-        f"fa_core cannot run a model that computes with its attention mask, as this one does in "
-        f"{getattr(func, '__name__', func)}: use another attn_implementation, or pass a 4-D "
-        "attention_mask"
-    )
+def unseal(tensor: Tensor) -> Tensor:
+    return tensor.content if isinstance(tensor, Sealed) else tensor
 
 
 def encode(mask: Mask, batch: int, seq_q: int) -> Tensor:
@@ -92,7 +98,7 @@ def encode(mask: Mask, batch: int, seq_q: int) -> Tensor:
         width = len(columns)
         tail = pad(mask.real_keys.int(), (0, -mask.real_keys.shape[1] % width))
         table = torch.cat([table, tail.unflatten(1, (-1, width)).expand(batch, -1, -1)], 1)
-    return table[:, None] if torch.compiler.is_compiling() else table[:, None].as_subclass(Sealed)
+    return table[:, None]
 
 
 def is_ours(tensor: Tensor) -> bool:
@@ -107,7 +113,7 @@ def fits(tensor: Tensor, seq_q: int, seq_k: int) -> bool:
 
 
 def decode(tensor: Tensor, seq_q: int, seq_k: int) -> Mask:
-    table, real_keys = _table(tensor), None
+    table, real_keys = tensor[:, 0], None
     if table.shape[1] > seq_q:
         table, real_keys = table[:, :seq_q], table[:, seq_q:].flatten(1)[:, :seq_k].bool()
     lo, hi, own_key, is_real, faults, *spare = table.unbind(-1)
@@ -117,9 +123,4 @@ def decode(tensor: Tensor, seq_q: int, seq_k: int) -> Mask:
 
 
 def real_queries(tensor: Tensor, seq_q: int) -> Tensor:
-    return _table(tensor)[:, :seq_q, 3]
-
-
-def _table(tensor: Tensor) -> Tensor:
-    with torch._C.DisableTorchFunctionSubclass():
-        return tensor[:, 0]
+    return unseal(tensor)[:, 0, :seq_q, 3]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 # Module, text model and linear-attention layer of the hybrids that run on fa-linear.
@@ -14,14 +15,22 @@ _SEPARATED_HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 
 # The lists name the directories under `transformers.models`.
 
-# They use the attention interface in some layers and code of their own in others.
-_PARTLY_OWN_ATTENTION = frozenset({"git", "sam", "sam_hq"})
 # They compute with the mask before or instead of passing it on, so they get eager attention's.
-_COMPUTE_WITH_MASK = frozenset({"bigbird_pegasus", "bridgetower", "doge", "t5gemma2"})
+_COMPUTE_WITH_MASK = frozenset(
+    {
+        *("bigbird_pegasus", "bridgetower", "deepseek_v4", "doge", "git", "lasr", "lightglue"),
+        "t5gemma2",
+    }
+)
 # They mix tokens outside attention, though their `layer_types` do not say so.
-_MIX_TOKENS = frozenset({"falcon_h1"})
+_MIX_TOKENS = frozenset({"blt", "falcon_h1", "mobilebert", "sam3_lite_text"})
 # They count positions through the whole row, whatever `position_ids` say.
-_COUNT_POSITIONS = frozenset({"bart"})
+_COUNT_POSITIONS = frozenset(
+    {
+        *("bart", "bigbird_pegasus", "blenderbot", "blenderbot_small", "marian", "mbart"),
+        *("musicgen", "musicgen_melody", "pegasus", "plbart"),
+    }
+)
 
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _TOWERS = ("vision_config", "audio_config", "audio_video_config")
@@ -30,9 +39,14 @@ _TOWERS = ("vision_config", "audio_config", "audio_video_config")
 def has_own_attention(model: Any) -> bool:
     # transformers judges a class by its file, which says nothing about a user's subclass.
     shipped = _shipped(model)
-    if shipped is None:
-        return False
-    return _family(model) in _PARTLY_OWN_ATTENTION or not shipped._can_set_attn_implementation()
+    return shipped is not None and not shipped._can_set_attn_implementation()
+
+
+def tables_of_layers(model: type) -> list[dict[str, Any]]:
+    """The dicts in a model's file that hold an attention class for each implementation."""
+    module = sys.modules.get((_shipped(model) or model).__module__)
+    tables = [x for x in getattr(module, "__dict__", {}).values() if type(x) is dict]
+    return [table for table in tables if isinstance(table.get("eager"), type)]
 
 
 def computes_with_mask(config: Any) -> bool:
@@ -43,16 +57,18 @@ def is_tower(config: Any) -> bool:
     return getattr(config, "base_config_key", "") in _TOWERS
 
 
-def obstacle_to_packing(config: Any) -> str | None:
+def obstacle_to_packing(model: Any) -> str | None:
     """Why cutting the attention would not give each packed sequence its own result."""
+    config = model.config
     family = _family(type(config))
-    if family in _SEPARATED_HYBRIDS:
+    if _family(type(getattr(config, "text_config", config))) in _SEPARATED_HYBRIDS:
         return None
     if getattr(config, "is_encoder_decoder", False):
         return "its cross-attention sees all of them"
     layers = getattr(config, "layer_types", None) or ()
-    if family in _MIX_TOKENS or any(layer not in _PLAIN_LAYERS for layer in layers):
-        return "it has layers other than attention that mix tokens"
+    has_others = any(layer not in _PLAIN_LAYERS for layer in layers)
+    if has_others or family in _MIX_TOKENS or getattr(model, "_is_stateful", False):
+        return "its layers mix tokens by other means than plain attention"
     return "it counts positions through the whole row" if family in _COUNT_POSITIONS else None
 
 

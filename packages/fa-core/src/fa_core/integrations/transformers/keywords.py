@@ -18,6 +18,8 @@ _harmless = {
     *("debug_io", "debug_io_dir", "prune_layers"),
     # Already applied to the queries, keys and mask that a layer gets.
     *("use_cache", "cache_position", "position_embeddings", "token_type_ids", "mm_token_type_ids"),
+    "grid_thw",
+    # Bounds on the lengths of packed sequences, which the kernels do not need.
     *("max_length_q", "max_length_k"),
 }
 

@@ -19,7 +19,7 @@ from fa_core.integrations.transformers import (
     keywords,
     packing,
 )
-from fa_core.integrations.transformers.intervals import Intervals
+from fa_core.integrations.transformers.intervals import OPEN_SIDE, Intervals
 
 _ELEMENTS_AT_ONCE = 2**25
 
@@ -70,7 +70,8 @@ def create(
     padding = None if has_gaps else attention_mask
     is_causal, faults = mask_function is masking_utils.causal_mask_function, None
     if is_causal or mask_function is masking_utils.bidirectional_mask_function:
-        hi = own_key + 1 if is_causal else torch.full_like(own_key, kv_length)
+        # Open, since stock makes no mask for this and a model may then misstate `kv_length`.
+        hi = own_key + 1 if is_causal else torch.full_like(own_key, OPEN_SIDE)
         keys = Intervals(torch.zeros_like(hi), hi)
         if real_keys is not None and not has_gaps:
             unpadded = intervals.hull(real_keys[:, None])
@@ -87,10 +88,18 @@ def create(
         if not is_band or padding is not None:
             faults = checks.faults(is_gapless, _GAPS)
     causal = is_causal and _ends_on_the_diagonal(q_length, kv_length, q_offset, kv_offset)
-    keys = keys if sequence is None else keys.intersect(sequence)
+    if sequence is not None:
+        chunk = getattr(config, "attention_chunk_size", None)
+        if is_causal and chunk is not None and kwargs.get("local_size") == chunk:
+            keys = _chunked_by_sequence(keys, sequence.lo, own_key, chunk)
+        keys = keys.intersect(sequence)
     real_keys, is_packed = real_keys if has_gaps else None, sequence is not None
     mask = encoding.Mask(keys, own_key, is_real, causal, real_keys, is_packed, faults)
-    return encoding.encode(mask, batch_size, q_length)
+    encoded = encoding.encode(mask, batch_size, q_length)
+    # Graphs get plain tensors: those that they make, and those that `generate` makes for them.
+    if torch.compiler.is_compiling() or calls.current() is None:
+        return encoded
+    return encoding.seal(encoded)
 
 
 def _own_sequence(
@@ -107,6 +116,11 @@ def _own_sequence(
         return None
     call.is_kept_apart = True
     return packing.own_sequence(starts.to(own_key.device), own_key)
+
+
+def _chunked_by_sequence(keys: Intervals, first: Tensor, own_key: Tensor, chunk: int) -> Intervals:
+    """transformers counts chunks from the start of the row, which suits only its first sequence."""
+    return Intervals(torch.where(first > 0, own_key - (own_key - first) % chunk, keys.lo), keys.hi)
 
 
 def _additive(visible: Tensor, sequence: Intervals | None, dtype: torch.dtype) -> Tensor:

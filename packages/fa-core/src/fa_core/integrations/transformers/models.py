@@ -35,21 +35,27 @@ def wrap(owner: Any, name: str, wrapper: Callable[[Method], Method]) -> None:
 def _preparing_model(stock: Method) -> Method:
     def choose(self: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
         if requested_attention == NAME:
-            _refuse_own_attention(type(self))
+            # Some models accept any registered name, and add its mask to scores of their own.
+            if families.has_own_attention(type(self)):
+                _refuse_own_attention(type(self).__name__)
+            for table in families.tables_of_layers(type(self)):
+                table.setdefault(NAME, _refusing_layer(table["eager"].__name__))
             wrap(type(self), "forward", keeping_sequences_apart)
         return stock(self, requested_attention, *args, **kwargs)
 
     return choose
 
 
-def _refuse_own_attention(model: type) -> None:
-    """Some models accept any registered name, and then add its mask to scores of their own."""
-    if families.has_own_attention(model):
-        raise ValueError(
-            f"{model.__name__} does not use transformers' attention interface throughout, so it "
-            f'cannot run with attn_implementation="{NAME}". If it is part of a larger model, '
-            "give attn_implementation as a dict with an entry for each part"
-        )
+def _refusing_layer(name: str) -> Method:
+    return lambda *args, **kwargs: _refuse_own_attention(name)
+
+
+def _refuse_own_attention(name: str) -> None:
+    raise ValueError(
+        f"{name} does not use transformers' attention interface, so it cannot run with "
+        f'attn_implementation="{NAME}". If it is part of a larger model, give attn_implementation '
+        "as a dict with an entry for each part"
+    )
 
 
 def keeping_sequences_apart(
@@ -62,7 +68,7 @@ def keeping_sequences_apart(
         if self.config._attn_implementation != NAME:
             return stock(self, *args, **kwargs)
         call = calls.Call(self.config, {**dict(zip(names, args, strict=False)), **kwargs})
-        if call.is_marked() and (obstacle := families.obstacle_to_packing(self.config)):
+        if call.is_marked() and (obstacle := families.obstacle_to_packing(self)):
             _refuse_packing(self, call, obstacle)
         if for_layers is not None:
             kwargs.update(for_layers(call))
