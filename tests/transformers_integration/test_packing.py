@@ -101,14 +101,19 @@ def distilbert():
 
 
 @on_the_backend
-@pytest.mark.parametrize("mode", ["plain", "checkpointed", "compiled"])
+@pytest.mark.parametrize("mode", ["plain", "checkpointed", "compiled", "graph_break"])
 def test_the_mask_carries_a_packing_that_the_model_drops(distilbert, mode):
     def run(model):
+        torch.compiler.reset()
         forward = model
         if mode == "checkpointed":
             model.train().gradient_checkpointing_enable()
         elif mode == "compiled":
             forward = torch.compile(model, fullgraph=True, backend="aot_eager")
+        elif mode == "graph_break":
+            layer = model.distilbert.transformer.layer[0]
+            layer.register_forward_pre_hook(lambda *inputs: torch._dynamo.graph_break())
+            forward = torch.compile(model, backend="aot_eager")
         return with_gradients(model, forward(tokens(1, 12), position_ids=positions([5, 7])).logits)
 
     check(distilbert, run, one_by_one(tokens(1, 12), [5, 7]))

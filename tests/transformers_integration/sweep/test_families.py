@@ -6,6 +6,7 @@
 import os
 
 import pytest
+from huggingface_hub import constants
 
 from . import refusals, tiny, verdicts
 from .summary import MATCHES, REFUSED, STOCK_FAILS, WRONG
@@ -24,7 +25,8 @@ FAMILIES = tiny.FAMILIES if os.environ.get("FA_ALL_FAMILIES", "0") not in ("", "
     "family",
     [pytest.param(x, marks=[pytest.mark.both_ends] * (x in ON_BOTH_ENDS)) for x in FAMILIES],
 )
-def test_a_family(family, record_property):
+def test_a_family(family, record_property, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # some default configs are downloads
     found = verdicts.judge(family)
     kinds = {name: verdict.kind for name, verdict in found.items()}
     record_property("family", family)

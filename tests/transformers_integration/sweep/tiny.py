@@ -27,7 +27,7 @@ FAMILIES += [
     if any(family in mapping for mapping in AUTO_CLASSES[1:4])
 ]
 
-VOCABULARY, WIDTH, IMAGE, MOST_PARAMETERS = 128, 32, 32, 13_000_000
+VOCABULARY, WIDTH, IMAGE, MOST_PARAMETERS = 128, 32, 32, 16_000_000
 FRAMES = 32
 END = 97  # above the other tokens, because some models pool the highest
 DEPTH = r"(num_|n_)?(hidden_|encoder_|decoder_|transformer_)?layers?|depth"
@@ -71,7 +71,7 @@ SPECIAL = {
     "molmo2": {"vision_feature_layer": [0, 1]},
     "molmo3": {"vision_feature_layer": [0, 1]},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
-    "esmc": {"num_key_value_heads": 4, "head_dim": 8},
+    "esmc": {"num_key_value_heads": 4, "head_dim": 8, "vocab_size": VOCABULARY},
     "bailing_hybrid": {"n_group": 1, "num_experts": 8, "num_local_experts": 16},
     **{
         family: {"image_token_index": 127, "num_query_tokens": 4}
@@ -84,13 +84,25 @@ SPECIAL = {
         for family in ("csm", "kyutai_speech_to_text", "mimi", "mimi_decoder")
     },
     "cohere_asr_v2": {"word_timestamp_layer": 0},
-    # It pools the first token even if that is padding, which must then have a key in its window.
-    "pe_audio": {"local_attention": 16},
     **{
-        family: {"indexer_kv_heads": 1, "indexer_n_heads": 2, "indexer_head_dim": 16}
-        for family in ("qwen4_exp", "qwen4_exp_text")
+        family: {
+            "num_hidden_layers": 4,
+            "layers_block_type": ["linear_attention", "hybrid"] * 2,
+            "hybrid_layer_ids": [1, 3],
+            "attention_hidden_size": 2 * WIDTH,
+            "n_mamba_heads": 8,
+            "mamba_headdim": 8,
+            "num_key_value_heads": 4,
+            "num_query_groups": 4,
+        }
+        for family in ("zamba", "zamba2")
     },
-    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"], "hybrid_layer_ids": [1]},
+    "musicgen": {"num_codebooks": 1, "num_filters": 4},
+    "musicgen_melody": {"num_codebooks": 1, "num_filters": 4},
+    "swin": {"embed_dim": 24, "window_size": 2, "image_size": 2 * IMAGE, "patch_size": 4},
+    "vjepa2": {"num_attention_heads": 2, "pred_num_attention_heads": 2, "crop_size": IMAGE},
+    "vivit": {"num_frames": 4},
+    "wav2vec2-bert": {"feature_projection_input_dim": 80},
     "xmod": {"default_language": "en_XX"},
     **{f"qwen4{suffix}": {"indexer_kv_heads": 1} for suffix in ("", "_text", "_moe", "_moe_text")},
 }
@@ -267,6 +279,11 @@ def _other_modalities(model):
     patch = channels * field("temporal_patch_size", 1) * field("patch_size", 8) ** 2
     grid, sizes = torch.tensor([[1, 4, 4]] * 2), torch.tensor([[side, side]] * 2)
     video = noise(2, min(field("num_frames", 2), 16), channels, side, side)
+    sees_image = (torch.arange(12) > 2).long().expand(2, -1)[..., None]
+    rectangles = {
+        "spatial_shapes": torch.tensor([[4, 4], [3, 4]]),
+        "pixel_attention_mask": (torch.arange(16) < torch.tensor([[16], [12]])).long(),
+    }
     return [
         {"pixel_values": noise(32, patch), "image_grid_thw": grid},
         {"pixel_values": noise(32, patch), "grid_thw": grid},
@@ -274,6 +291,10 @@ def _other_modalities(model):
         {"pixel_values": noise(2, channels, side, side)},
         {"pixel_values": noise(2, channels, side, side), "image_sizes": sizes},
         {"pixel_values": video},
+        {"pixel_values": noise(2, 2, channels, side, side)},
+        {"pixel_values": noise(2, 1, channels, side, side), "image_attention_mask": sees_image},
+        {"pixel_values": noise(2, 16, patch), **rectangles},
+        {"pixel_values": noise(2, channels, side, side), "bbox": noise(2, 12, 4).sigmoid()},
         {"pixel_values_videos": video},
         *({"input_values": noise(2, *shape)} for shape in [(2000,), (1, 2000)]),
         {"input_values": noise(2, field("max_length", 1), bins)},

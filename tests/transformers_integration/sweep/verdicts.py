@@ -29,8 +29,22 @@ def judge(family):
     except Exception as error:
         return {"build": _of_error(error)}
     ours.load_state_dict(stock.state_dict())
-    runs = scenarios.of(stock, inputs)
-    return {name: _compare(ours, run, stock, exact) for name, (run, exact) in runs.items()}
+    verdicts = {}
+    for name, (run, stock_run) in scenarios.of(stock, inputs).items():
+        verdicts[name] = _compare(ours, run, stock, stock_run)
+        if verdicts[name].kind == WRONG and _sides_with_sdpa(family, ours, stock, run, stock_run):
+            verdicts[name] = Verdict(STOCK_FAILS, "eager differs from SDPA, which ours matches")
+    return verdicts
+
+
+def _sides_with_sdpa(family, ours, stock, run, stock_run):
+    """Eager is no oracle where a model omits its causal mask, or pools a token that sees no key."""
+    try:
+        sdpa = tiny.construct(family, stock.config, "sdpa")
+    except ValueError:  # the family lacks it
+        return False
+    sdpa.load_state_dict(stock.state_dict())
+    return _compare(ours, run, sdpa, stock_run).kind == MATCHES
 
 
 def _refusal_at_full_size(family):

@@ -81,6 +81,7 @@ def forward(
     )
     if isinstance(result, Tensor):
         return result, None
+    assert sinks is not None
     out, lse = result
     left_for_keys = torch.sigmoid(lse[..., None] - sinks).transpose(1, 2)
     return (out * left_for_keys).to(out.dtype), None
@@ -123,8 +124,8 @@ def _masking(
         _check_shape(mask, q, k)
         if encoding.is_ours(mask):
             decoded = encoding.decode(mask, seq_q, seq_k)
-            keys, own_key, is_real, causal, real_keys, is_packed, faults = decoded
-            may_be_packed = may_be_packed and not is_packed
+            keys, own_key, is_real, causal, real_keys, is_final, faults = decoded
+            may_be_packed = may_be_packed and not is_final
             bias = None if real_keys is None else real_keys[:, None, None]
         else:
             # Whoever writes a dense mask may well restart positions for a shared prefix.

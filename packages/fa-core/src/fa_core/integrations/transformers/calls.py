@@ -27,7 +27,7 @@ class Call:
     def __init__(self, config: Any, inputs: Mapping[str, Any]) -> None:
         self.config, self.inputs = config, inputs
         self.is_kept_apart = False  # whether the packing has reached the attention
-        self.mask = inputs.get("attention_mask")
+        self.mask: Any = inputs.get("attention_mask")
         tokens = inputs.get("input_ids")
         tokens = inputs.get("inputs_embeds") if tokens is None else tokens
         # Towers get the text's arguments too, which are not about their tokens.

@@ -4,7 +4,7 @@ It is int32 `(batch, 1, rows, columns)`, which transformers takes for a finished
 must know is in its shape, because that survives compiling, checkpointing and a change of device:
 
 - A row for each query holds `lo`, `hi`, `own_key`, `is_real` and `faults`.
-- The number of further columns has a bit each for `causal`, `is_packed` and whether `faults` count.
+- The number of further columns has a bit each for `causal`, `is_final` and whether `faults` count.
 - Rows after the queries' hold `real_keys`, laid end to end.
 """
 
@@ -20,7 +20,7 @@ from torch.nn.functional import pad
 from fa_core.integrations.transformers.intervals import Intervals
 
 _COLUMNS = 5
-_CAUSAL, _PACKED, _UNCHECKED = 1, 2, 4
+_CAUSAL, _FINAL, _UNCHECKED = 1, 2, 4
 
 # What may be done with a sealed mask: moving it, describing it, and offloading it.
 _MOVING = frozenset(
@@ -42,7 +42,7 @@ class Mask(NamedTuple):
     is_real: Tensor  # false for a query that is padding, unless it is the only query
     causal: bool  # whether `keys` lie within bottom-right causal
     real_keys: Tensor | None  # (batch, seq_k), if `keys` include padding
-    is_packed: bool  # whether `keys` already keep the call's sequences apart
+    is_final: bool  # whether `keys` already follow the call's packing, if it has one
     faults: Tensor | None  # as from `checks.faults`: the queries whose keys have gaps
 
 
@@ -88,7 +88,7 @@ def unseal(tensor: Tensor) -> Tensor:
 
 
 def encode(mask: Mask, batch: int, seq_q: int) -> Tensor:
-    flags = _CAUSAL * mask.causal + _PACKED * mask.is_packed
+    flags = _CAUSAL * mask.causal + _FINAL * mask.is_final
     flags += _UNCHECKED * (mask.faults is not None)
     never_read = mask.own_key
     columns = [*mask.keys, mask.own_key, mask.is_real]
@@ -104,7 +104,7 @@ def encode(mask: Mask, batch: int, seq_q: int) -> Tensor:
 def is_ours(tensor: Tensor) -> bool:
     if tensor.dtype != torch.int32 or tensor.ndim != 4 or tensor.shape[1] != 1:
         return False
-    return _COLUMNS <= tensor.shape[3] <= _COLUMNS + _CAUSAL + _PACKED + _UNCHECKED
+    return _COLUMNS <= tensor.shape[3] <= _COLUMNS + _CAUSAL + _FINAL + _UNCHECKED
 
 
 def fits(tensor: Tensor, seq_q: int, seq_k: int) -> bool:
@@ -113,13 +113,13 @@ def fits(tensor: Tensor, seq_q: int, seq_k: int) -> bool:
 
 
 def decode(tensor: Tensor, seq_q: int, seq_k: int) -> Mask:
-    table, real_keys = tensor[:, 0], None
+    table, real_keys = unseal(tensor)[:, 0], None
     if table.shape[1] > seq_q:
         table, real_keys = table[:, :seq_q], table[:, seq_q:].flatten(1)[:, :seq_k].bool()
-    lo, hi, own_key, is_real, faults, *spare = table.unbind(-1)
-    causal, is_packed, unchecked = (len(spare) & x > 0 for x in (_CAUSAL, _PACKED, _UNCHECKED))
-    faults = faults.bool() if unchecked else None
-    return Mask(Intervals(lo, hi), own_key, is_real, causal, real_keys, is_packed, faults)
+    lo, hi, own_key, is_real, has_gap, *spare = table.unbind(-1)
+    causal, is_final, unchecked = (len(spare) & x > 0 for x in (_CAUSAL, _FINAL, _UNCHECKED))
+    faults = has_gap.bool() if unchecked else None
+    return Mask(Intervals(lo, hi), own_key, is_real, causal, real_keys, is_final, faults)
 
 
 def real_queries(tensor: Tensor, seq_q: int) -> Tensor:

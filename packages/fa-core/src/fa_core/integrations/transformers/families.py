@@ -19,7 +19,7 @@ _SEPARATED_HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
 _COMPUTE_WITH_MASK = frozenset(
     {
         *("bigbird_pegasus", "bridgetower", "deepseek_v4", "doge", "git", "lasr", "lightglue"),
-        "t5gemma2",
+        *("siglip2", "t5gemma2"),
     }
 )
 # They mix tokens outside attention, though their `layer_types` do not say so.

@@ -15,10 +15,14 @@ _harmless = {
     # What to return, and the loss.
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
     *("labels", "shift_labels", "num_items_in_batch", "ignore_index", "logits_to_keep"),
-    *("debug_io", "debug_io_dir", "prune_layers"),
+    *("return_shared_kv_states", "debug_io", "debug_io_dir", "prune_layers"),
     # Already applied to the queries, keys and mask that a layer gets.
     *("use_cache", "cache_position", "position_embeddings", "token_type_ids", "mm_token_type_ids"),
-    "grid_thw",
+    # Inputs that were embedded before the first layer, or that are for another part of the model.
+    *("input_ids", "special_tokens_mask", "offset_mapping", "length", "rope_deltas"),
+    *("pixel_values", "pixel_values_videos", "image_sizes", "interpolate_pos_encoding"),
+    *("grid_thw", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
+    *("vision_feature_layer", "vision_feature_select_strategy", "vision_aspect_ratio"),
     # Bounds on the lengths of packed sequences, which the kernels do not need.
     *("max_length_q", "max_length_k"),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -45,12 +45,13 @@ def create(
     dtype: torch.dtype = torch.float32,
     config: Any = None,
     **kwargs: Any,
-) -> Tensor:
-    """Never None, so that a model which forgot to flag a layer as causal keeps its mask."""
+) -> Tensor | None:
+    """Not None where SDPA's would be, so that a layer which is not flagged as causal still is."""
     keywords.refuse_unknown(kwargs, _HINTS, "the mask function")
     own_key = torch.arange(q_length, device=device) + (q_offset - kv_offset)
     is_two_way = "allow_is_bidirectional_skip" in kwargs  # only those masks get this keyword
-    sequence = _own_sequence(config, batch_size, own_key, kv_length, is_two_way)
+    call = _call_of(config, batch_size, q_length, kv_length, is_two_way)
+    sequence = None if call is None else _own_sequence(call, own_key)
 
     def visible(first_row: int, rows: int, padding: Tensor | None) -> Tensor:
         mask = masking_utils.sdpa_mask(
@@ -64,6 +65,8 @@ def create(
         return mask[:, 0]
 
     if families.computes_with_mask(config):
+        if sequence is None and _eager_has_no_mask(attention_mask, kv_length, kwargs):
+            return None
         return _additive(visible(0, q_length, attention_mask), sequence, dtype)
     is_real, real_keys = _padding(attention_mask, own_key, kv_length, kv_offset)
     has_gaps = _continues_after_gaps(attention_mask, q_length, q_offset)
@@ -93,24 +96,27 @@ def create(
         if is_causal and chunk is not None and kwargs.get("local_size") == chunk:
             keys = _chunked_by_sequence(keys, sequence.lo, own_key, chunk)
         keys = keys.intersect(sequence)
-    real_keys, is_packed = real_keys if has_gaps else None, sequence is not None
-    mask = encoding.Mask(keys, own_key, is_real, causal, real_keys, is_packed, faults)
+    real_keys = real_keys if has_gaps else None
+    mask = encoding.Mask(keys, own_key, is_real, causal, real_keys, call is not None, faults)
     encoded = encoding.encode(mask, batch_size, q_length)
-    # Graphs get plain tensors: those that they make, and those that `generate` makes for them.
-    if torch.compiler.is_compiling() or calls.current() is None:
+    # Graphs get plain tensors: those that they make, and those that `generate` makes for a step.
+    if torch.compiler.is_compiling() or (q_length == 1 and calls.current() is None):
         return encoded
     return encoding.seal(encoded)
 
 
-def _own_sequence(
-    config: Any, batch: int, own_key: Tensor, kv_length: int, is_two_way: bool
-) -> Intervals | None:
-    """The keys of each query's packed sequence, if this is the self-attention of a marked call."""
-    call, seq = calls.current(), own_key.shape[0]
-    if call is None or not call.is_about(config, batch, seq):
+def _call_of(
+    config: Any, batch: int, q_length: int, kv_length: int, is_two_way: bool
+) -> calls.Call | None:
+    """The call under way, if this mask is for the self-attention of its tokens."""
+    call = calls.current()
+    if call is None or not call.is_about(config, batch, q_length):
         return None
-    if is_two_way and (kv_length != seq or call.inputs.get("encoder_hidden_states") is not None):
-        return None
+    may_cross = kv_length != q_length or call.inputs.get("encoder_hidden_states") is not None
+    return None if is_two_way and may_cross else call
+
+
+def _own_sequence(call: calls.Call, own_key: Tensor) -> Intervals | None:
     starts = call.starts()
     if starts is None:
         return None
@@ -121,6 +127,13 @@ def _own_sequence(
 def _chunked_by_sequence(keys: Intervals, first: Tensor, own_key: Tensor, chunk: int) -> Intervals:
     """transformers counts chunks from the start of the row, which suits only its first sequence."""
     return Intervals(torch.where(first > 0, own_key - (own_key - first) % chunk, keys.lo), keys.hi)
+
+
+def _eager_has_no_mask(padding: Tensor | None, kv_length: int, hints: Mapping[str, Any]) -> bool:
+    window = hints.get("local_size")
+    if not hints.get("allow_is_bidirectional_skip") or (window is not None and kv_length >= window):
+        return False
+    return padding is None or (checks.can_read(padding) and bool(padding.all()))
 
 
 def _additive(visible: Tensor, sequence: Intervals | None, dtype: torch.dtype) -> Tensor:
