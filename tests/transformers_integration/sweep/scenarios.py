@@ -85,7 +85,16 @@ def padded_sound(inputs):
     sound = inputs.get("input_values", inputs.get("input_features"))
     frames = sound.shape[1] if sound.ndim == 3 and sound.shape[1] == FRAMES else sound.shape[-1]
     mask = (torch.arange(frames) < torch.tensor([[frames], [frames * 2 // 3]])).long()
-    return backward({**inputs, "attention_mask": mask})
+
+    def run(model):
+        outputs = outputs_of(model, **inputs, attention_mask=mask)
+        target = inputs.get("decoder_input_ids")
+        if outputs.ndim > 2 and (target is None or outputs.shape[1] != target.shape[1]):
+            real_frames = outputs.shape[1] * 2 // 3
+            outputs = torch.cat([outputs[0], outputs[1, :real_frames]])
+        return with_gradients(model, outputs)
+
+    return run, run
 
 
 def odd_positions(inputs):
