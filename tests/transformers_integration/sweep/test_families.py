@@ -34,7 +34,8 @@ def test_a_family(family, record_property, monkeypatch):
     assert not {name: x.reason for name, x in found.items() if x.kind == WRONG}
     refused = {name: x.reason for name, x in found.items() if x.kind == REFUSED}
     assert not {name: x for name, x in refused.items() if not refusals.is_expected(family, name)}
-    if family in SAMPLE:
-        assert STOCK_FAILS not in kinds.values(), found
+    if family in SAMPLE:  # on 5.17, stock Llama 4 cannot generate with a static cache
+        allowed = {"generation static"} if family == "llama4_text" else set()
+        assert {name for name, kind in kinds.items() if kind == STOCK_FAILS} <= allowed, found
     elif not {MATCHES, REFUSED} & set(kinds.values()):
         pytest.skip("stock transformers does not run it at a tiny size")
