@@ -6,12 +6,14 @@ import inspect
 import pytest
 import torch
 
-from fa_core import api, dispatch
+import fa_core
+from fa_core import dispatch
 from fa_core.backend import Problem
 from fa_core.integrations.transformers import register
 
 from ..conformance.harness.recovery import leave_gpu_usable
 from .harness import DEVICE
+from .sweep import summary
 
 STOCK_FUNCTIONS = (
     "torch_chunk_gated_delta_rule",
@@ -23,6 +25,14 @@ STOCK_FUNCTIONS = (
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "pretrained: downloads a model from the Hugging Face Hub")
+    config.addinivalue_line("markers", "both_ends: `check` repeats it on the newest transformers")
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = (x for kind in terminalreporter.stats.values() for x in kind)
+    notes = (dict(x.user_properties) for x in reports if getattr(x, "when", "") == "call")
+    for line in summary.lines({x["family"]: x["verdicts"] for x in notes if "verdicts" in x}):
+        terminalreporter.write_line(line)
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -48,13 +58,13 @@ def healthy_gpu(request):
 @pytest.fixture
 def calls(monkeypatch):
     """The options of each call of `fa.attention`."""
-    options, attention = [], api.attention
+    options, attention = [], fa_core.attention
 
     def recording(*tensors, **given):
         options.append(given)
         return attention(*tensors, **given)
 
-    monkeypatch.setattr(api, "attention", recording)
+    monkeypatch.setattr(fa_core, "attention", recording)
     return options
 
 
