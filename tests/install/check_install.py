@@ -4,9 +4,11 @@ Every command runs beside an index that offers higher versions of our names, as 
 packages on PyPI would. The git URL installs the last commit, not the working tree.
 """
 
+import json
 import os
 import subprocess
 import sys
+import tarfile
 import tempfile
 import venv
 import zipfile
@@ -16,10 +18,16 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[2]
-NAMES = ("fa-core", "fa-sm90", "fa-sm100", "fa-sm120")
-BACKENDS = ["sm100", "sm120", "sm90"]
-EXTRAS = {"sm90": ["sm90"], "sm100": ["sm100", "sm120"], "sm120": ["sm120"]}
-DECOY_VERSION = "0.1.999"
+KERNEL_PACKAGES = ["linear", "sm100", "sm120", "sm90"]
+PACKAGES = ["core", *KERNEL_PACKAGES]
+EXTRAS = {
+    "sm90": ["sm90"],
+    "sm100": ["sm100", "sm120"],
+    "sm120": ["sm120"],
+    "linear": ["linear"],
+    "all": KERNEL_PACKAGES,
+}
+DECOY_VERSION = "0.999.0"  # above ours, and within the ranges that our packages ask of each other
 
 
 class Sandbox:
@@ -34,8 +42,8 @@ class Sandbox:
             for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
                 if not (borrowed / top).is_symlink():
                     (borrowed / top).symlink_to(distribution.locate_file(top))
-        (site_packages,) = directory.glob("env/lib/*/site-packages")
-        (site_packages / "borrowed.pth").write_text(f"{borrowed}\n")
+        (self.site_packages,) = directory.glob("env/lib/*/site-packages")
+        (self.site_packages / "borrowed.pth").write_text(f"{borrowed}\n")
         self.decoy_index = write_decoy_index(directory / "decoys")
 
     def run(self, *arguments):
@@ -47,22 +55,26 @@ class Sandbox:
     def pip(self, command, *arguments):
         self.run("-m", "pip", command, "--quiet", *arguments)
 
-    def check(self, arguments, backends, then=()):
+    def install(self, arguments, packages):
+        """`packages` are those that the arguments must bring beside core, and no others."""
         print("\npip install", *arguments, flush=True)
         self.pip("install", "--extra-index-url", self.decoy_index, *arguments)
-        assert not list(self.directory.glob(f"env/lib/*/site-packages/fa_*-{DECOY_VERSION}.*"))
-        self.run(
-            "-W", "ignore:Failed to initialize NumPy", ROOT / "tests/install/smoke.py", *backends
-        )
+        found = metadata.distributions(path=[str(self.site_packages)])
+        ours = {x.name: x.version for x in found if x.name.startswith("fa-")}
+        assert DECOY_VERSION not in ours.values(), f"pip took a stranger's package: {ours}"
+        assert ours.keys() == {f"fa-{name}" for name in ("core", *packages)}, ours
+
+    def uninstall(self, packages):
+        self.pip("uninstall", "--yes", *(f"fa-{name}" for name in ("core", *packages)))
+
+    def check(self, arguments, packages, then=()):
+        self.install(arguments, packages)
+        home = ROOT / "packages" if "--editable" in arguments else self.site_packages
+        quiet = ("-W", "ignore:Failed to initialize NumPy")
+        self.run(*quiet, ROOT / "tests/install/smoke.py", home, *packages)
         if then:
             self.run(*then)
-        self.pip("uninstall", "--yes", "fa-core", *(f"fa-{name}" for name in backends))
-
-    def check_linear(self, arguments):
-        print("\npip install", *arguments, flush=True)
-        self.pip("install", "--extra-index-url", self.decoy_index, *arguments)
-        self.run("-W", "ignore:Failed to initialize NumPy", ROOT / "tests/install/smoke_linear.py")
-        self.pip("uninstall", "--yes", "fa-core", "fa-linear")
+        self.uninstall(packages)
 
 
 def with_dependencies(name):
@@ -81,7 +93,7 @@ def with_dependencies(name):
 
 
 def write_decoy_index(directory):
-    for name in (*NAMES, "fa-linear"):
+    for name in (f"fa-{name}" for name in PACKAGES):
         stem = f"{name.replace('-', '_')}-{DECOY_VERSION}"
         wheel = directory / name / f"{stem}-py3-none-any.whl"
         wheel.parent.mkdir(parents=True)
@@ -97,30 +109,62 @@ def write_decoy_index(directory):
     return directory.as_uri()
 
 
+def check_decoys(sandbox, wheels):
+    """They prove something only if pip prefers them to ours whenever it looks a name up."""
+    asked = set()
+    for wheel in wheels.values():
+        (info,) = (x for x in zipfile.Path(wheel).iterdir() if x.name.endswith(".dist-info"))
+        needed = map(Requirement, metadata.PathDistribution(info).requires)
+        asked |= {f"{x.name}{x.specifier}" for x in needed if x.name.startswith("fa-")}
+    report = sandbox.directory / "report.json"
+    sources = ("--index-url", sandbox.decoy_index, "--find-links", wheels["core"].parent)
+    sandbox.pip("install", "--dry-run", "--no-deps", "--report", report, *sources, *asked)
+    chosen = [x["metadata"]["version"] for x in json.loads(report.read_text())["install"]]
+    assert chosen == [DECOY_VERSION] * len(PACKAGES), chosen
+
+
+def check_toolkit(name, wheel, sdist):
+    """Both archives hold each of its files, and not the link."""
+    toolkit = ROOT / "toolkit"
+    expected = {str(x.relative_to(toolkit)): x.read_bytes() for x in toolkit.rglob("*.py")}
+    prefix = f"fa_{name}/_toolkit/"
+    with zipfile.ZipFile(wheel) as archive:
+        files = {x.removeprefix(prefix): archive.read(x) for x in archive.namelist() if prefix in x}
+    assert files == expected, wheel
+    with tarfile.open(sdist) as archive:
+        members = [x for x in archive if x.isfile() and prefix in x.name]
+        files = {x.name.partition(prefix)[2]: archive.extractfile(x).read() for x in members}
+    assert files == expected, sdist
+
+
+def precompile(arch):
+    return f"-m fa_core precompile --arch {arch} --head-dim 64 --layout dense --mask causal".split()
+
+
 def main(dist):
-    (core,) = dist.glob("fa_core-*-py3-none-any.whl")
-    (sm90,) = dist.glob("fa_sm90-*-py3-none-any.whl")
-    (sm120,) = dist.glob("fa_sm120-*-py3-none-any.whl")
-    paths = [ROOT / "packages" / name for name in NAMES]
-    urls = [f"git+{ROOT.as_uri()}#subdirectory=packages/{name}" for name in NAMES]
-    precompile = "-m fa_core precompile --arch sm_90a --head-dim 64 --layout dense --mask causal"
+    wheels = {name: next(dist.glob(f"fa_{name}-*-py3-none-any.whl")) for name in PACKAGES}
+    sdists = {name: next(dist.glob(f"fa_{name}-*.tar.gz")) for name in PACKAGES}
+    paths = {name: ROOT / "packages" / f"fa-{name}" for name in PACKAGES}
+    urls = {name: f"git+{ROOT.as_uri()}#subdirectory=packages/fa-{name}" for name in PACKAGES}
+    for name in KERNEL_PACKAGES:
+        check_toolkit(name, wheels[name], sdists[name])
 
     with tempfile.TemporaryDirectory(prefix="fa-install-") as directory:
         sandbox = Sandbox(Path(directory))
-        # The decoys prove something only if pip would take them when given the chance.
-        decoys = [f"{name}=={DECOY_VERSION}" for name in NAMES]
-        sandbox.pip("download", "--no-deps", "--index-url", sandbox.decoy_index, *decoys)
-
-        sandbox.check([core], backends=[], then=["-m", "fa_core", "info"])
-        sandbox.check_linear([core, *dist.glob("fa_linear-*-py3-none-any.whl")])
-        sandbox.check_linear(["--no-index", "--find-links", dist, "fa-core[linear]"])
-        sandbox.check([core, sm90], backends=["sm90"], then=precompile.split())
-        portable = precompile.replace("sm_90a", "sm_120a").split()
-        sandbox.check([core, sm120], backends=["sm120"], then=portable)
-        for extra, backends in EXTRAS.items():
-            sandbox.check(["--no-index", "--find-links", dist, f"fa-core[{extra}]"], backends)
-        sandbox.check(paths, BACKENDS)
-        sandbox.check(urls, BACKENDS)
+        check_decoys(sandbox, wheels)
+        # First, while the DSL is not installed.
+        sandbox.check([wheels["core"]], [], then=["-m", "fa_core", "info"])
+        sandbox.check([wheels["core"], wheels["linear"]], ["linear"])
+        sandbox.check([wheels["core"], wheels["sm90"]], ["sm90"], then=precompile("sm_90a"))
+        sandbox.check([wheels["core"], wheels["sm120"]], ["sm120"], then=precompile("sm_120a"))
+        for extra, packages in EXTRAS.items():  # the same wheels, so only their choice is new
+            sandbox.install(["--no-index", "--find-links", dist, f"fa-core[{extra}]"], packages)
+            sandbox.uninstall(packages)
+        sandbox.check([*paths.values()], KERNEL_PACKAGES)
+        # The kernel packages are built alike, so one stands for all in each of the other ways.
+        sandbox.check([urls["core"], urls["sm90"]], ["sm90"])
+        sandbox.check([sdists["core"], sdists["sm100"]], ["sm100"])
+        sandbox.check(["--editable", paths["core"], "--editable", paths["linear"]], ["linear"])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
-"""Run in a fresh installation: a GQA forward and backward. The arguments name its backends."""
+"""Run in a fresh installation: a GQA forward and backward.
+
+The arguments are the directory that holds the packages, and those beside core, such as `sm90`.
+"""
 
 import importlib.util
+import runpy
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -10,15 +14,16 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import fa_core as fa
 
-expected_backends = sys.argv[1:]
+home, *packages = sys.argv[1:]
+expected_backends = [name for name in packages if name != "linear"]
 entries = metadata.entry_points(group="fa_core.backends")
 assert sorted(entry.name for entry in entries) == expected_backends
-for package in ("fa_core", *(entry.module for entry in entries)):
-    location = Path(importlib.import_module(package).__file__)
-    assert location.is_relative_to(sys.prefix), location
+for package in ("core", *packages):
+    location = Path(importlib.import_module(f"fa_{package}").__file__)
+    assert location.is_relative_to(home), location
     assert location.with_name("py.typed").exists()
 assert all(callable(entry.load().plan) for entry in entries)
-assert (importlib.util.find_spec("cutlass") is not None) == bool(expected_backends)
+assert (importlib.util.find_spec("cutlass") is not None) == bool(packages)
 
 capability = torch.cuda.get_device_capability() if torch.cuda.is_available() else (0, 0)
 runs = {"sm90": capability == (9, 0), "sm100": capability[0] == 10, "sm120": capability >= (8, 0)}
@@ -40,3 +45,6 @@ for heads, kv_heads, dim in ((8, 2, 64), (28, 4, 128)):
         actual = (out, *torch.autograd.grad(out.sum(), inputs))
         torch.testing.assert_close(actual, expected, atol=0.06, rtol=0.02)
 print(f"forward and backward match on {fa.explain(*inputs).backend}")
+
+if "linear" in packages:
+    runpy.run_path(str(Path(__file__).with_name("smoke_linear.py")))

@@ -1,16 +1,11 @@
 """Run in a fresh installation of fa-linear: a layer's forward and backward, and its decoding."""
 
-import sys
 from importlib import metadata
-from pathlib import Path
 
 import torch
 
 import fa_core as fa
 
-location = Path(fa.linear.__file__)
-assert location.is_relative_to(sys.prefix), location
-assert location.with_name("py.typed").exists()
 assert metadata.version("fa-linear") == fa.linear.__version__
 
 has_gpu = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
