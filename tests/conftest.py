@@ -2,7 +2,9 @@
 
 import itertools
 import os
+import random
 
+import pytest
 import torch
 
 
@@ -22,31 +24,68 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda"],
         help="for tests/linear and tests/distributed; repeatable (default: every device)",
     )
+    parser.addoption("--only-compiles", action="store_true", help="run only the compile checks")
     parser.addoption(
         "--sample-compiles",
         action="store_true",
-        help="compile only every fifth kernel of each covering set",
+        help="compile only a sample of each covering set of kernels, and at least one of each",
+    )
+    parser.addoption(
+        "--sample-stride",
+        type=int,
+        default=7,
+        metavar="N",
+        help="sample every Nth kernel; if N is odd, forwards and backwards alternate (default: 7)",
+    )
+    parser.addoption("--sample-seed", default="", metavar="TEXT", help="chooses the sample")
+    parser.addoption(
+        "--dsl-cuda",
+        type=int,
+        metavar="MAJOR",
+        help="stop unless the DSL loads its build for this release of CUDA",
     )
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("sample_compiles"):
-        return
     compiles = [item for item in items if item.originalname == "test_machine_code"]
-    left_out = [
-        item
-        for _, covering_set in itertools.groupby(compiles, lambda item: item.path)
-        for number, item in enumerate(covering_set)
-        if number % 5  # odd, so that forwards and backwards alternate
-    ]
-    config.hook.pytest_deselected(items=left_out)
+    left_out = set(items) - set(compiles) if config.getoption("only_compiles") else set()
+    if config.getoption("sample_compiles"):
+        left_out |= set(compiles) - set(_sample(config, compiles))
+    config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+def _sample(config, compiles):
+    """It depends only on the options, so xdist's workers agree on it."""
+    stride, seed = config.getoption("sample_stride"), config.getoption("sample_seed")
+    for path, group in itertools.groupby(compiles, lambda item: item.path):
+        covering_set = list(group)
+        choice = random.Random(f"{seed} {path.parent.name} {path.name}")
+        yield from covering_set[choice.randrange(min(stride, len(covering_set))) :: stride]
+    if config.getoption("dsl_cuda") == 12:
+        # Its ptxas is known to miscompile these, unless they avoid one instruction.
+        at_risk = [x for x in compiles if _is_hopper_decode(x.callspec.params["kernel"])]
+        assert at_risk, "a sample under CUDA 12 must include a KV-cache kernel of sm90"
+        yield at_risk[0]
+
+
+def _is_hopper_decode(kernel):
+    return type(kernel.variant).__module__.startswith("fa_sm90._toolkit.decode.")
+
+
+def _require_dsl_build(major):
+    import cutlass
+
+    if cutlass.CUDA_VERSION.major != major:
+        raise pytest.UsageError(f"the DSL is built for {cutlass.CUDA_VERSION}, not CUDA {major}")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "memcheck: a small case to run under compute-sanitizer")
     config.addinivalue_line("markers", "needs(trait): generated only for backends with the trait")
     config.addinivalue_line("markers", "cuda_only: in tests/linear, generated only for a GPU")
+    if major := config.getoption("dsl_cuda"):
+        _require_dsl_build(major)
     # Inductor's pool of compilers takes longer to start than our few graphs take to compile.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if hasattr(config, "workerinput"):  # xdist already runs a process per core

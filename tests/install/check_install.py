@@ -138,7 +138,8 @@ def check_toolkit(name, wheel, sdist):
 
 
 def precompile(arch):
-    return f"-m fa_core precompile --arch {arch} --head-dim 64 --layout dense --mask causal".split()
+    options = f"--arch {arch} --head-dim 64 --layout dense --mask causal --forward-only"
+    return ["-m", "fa_core", "precompile", *options.split()]
 
 
 def main(dist):
