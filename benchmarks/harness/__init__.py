@@ -1,0 +1,1 @@
+"""What the benchmarks share: cases, grids, contenders, a runner and its tables."""
