@@ -42,11 +42,6 @@ COMPILE_CHECKS = [
     *sorted(str(path) for path in ROOT.glob("tests/*/test_*machine_code.py")),
     "--only-compiles",
 ]
-# They compare the backends with each other, so they run in `packages`, which sees them all.
-ACROSS_BACKENDS = [
-    "tests/sm120/test_support_table.py",
-    "tests/sm120/test_ladder.py::test_it_ranks_below_a_gpus_own_package",
-]
 
 
 def prepare(session: nox.Session, *requirements: str, torch: bool = True) -> str:
@@ -175,14 +170,14 @@ def core(session: nox.Session) -> None:
 def packages(session: nox.Session) -> None:
     """Test the borders: other backends, other versions, public names and saved programs."""
     pytest = (prepare(session, *TESTS, "hatchling"), "-m", "pytest", *WORKERS, *session.posargs)
-    session.run(*pytest, "tests/packages", *ACROSS_BACKENDS)
+    session.run(*pytest, "tests/packages")
 
 
 def test_backend(
     session: nox.Session, runs_on: Callable[[tuple[int, ...]], bool], *borrowed: str
 ) -> None:
     python = prepare(session, *KERNEL_TESTS)
-    suites = [f"tests/{session.name}", *(f"--deselect={x}" for x in ACROSS_BACKENDS)]
+    suites = [f"tests/{session.name}"]
     if runs_on(gpu_capability(python)):
         suites += ["tests/conformance", f"--backend={session.name}"]
     else:
