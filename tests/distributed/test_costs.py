@@ -57,13 +57,13 @@ def _watch(call, layout="contiguous", **options):
     forward, backward = Watch(), Watch()
     with (
         mock.patch.object(collectives, "_ops", forward),
-        mock.patch.object(attention, "forward", forward.noting(attention.forward)),
+        mock.patch.object(attention, "_run_forward", forward.noting(attention._run_forward)),
         torch.autograd.graph.saved_tensors_hooks(forward.save, lambda x: x),
     ):
         out = calls.distributed(call)(**call.tensors, **call.options, layout=layout, **options)
     with (
         mock.patch.object(collectives, "_ops", backward),
-        mock.patch.object(attention, "backward", backward.noting(attention.backward)),
+        mock.patch.object(attention, "_run_backward", backward.noting(attention._run_backward)),
     ):
         torch.autograd.grad(out, list(leaves.values()), call.gradients["out"])
     return [

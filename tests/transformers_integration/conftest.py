@@ -8,7 +8,7 @@ import torch
 
 import fa_core
 from fa_core import dispatch
-from fa_core.backend import Problem
+from fa_core.backend import Device
 from fa_core.integrations.transformers import register
 
 from ..conformance.harness.recovery import leave_gpu_usable
@@ -73,10 +73,10 @@ def ran_on_the_expected_backend(monkeypatch):
     """Fail unless the test reached fa's attention, and only on the device's best backend."""
     backends, cached_plan = set(), dispatch.cached_plan
 
-    def recording(fields, device, forced):
-        choice = dispatch.choose(Problem(*fields), dispatch.describe_device(device), forced)
+    def recording(problem, device, forced):
+        choice = dispatch.choose(problem, Device.of(device), forced)
         backends.add(choice.backend)
-        return cached_plan(fields, device, forced)
+        return cached_plan(problem, device, forced)
 
     monkeypatch.setattr(dispatch, "cached_plan", recording)
     yield

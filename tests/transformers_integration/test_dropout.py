@@ -6,6 +6,7 @@ from torch._dynamo import config as dynamo_config
 from torch._inductor import config as inductor_config
 
 from fa_core.backend import dropout
+from fa_core.ops.attention import draw_seed
 
 from .families import language_model
 from .harness import DEVICE, check, tokens, variant, with_gradients
@@ -26,7 +27,7 @@ def drop_as_ours(weights, p, training):
     def wrap(x):
         return x & 0xFFFFFFFF
 
-    row = dropout.row_bits(dropout.draw_seed(weights.device).long(), token, head, wrap)
+    row = dropout.row_bits(draw_seed(weights.device).long(), token, head, wrap)
     bits = dropout.weight_bits(row, torch.arange(seq_k, device=DEVICE), wrap)
     return weights * (bits >= dropout.threshold(p)) / (1 - p)
 

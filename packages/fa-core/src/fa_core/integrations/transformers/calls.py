@@ -17,13 +17,13 @@ from fa_core.integrations.transformers import encoding, families, packing
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.call: Call | None = None
+        self.call: ModelCall | None = None
 
 
 _thread = _Thread()
 
 
-class Call:
+class ModelCall:
     def __init__(self, config: Any, inputs: Mapping[str, Any]) -> None:
         self.config, self.inputs = config, inputs
         self.is_kept_apart = False  # whether the packing has reached the attention
@@ -77,9 +77,9 @@ class Call:
         return None
 
 
-def current() -> Call | None:
+def current() -> ModelCall | None:
     return _thread.call
 
 
-def make_current(call: Call | None) -> None:
+def make_current(call: ModelCall | None) -> None:
     _thread.call = call

@@ -45,7 +45,7 @@ def _has_fa_linear() -> bool:
     return True
 
 
-def _for_layers(call: calls.Call) -> dict[str, Any]:
+def _for_layers(call: calls.ModelCall) -> dict[str, Any]:
     starts, faults = call.starts(), None
     if call.tokens is not None and call.has_dense_mask():
         cache = _first_given(call.inputs, _MODEL_CACHE)

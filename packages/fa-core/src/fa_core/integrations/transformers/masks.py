@@ -107,7 +107,7 @@ def create(
 
 def _call_of(
     config: Any, batch: int, q_length: int, kv_length: int, is_two_way: bool
-) -> calls.Call | None:
+) -> calls.ModelCall | None:
     """The call under way, if this mask is for the self-attention of its tokens."""
     call = calls.current()
     if call is None or not call.is_about(config, batch, q_length):
@@ -116,7 +116,7 @@ def _call_of(
     return None if is_two_way and may_cross else call
 
 
-def _own_sequence(call: calls.Call, own_key: Tensor) -> Intervals | None:
+def _own_sequence(call: calls.ModelCall, own_key: Tensor) -> Intervals | None:
     starts = call.starts()
     if starts is None:
         return None

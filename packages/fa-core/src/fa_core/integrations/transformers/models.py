@@ -59,7 +59,7 @@ def _refuse_own_attention(name: str) -> None:
 
 
 def keeping_sequences_apart(
-    stock: Method, for_layers: Callable[[calls.Call], dict[str, Any]] | None = None
+    stock: Method, for_layers: Callable[[calls.ModelCall], dict[str, Any]] | None = None
 ) -> Method:
     """A model's `forward` that publishes its call, and refuses a packing that would leak."""
     names = tuple(inspect.signature(stock).parameters)[1:]
@@ -67,7 +67,7 @@ def keeping_sequences_apart(
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.config._attn_implementation != NAME:
             return stock(self, *args, **kwargs)
-        call = calls.Call(self.config, {**dict(zip(names, args, strict=False)), **kwargs})
+        call = calls.ModelCall(self.config, {**dict(zip(names, args, strict=False)), **kwargs})
         if call.is_marked() and (obstacle := families.obstacle_to_packing(self)):
             _refuse_packing(self, call, obstacle)
         if for_layers is not None:
@@ -88,7 +88,7 @@ def keeping_sequences_apart(
     return forward
 
 
-def _refuse_packing(model: Any, call: calls.Call, obstacle: str) -> None:
+def _refuse_packing(model: Any, call: calls.ModelCall, obstacle: str) -> None:
     starts = call.starts()
     if starts is not None:
         # Inductor pastes this into source code, so it holds no quotes.
