@@ -32,7 +32,7 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def chosen_rung(backend, monkeypatch):
+def chosen_config(backend, monkeypatch):
     for target, value in backend.patches:
         monkeypatch.setattr(target, value)
     dispatch.cached_plan.cache_clear()

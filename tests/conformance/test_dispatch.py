@@ -34,11 +34,11 @@ def test_default_dispatch_picks_the_backend(backend, packed):
     assert_identical(by_default, run(backend, inputs, **options))
 
 
-def test_explain_names_the_forced_backend_and_its_rung(backend):
+def test_explain_names_the_forced_backend_and_its_config(backend):
     q, k, v = (tensor.requires_grad_() for tensor in small_inputs(backend, packed=False)[:3])
     explanation = fa.explain(q, k, v, backend=backend.name)
     assert explanation.backend == backend.name
-    assert backend.rung in explanation.plan
+    assert backend.config in explanation.plan
 
 
 def loaded_kernel_count():

@@ -17,7 +17,7 @@ from .test_generate import generate
 
 PREFILL = {"conv_forward", "gated_delta_rule_forward", "norm_forward"}
 DECODE = {"conv_step", "delta_step", "norm_forward"}
-ATTENTION = {"attention_forward"}
+ATTENTION = {"attend"}
 
 
 class OurOps(TorchDispatchMode):

@@ -14,15 +14,15 @@ class Backend:
     package: str
     device: str
     runs_on: Callable[[tuple[int, int]], bool] | None = None  # of the GPU's compute capability
-    rung: str = ""  # a part of the plan's description that the tests must see
-    patches: tuple[tuple[str, object], ...] = ()  # that make the backend choose this rung
+    config: str = ""  # a part of the plan's description that the tests must see
+    patches: tuple[tuple[str, object], ...] = ()  # that make the backend choose this config
 
     def __repr__(self):
         return self.label
 
     @property
     def label(self):
-        return f"{self.name}-{self.rung}" if self.rung else self.name
+        return f"{self.name}-{self.config}" if self.config else self.name
 
     def obstacle(self):
         """Why this machine cannot run the backend, or None if it can."""
@@ -74,7 +74,7 @@ BACKENDS = (
         "fa_sm90",
         "cuda",
         runs_on=lambda capability: capability == (9, 0),
-        rung="summed",
+        config="summed",
         patches=(("fa_sm90.plan.MAX_SHORT_KEYS", -1), ("fa_sm90.plan.MAX_GATED_KEYS", 2**31)),
     ),
     Backend("sm100", "fa_sm100", "cuda", {(9, 0)}.__contains__, "twin", _SM100_PATCHES),
@@ -84,7 +84,7 @@ BACKENDS = (
         "fa_sm120",
         "cuda",
         runs_on=lambda capability: capability >= (8, 0),
-        rung="cp.async",
+        config="cp.async",
         patches=(("fa_sm120.tiles.has_bulk_instructions", lambda device: False),),
     ),
     Backend("reference", "fa_core", "cpu"),
@@ -92,7 +92,7 @@ BACKENDS = (
 
 
 def select_backends(names):
-    """The named backends or rungs, of which one each must run here; without names, all that do."""
+    """The named backends or config, of which one each must run here; without names, all that do."""
     able = [backend for backend in BACKENDS if backend.obstacle() is None]
     for name in names:
         named = [backend for backend in BACKENDS if name in (backend.name, backend.label)]
