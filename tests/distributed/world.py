@@ -98,7 +98,10 @@ class World:
 
 def assert_kernels_ran(x):
     """For a rank to call: a GPU's result must come from our kernels, and a CPU's must not."""
-    assert (loaded_kernel_count() > 0) == x.is_cuda
+    if x.is_cuda:  # a rank whose queries see no key launches nothing
+        assert loaded_kernel_count() > 0 or not x.any()
+    else:
+        assert loaded_kernel_count() == 0
 
 
 def _dump(value):

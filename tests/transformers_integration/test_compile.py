@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM, CompileConfig, masking_utils
+from transformers import AutoModelForCausalLM, CompileConfig, DynamicCache, masking_utils
 
 from fa_core.integrations.transformers import encoding
 
@@ -166,8 +166,10 @@ def test_nothing_waits_for_the_device(family, marks):
     model.to(device)
 
     def step():
-        # With neither a mask nor a cache, transformers itself would read the positions.
-        logits = model(input_ids, **{marks: value}, use_cache=True).logits
+        # With neither a mask nor a cache, transformers itself would read the positions. Its
+        # cache for a sliding window waits too, so Gemma gets a plain one.
+        cache = DynamicCache() if family == "gemma2" else None
+        logits = model(input_ids, **{marks: value}, past_key_values=cache, use_cache=True).logits
         return torch.autograd.grad(logits.sum(), model.get_input_embeddings().weight)[0]
 
     step()  # loads the kernels
