@@ -5,6 +5,7 @@ as `API_VERSION` counts.
 """
 
 from fa_core.backend.call import (
+    FP8,
     MASKING_BIAS,
     OPEN_SIDE,
     Call,
@@ -13,6 +14,7 @@ from fa_core.backend.call import (
     capacity,
     is_modified,
     lse_dtype,
+    out_dtype,
 )
 from fa_core.backend.compiler import Binary, Kernel, Launcher, Variant
 from fa_core.backend.contract import (
@@ -22,13 +24,16 @@ from fa_core.backend.contract import (
     Backend,
     BoundForward,
     Plan,
+    PreparedForward,
     Problem,
 )
 from fa_core.backend.device import Device
+from fa_core.backend.rotary import Rotary
 
 __all__ = [
     "API_VERSION",
     "ENTRY_POINT_GROUP",
+    "FP8",
     "MASKING_BIAS",
     "OLDEST_API_VERSION",
     "OPEN_SIDE",
@@ -41,10 +46,13 @@ __all__ = [
     "Kernel",
     "Launcher",
     "Plan",
+    "PreparedForward",
     "Problem",
     "Results",
+    "Rotary",
     "Variant",
     "capacity",
     "is_modified",
     "lse_dtype",
+    "out_dtype",
 ]

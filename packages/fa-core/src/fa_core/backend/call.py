@@ -14,6 +14,7 @@ from torch import Tensor
 OPEN_SIDE = 1 << 30
 # A bias below this hides its key, as -inf does. As an exponent of 2 it would overflow fp32.
 MASKING_BIAS = -2.1e38
+FP8 = torch.float8_e4m3fn
 
 
 class Option(NamedTuple):
@@ -31,6 +32,10 @@ class Call(NamedTuple):
     It has at least one query row and one key row or cache slot. The values in its integer tensors
     may be wrong. A cache's length is clamped to the capacity, a write past the capacity or to a
     page that does not exist is dropped, and such a page reads as zeros.
+
+    k and v have q's dtype, or both are `FP8`, as they are if q is. Rows to append have the dtype of
+    the output or of the cache. Those in 16 bits are divided by the cache's scale and factor in
+    fp32, rounded to nearest, and saturated at ±448.
 
     Exported programs hold the fields by position, so a new one goes last and has a default.
     """
@@ -69,6 +74,15 @@ class Call(NamedTuple):
     bias_needs_grad: Annotated[bool, Option("bias_grad")] = False
     dropout_p: Annotated[float, Option("dropout", modifier=True)] = 0.0
     dropout_seed: Annotated[Tensor | None, Option("dropout")] = None  # two int32
+    # The true value of an FP8 tensor is the stored one times its scale, if any, and its factor.
+    # A scale is fp32, of shape (), (kv_heads,) or (sequences, kv_heads), with any strides.
+    q_scale: Annotated[Tensor | None, Option("fp8_q")] = None
+    k_scale: Annotated[Tensor | None, Option("fp8_kv")] = None
+    v_scale: Annotated[Tensor | None, Option("fp8_kv")] = None
+    q_factor: Annotated[float, Option("fp8_q")] = 1.0
+    k_factor: Annotated[float, Option("fp8_kv")] = 1.0
+    v_factor: Annotated[float, Option("fp8_kv")] = 1.0
+    out_dtype: Annotated[torch.dtype | None, Option("fp8_q")] = None  # given if and only if q is FP8
 
 
 class Field(NamedTuple):
@@ -127,6 +141,10 @@ def capacity(call: Call) -> int:
     """The most keys that a sequence can have: for a packed call, all of them."""
     pages_per_sequence = 1 if call.page_table is None else call.page_table.shape[1]
     return pages_per_sequence * call.k.shape[-3]
+
+
+def out_dtype(call: Call) -> torch.dtype:
+    return call.out_dtype or call.q.dtype
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:

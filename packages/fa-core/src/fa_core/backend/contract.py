@@ -12,21 +12,23 @@ from torch import Tensor
 from fa_core.backend.call import FEATURES, MODIFIERS, Call, Gradients, Results
 from fa_core.backend.compiler import Kernel
 from fa_core.backend.device import Device
+from fa_core.backend.rotary import Rotary
 
 # An addition raises the first. The second rises only if an older backend can no longer work.
-API_VERSION = 1
+API_VERSION = 2
 OLDEST_API_VERSION = 1
 
 ENTRY_POINT_GROUP = "fa_core.backends"
 
 BoundForward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+PreparedForward = Callable[[Call, Tensor | None], Results]
 
 
 @dataclass(frozen=True)
 class Problem:
     """What a plan may depend on. Sizes are absent, so a new length or batch never compiles."""
 
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the output, and of q, k and v but for the features fp8_q and fp8_kv
     head_dim: int
     head_dim_v: int
     features: frozenset[str] = frozenset()
@@ -66,6 +68,24 @@ class Plan(ABC):
     ) -> Gradients:
         """For the feature `backward`. The tensors may have any strides."""
         raise NotImplementedError(f"{type(self).__name__} has no backward")
+
+    def forward_into(self, call: Call, out: Tensor) -> Results:
+        """`forward`, with this tensor as the result. It has any strides, and overlaps no input."""
+        results = self.forward(call)
+        return results._replace(out=out.copy_(results.out))
+
+    def forward_rotated(self, call: Call, rotary: Rotary) -> Results:
+        """`forward` on a KV cache, of q and `new_k` as `rotary` turns them. Neither is FP8."""
+        return self.forward(rotary.applied_to(call))
+
+    def prepare(self, call: Call, out: Tensor | None) -> PreparedForward | None:
+        """A faster `forward`, or with `out` a faster `forward_into`, for calls like this one.
+
+        They need no gradients and have these options. Each of their tensors has the shape, strides,
+        dtype, device and address modulo 16 that it has here. The result reads only the tensors of
+        the call that it is given, and must not keep those of this one.
+        """
+        return None
 
     def bind(self, call: Call) -> BoundForward | None:
         """A faster `forward` for other q, k and v with the layouts and the options of this call.

@@ -26,6 +26,7 @@ _SCHEMA_TYPES = {
     int: "SymInt",
     bool: "bool",
     str | None: "str?",
+    torch.dtype | None: "ScalarType?",
 }
 _TENSORS = [field.position for field in FIELDS if field.is_tensor]
 _DIFFERENTIABLE = [field for field in FIELDS if field.option.gradient]
