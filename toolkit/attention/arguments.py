@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, capacity, dropout, is_modified
+from fa_core.backend import Call, capacity, dropout, is_modified, out_dtype
 
 from ..primitives.layout import readable
 from ..primitives.sequence_table import SequenceTable
@@ -36,22 +38,52 @@ class KernelModifiers(NamedTuple):
         return self._replace(**parts, first_token=entries.start * rows)
 
 
+class KernelScale(NamedTuple):
+    """By its address, so that one kernel serves a number and every shape of tensor."""
+
+    address: Any = 0
+    sequence_stride: Any = 0
+    head_stride: Any = 0
+    factor: Any = 1.0
+
+
 def prepared(call: Call, features: Features) -> Call:
     """The same call, if the kernels can read q, k and v where they are."""
     assert call.scale is not None
-    # Kernels take the maximum before they scale, so the scale must not be negative.
-    q = readable(-call.q if call.scale < 0 else call.q, features.head_dim)
-    k, v = readable(call.k, features.head_dim), readable(call.v, features.head_dim_v)
-    if q is call.q and k is call.k and v is call.v:
+    given = call
+    if call.scale < 0:  # kernels take the maximum before they scale, so its sign moves to q
+        signed: Any = {"q_factor": -call.q_factor} if features.fp8_kv else {"q": -call.q}
+        call = call._replace(scale=-call.scale, **signed)
+    q, k = readable(call.q, features.head_dim), readable(call.k, features.head_dim)
+    v = readable(call.v, features.head_dim_v)
+    if call is given and q is call.q and k is call.k and v is call.v:
         return call
-    return call._replace(q=q, k=k, v=v, scale=abs(call.scale))
+    return call._replace(q=q, k=k, v=v)
 
 
 def inputs(call: Call) -> tuple[Any, ...]:
+    return (*tensors(call), *numbers(call))
+
+
+tensors = attrgetter(
+    "q", "k", "v", "cu_seqlens_q", "cu_seqlens_k", "page_table", "key_range", "sinks"
+)
+numbers = attrgetter("scale", "softcap", "window_left", "window_right")
+
+
+def scales(call: Call) -> tuple[Any, ...]:
+    """The fields of a `KernelScale` for each of q, k and v."""
     return (
-        *(call.q, call.k, call.v, call.cu_seqlens_q, call.cu_seqlens_k, call.key_range, call.sinks),
-        *(call.scale, call.softcap, call.window_left, call.window_right),
+        *_scale(call.q_scale, call.q_factor),
+        *_scale(call.k_scale, call.k_factor),
+        *_scale(call.v_scale, call.v_factor),
     )
+
+
+def _scale(scale: Tensor | None, factor: float) -> tuple[Any, ...]:
+    if scale is None:
+        return 0, 0, 0, factor
+    return scale.data_ptr(), *(0, 0, *scale.stride())[-2:], factor
 
 
 def modifiers(
@@ -76,11 +108,20 @@ def modifiers(
     )
 
 
-def empty_results(call: Call, features: Features) -> tuple[Tensor, Tensor]:
-    """`out`, with its head dim padded, and `lse`."""
+def result_allocator(
+    call: Call, features: Features
+) -> Callable[[Tensor | None], tuple[Tensor, Tensor]]:
+    """Makes `lse`, and `out` with its head dim padded unless it is given."""
     *batch, rows, heads, _ = call.q.shape
-    out = call.q.new_empty((*batch, rows, heads, features.head_dim_v))
-    return out, call.q.new_empty((*batch, heads, rows), dtype=torch.float32)
+    out_shape, lse_shape = (*batch, rows, heads, features.head_dim_v), (*batch, heads, rows)
+    dtype, device = out_dtype(call), call.q.device
+
+    def allocate(out: Tensor | None) -> tuple[Tensor, Tensor]:
+        if out is None:
+            out = torch.empty(*out_shape, dtype=dtype, device=device)
+        return out, torch.empty(*lse_shape, dtype=torch.float32, device=device)
+
+    return allocate
 
 
 def bias_sums(call: Call, ordered: bool) -> Tensor | None:

@@ -17,7 +17,7 @@ TRAINING_FEATURES = frozenset(
     {"backward", "packed", "window", "key_range", "softcap", "sinks", "deterministic"}
     | {"bias", "bias_grad", "alibi", "dropout"}
 )
-CACHE_FEATURES = frozenset({"kv_cache", "paged"})
+SERVING_FEATURES = frozenset({"kv_cache", "paged", "fp8_kv", "fp8_q"})
 
 
 class KernelBackend(Backend):

@@ -8,14 +8,19 @@ import torch
 
 from fa_core.backend import Problem
 
-from ..primitives.layout import DIM_MULTIPLE
+from ..primitives.layout import DIM_MULTIPLE, FP8_DIM_MULTIPLE
 from ..primitives.shared_memory import panel_count, tile_bytes
 from ..primitives.sizes import round_up
+
+# The sources of K and V of a kernel that serves requests. One of `PAGED` has pages that whole boxes
+# of `PAGE_BOX_ROWS` fit, and one of `SCATTERED` pages of any size.
+DENSE, PACKED, PAGED, SCATTERED = "dense", "packed", "paged", "scattered"
+PAGE_BOX_ROWS = 16
 
 
 @dataclass(frozen=True)
 class Features:
-    dtype: str
+    dtype: str  # of the output, and of what is not FP8
     head_dim: int
     head_dim_v: int
     packed: bool
@@ -26,13 +31,17 @@ class Features:
     alibi: bool = False
     dropout: bool = False
     dbias: bool = False
+    fp8_kv: bool = False
+    fp8_q: bool = False
+    kv_source: str = ""
 
     @staticmethod
     def of(problem: Problem) -> Features:
+        multiple = FP8_DIM_MULTIPLE if problem.has("fp8_kv") else DIM_MULTIPLE
         return Features(
             _name(problem.dtype),
-            round_up(problem.head_dim, DIM_MULTIPLE),
-            round_up(problem.head_dim_v, DIM_MULTIPLE),
+            round_up(problem.head_dim, multiple),
+            round_up(problem.head_dim_v, multiple),
             problem.has("packed"),
             problem.has("key_range"),
             problem.has("softcap"),
@@ -41,6 +50,8 @@ class Features:
             problem.has("alibi"),
             problem.has("dropout"),
             problem.has("bias_grad"),
+            problem.has("fp8_kv"),
+            problem.has("fp8_q"),
         )
 
     @property
@@ -52,15 +63,30 @@ class Features:
         """Of the larger head dim. Tile tables are indexed by it."""
         return panel_count(max(self.head_dim, self.head_dim_v))
 
+    @property
+    def packed_keys(self) -> bool:
+        return self.kv_source == PACKED if self.kv_source else self.packed
+
+    @property
+    def has_pages(self) -> bool:
+        return self.kv_source in (PAGED, SCATTERED)
+
+    @property
+    def columns(self) -> tuple[int, int, int]:
+        """The 16-bit columns of q, k and v in memory. Two FP8 values make one."""
+        of_q, of_kv = 1 + self.fp8_q, 1 + self.fp8_kv
+        return self.head_dim // of_q, self.head_dim // of_kv, self.head_dim_v // of_kv
+
     def kv_rings(self, keys: int, stages: int) -> dict[str, tuple[int, int]]:
         """For the `SharedMemory` of a kernel that streams tiles of K and V."""
-        dims = {"k": self.head_dim, "v": self.head_dim_v}
+        dims = dict(zip("kv", self.columns[1:], strict=True))
         return {name: (stages, tile_bytes(keys, dim)) for name, dim in dims.items()}
 
     @property
     def name(self) -> str:
         switches = [name for name, value in vars(self).items() if value is True]
         switches += [f"{self.bias}_bias"] if self.bias else []
+        switches += [f"{self.kv_source}_kv"] if self.kv_source else []
         return "-".join([self.dtype, f"d{self.head_dim}", f"v{self.head_dim_v}", *switches])
 
 

@@ -1,7 +1,7 @@
-"""The TMA loads of a warp-specialised forward, by its scheduler and producer warps."""
+"""The loads of a warp-specialised forward, by its scheduler and producer warps."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Int32, cute
@@ -10,21 +10,35 @@ from ..primitives.channel import Channel
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.tile import Tile
 from ..primitives.tma import RowSource
-from ..primitives.warp_roles import WorkQueue
+from ..primitives.warp_roles import PRODUCER_WARP, WorkQueue
+from .features import SCATTERED
 from .forward_pass import ForwardPass, ForwardWork
 from .inputs import AttentionInputs
+from .kv_sources import KvSource, kv_sources
 from .variants import TileShape
+
+_VALUES_WARP = 3
 
 
 class ForwardSources(NamedTuple):
     q: RowSource
-    k: RowSource
-    v: RowSource
+    k: KvSource
+    v: KvSource
 
     @staticmethod
     def of(variant: TileShape, inputs: AttentionInputs) -> "ForwardSources":
-        boxes = ((inputs.q, FRAGMENT_ROWS), (inputs.k, variant.keys), (inputs.v, variant.keys))
-        return ForwardSources(*(RowSource.of(*box, variant.features.packed) for box in boxes))
+        q = RowSource.of(inputs.q, FRAGMENT_ROWS, variant.features.packed)
+        return ForwardSources(q, *kv_sources(variant, inputs))
+
+
+def producer_warps(variant: TileShape) -> int:
+    """One warp cannot issue all of a step's cp.async in time. An FP8 kernel has no other."""
+    return 2 if variant.features.kv_source == SCATTERED and not variant.features.fp8_q else 1
+
+
+def kv_channel(variant: Any, name: str, readers: int) -> Channel:
+    channel = Channel.of(variant.memory, name, readers)
+    return replace(channel, fenced=variant.features.kv_source == SCATTERED)
 
 
 @dataclass(frozen=True)
@@ -58,10 +72,13 @@ class ForwardLoads:
         return [self.sources.q] if self.prefetches_queries else []
 
     @cute.jit
-    def produce_kv(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
-        for step in cutlass.range(work.steps, unroll=1):
-            self.queue.report_progress(tile_index, step, work.steps)
-            self._load_keys(work, step, first + step)
+    def run_producers(self, warp: Int32) -> None:
+        """Every warp of the first warpgroup calls this."""
+        if warp == PRODUCER_WARP:
+            self.queue.drain(self._produce)
+        if cutlass.const_expr(producer_warps(self.variant) == 2):
+            if warp == _VALUES_WARP:
+                self.queue.drain(self._produce_values)
 
     def tile(self, address: Int32, rows: int) -> Tile:
         return Tile(address, rows, self.forward.out.element_type)
@@ -79,9 +96,21 @@ class ForwardLoads:
             target = tile.view(row=index * FRAGMENT_ROWS)
             source.load(target, work.queries, head, row, self.q.full(tile_index))
 
-    def _load_keys(self, work: ForwardWork, step: Int32, item: Int32) -> None:
-        row = work.first_key + step * self.variant.keys
-        for channel, source in ((self.k, self.sources.k), (self.v, self.sources.v)):
-            tile = self.tile(channel.acquire(item), self.variant.keys)
-            channel.expect(item)
-            source.load(tile, work.keys, work.kv_head, row, channel.full(item))
+    @cute.jit
+    def _produce(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
+        for step in cutlass.range(work.steps, unroll=1):
+            self.queue.report_progress(tile_index, step, work.steps)
+            self._fill(self.k, self.sources.k, work, step, first + step)
+            if cutlass.const_expr(producer_warps(self.variant) == 1):
+                self._fill(self.v, self.sources.v, work, step, first + step)
+
+    @cute.jit
+    def _produce_values(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
+        for step in cutlass.range(work.steps, unroll=1):
+            self._fill(self.v, self.sources.v, work, step, first + step)
+
+    def _fill(
+        self, channel: Channel, source: KvSource, work: ForwardWork, step: Int32, item: Int32
+    ) -> None:
+        tile = self.tile(channel.buffer(item), self.variant.keys)
+        source.fill(channel, item, tile, work.key_run(step, self.variant.keys))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from ..primitives import fragment
 from ..primitives.fragment import FRAGMENT_ROWS
@@ -28,6 +28,7 @@ from ..primitives.sequences import KEYS, QUERIES, Span
 from ..primitives.symbolic import current_stream, scratch_bytes
 from . import symbolic
 from .inputs import AttentionInputs, batched
+from .kv_sources import KeyRun
 from .mask import Interval, IntervalMask, mask_by_row, warp_intersection
 from .modifiers import Modifiers, ScoreIndex
 from .scheduler import TileScheduler
@@ -48,6 +49,9 @@ class ForwardWork(NamedTuple):
     def stop() -> "ForwardWork":
         zero = Int32(0)
         return ForwardWork(Int32(-1), zero, zero, zero, Span.empty(), Span.empty(), zero)
+
+    def key_run(self, step: Int32, tile_keys: int) -> KeyRun:
+        return KeyRun(self.keys, self.kv_head, self.first_key + step * tile_keys)
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,8 @@ class ForwardPass:
     mask: IntervalMask
     score: ScoreTransform
     modifiers: Any
+    scales: Any = None
+    key_multiple: Constexpr[int] = 1  # at which a tile of keys must start
 
     @staticmethod
     def start(
@@ -155,7 +161,7 @@ class ForwardPass:
         rows = self._rows_of(first_fragment, fragments)
         reached = self.mask.hull_of_run(rows, tile_rows[QUERIES], queries, keys.length)
         # A tile that sees nothing takes one step past the last key, where all reads as 0.
-        first_key = smaller(reached.lo, keys.length)
+        first_key = smaller(reached.lo, keys.length) & -self.key_multiple
         steps = ceil_div(larger(reached.hi - first_key, 1), tile_rows[KEYS])
         return ForwardWork(
             steps, first_key, first_fragment, coords.head, queries, keys, sequence.is_padding
@@ -199,7 +205,7 @@ class ForwardPass:
             wanted = (token < span.end) & ((lane_index() & 3) == 0)
             at = (span.batch, rows.head, token)
             store_if(wanted, address_of(self.lse, *at), [lse])
-            if self.modifiers is not None:
+            if self.modifiers is not None and self.modifiers.given.statistics is not None:
                 address = address_of(self.modifiers.given.statistics, *at)
                 store_if(wanted, address, rows.softmax.statistics(half))
         if self.modifiers is not None:

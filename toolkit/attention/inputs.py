@@ -10,13 +10,17 @@ from ..primitives.sequences import Sequences
 
 
 class AttentionInputs(NamedTuple):
-    """What `arguments.inputs` passes. Packed tensors have gained a batch axis of size 1."""
+    """What `arguments.inputs` passes. Packed tensors have gained a batch axis of size 1.
+
+    FP8 tensors are 16-bit tensors of half the head dim.
+    """
 
     q: cute.Tensor
     k: cute.Tensor
     v: cute.Tensor
     cu_seqlens_q: Any
     cu_seqlens_k: Any
+    page_table: Any
     key_range: Any
     sinks: Any
     scale: Float32

@@ -3,23 +3,58 @@
 from __future__ import annotations
 
 import functools
+from abc import abstractmethod
 from dataclasses import dataclass
 
 import torch
 
-from fa_core.backend import BoundForward, Call, Gradients, Kernel, Launcher, Plan, Results
+from fa_core.backend import Call, Gradients, Kernel, Launcher, Plan, PreparedForward, Results
 
-from ..primitives.layout import readable, trimmed
+from ..primitives.layout import is_readable, readable, trimmed
 from ..primitives.sequence_table import SequenceTable
 from ..primitives.sizes import multiprocessors
 from . import arguments
-from .arguments import empty_results, prepared, scratch, table_sequences
+from .arguments import prepared, result_allocator, scratch, table_sequences
 from .backward_launches import BackwardSlice, allocate_workspace, head_split_count, max_sequences
+from .features import Features
 from .variants import Gating, TiledBackwardVariant, TiledVariant
 
 
+class LaunchingPlan(Plan):
+    """Every forward, from a function that launches for calls that the kernels can read."""
+
+    @property
+    @abstractmethod
+    def features(self) -> Features: ...
+
+    @abstractmethod
+    def launcher_for(self, call: Call) -> PreparedForward:
+        """As `prepare`, for a `prepared` call and a readable `out`. Its own is padded."""
+
+    def forward(self, call: Call) -> Results:
+        return self._run(call, None)
+
+    def forward_into(self, call: Call, out: torch.Tensor) -> Results:
+        if is_readable(out, self.features.head_dim_v):
+            return self._run(call, out)
+        return super().forward_into(call, out)
+
+    def prepare(self, call: Call, out: torch.Tensor | None) -> PreparedForward | None:
+        features = self.features
+        if features.modified or prepared(call, features) is not call:
+            return None
+        if out is not None and not is_readable(out, features.head_dim_v):
+            return None
+        return self.launcher_for(call)
+
+    def _run(self, call: Call, out: torch.Tensor | None) -> Results:
+        ready = prepared(call, self.features)
+        out, lse, statistics = self.launcher_for(ready)(ready, out)
+        return Results(trimmed(out, call.v.shape[-1]), lse, statistics)
+
+
 @dataclass(frozen=True)
-class KernelPlan(Plan):
+class KernelPlan(LaunchingPlan):
     forward_variant: TiledVariant
     backward_variant: TiledBackwardVariant
     arch: str
@@ -31,32 +66,22 @@ class KernelPlan(Plan):
     def describe(self) -> str:
         return ", ".join(variant.name for variant in self._variants)
 
-    def forward(self, call: Call) -> Results:
-        features, dim_v = self.forward_variant.features, call.v.shape[-1]
-        call = prepared(call, features)
-        out, lse = empty_results(call, features)
-        statistics = lse.new_empty((*lse.shape, 2)) if features.modified else None
-        modifiers = arguments.modifiers(call, statistics) if features.modified else ()
-        self._forward(*arguments.inputs(call), *modifiers, out, lse, *_scheduler_arguments(call))
-        return Results(trimmed(out, dim_v), lse, statistics)
+    @property
+    def features(self) -> Features:
+        return self.forward_variant.features
 
-    def bind(self, call: Call) -> BoundForward | None:
-        features = self.forward_variant.features
-        if features.modified or prepared(call, features) is not call:
-            return None
-        launch, options = self._forward, arguments.inputs(call)[3:]
-        blocks = multiprocessors(call.q.get_device())
-        (batch, rows, heads, _), table_size = call.q.shape, SequenceTable.size(0)
-        dim_v, device, dtype = features.head_dim_v, call.q.device, call.q.dtype
+    def launcher_for(self, call: Call) -> PreparedForward:
+        launch, modified, numbers = self._forward, self.features.modified, arguments.numbers(call)
+        allocate, device = result_allocator(call, self.features), call.q.device
+        table_size, blocks = _table_size(call), multiprocessors(call.q.get_device())
 
-        def forward(
-            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
-        ) -> tuple[torch.Tensor, torch.Tensor]:
-            out = torch.empty(batch, rows, heads, dim_v, dtype=dtype, device=device)
-            lse = torch.empty(batch, heads, rows, dtype=torch.float32, device=device)
+        def forward(call: Call, out: torch.Tensor | None) -> Results:
+            out, lse = allocate(out)
             table = torch.empty(table_size, dtype=torch.uint8, device=device)
-            launch(q, k, v, *options, out, lse, table, blocks)
-            return out, lse
+            statistics = lse.new_empty((*lse.shape, 2)) if modified else None
+            modifiers = arguments.modifiers(call, statistics) if modified else ()
+            launch(*arguments.tensors(call), *numbers, *modifiers, out, lse, table, blocks)
+            return Results(out, lse, statistics)
 
         return forward
 
@@ -85,7 +110,8 @@ class KernelPlan(Plan):
                 *arguments.inputs(part.call),
                 *(*part.modifiers, *part.by_row, int(dlse is not None)),
                 *allocate_workspace(part.call, variant),
-                *(*gating, *part.padding, *_scheduler_arguments(part.call)),
+                *(*gating, *part.padding, scratch(part.call, _table_size(part.call))),
+                multiprocessors(call.q.get_device()),
             )
         if call.scale != given.scale:  # its sign was moved into q
             dq.neg_()
@@ -114,8 +140,5 @@ class KernelPlan(Plan):
         return Kernel(self.backward_variant, self.arch).launcher()
 
 
-def _scheduler_arguments(call: Call) -> tuple[torch.Tensor, int]:
-    """The sequence table and the number of multiprocessors."""
-    packed_sequences = 0 if call.cu_seqlens_q is None else table_sequences(call)
-    table = scratch(call, SequenceTable.size(packed_sequences))
-    return table, multiprocessors(call.q.get_device())
+def _table_size(call: Call) -> int:
+    return SequenceTable.size(0 if call.cu_seqlens_q is None else table_sequences(call))

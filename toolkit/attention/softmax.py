@@ -16,6 +16,7 @@ from ..primitives.scalar import (
     lane_index,
     log2,
     pinned,
+    ptx,
     rounded_product,
     select,
 )
@@ -33,6 +34,8 @@ _MAX_PROB = 2.0**15
 _MAX_RECOVERABLE = 2.0**120
 # `row_max` is a rounded product. Beyond this, a fused multiply-add would expose that rounding.
 _LARGE_ROW_MAX = 2.0**11
+# Exponents of 2: of a tile's largest FP8 probability, and of the most that a row's sum may become.
+_FP8_PEAK, _FP8_DEEPEST_FALL = 8.0, 64.0
 
 # How `speculate` ends: with probabilities that suit `row_max`, with some that need `raise_row_max`,
 # or with the scores destroyed and the state as it was.
@@ -55,6 +58,12 @@ class ScoreTransform:
         return ScoreTransform(
             select(scale < _SMALLEST_SCALE, Float32(_SMALLEST_SCALE), scale), None
         )
+
+    def times(self, factor: Float32) -> "ScoreTransform":
+        """For scores that are still to be multiplied by a factor that is not negative."""
+        if self.to_tanh is not None:
+            return ScoreTransform(self.to_exponent, self.to_tanh * factor)
+        return ScoreTransform(cute.arch.fmax(self.to_exponent * factor, _SMALLEST_SCALE), None)
 
     def cap(self, scores: cute.Tensor) -> None:
         if self.to_tanh is not None:
@@ -217,6 +226,29 @@ class OnlineSoftmax:
         """So that a thread can tell the row's sum from its own part."""
         for half in range(2):
             self.row_sum[half] = 0.25 * sum_across_quad(self.row_sum[half])
+
+
+@dataclass(frozen=True)
+class Fp8Softmax(OnlineSoftmax):
+    """e4m3 spans too little for a row's probabilities, so each tile's largest is made 2 ** 8.
+
+    `row_max` therefore falls as well as rises, and every step has a correction.
+    """
+
+    def update_row_max(self, scores: cute.Tensor) -> Any:
+        fmax = cute.arch.fmax
+        for half in range(2):
+            old, tile_max = self.row_max[half], _row_fold(scores, half, fmax)
+            wanted = _sum_rounded_up(rounded_product(tile_max, self.score.to_exponent), -_FP8_PEAK)
+            lowest = _sum_rounded_up(old, log2(self.row_sum[half]) - _FP8_DEEPEST_FALL)
+            self.row_max[half] = _across_quad(fmax(fmax(wanted, lowest), LOWEST_ROW_MAX), fmax)
+            self.correction[half] = exp2(old - self.row_max[half])
+        return self._scale_if_large(scores)
+
+
+def _sum_rounded_up(a: Float32, b: Float32 | float) -> Float32:
+    """Beside a huge score, rounding to nearest could double the distance that is asked for."""
+    return ptx("add.rp.f32 {$w0}, {$r0}, {$r1};", a, Float32(b), results=(Float32,))
 
 
 def _scale_rounding(scores: cute.Tensor, factor: Float32) -> None:

@@ -12,12 +12,11 @@ from .features import Features
 
 
 def call(features: Features) -> tuple[Any, ...]:
-    lengths = [vector(Int32) if features.packed else None for _ in range(2)]
+    packed = (features.packed, features.packed_keys, features.packed_keys)
     return (
-        rows(features, features.head_dim),
-        rows(features, features.head_dim),
-        rows(features, features.head_dim_v),
-        *lengths,
+        *(_rows(features, *form) for form in zip(features.columns, packed, strict=True)),
+        *(vector(Int32) if is_packed else None for is_packed in packed[:2]),
+        _tensor(Int32, 1, cute.sym_int32()) if features.has_pages else None,
         _tensor(Int32, 1 if features.packed else 2, 2) if features.key_range else None,
         vector(Float32) if features.sinks else None,
         Float32(1),
@@ -44,15 +43,15 @@ def modifiers(features: Features, *, backward: bool = False, cache: bool = False
 
 def rows(features: Features, dim: int) -> cute.Tensor:
     """A tensor like q, whose rows are contiguous and aligned to 16 bytes."""
-    return _tensor(element_type(features.dtype), 2 if features.packed else 3, dim, multiple=8)
-
-
-def page_table() -> cute.Tensor:
-    return _tensor(Int32, 1, cute.sym_int32())
+    return _rows(features, dim, features.packed)
 
 
 def lse(features: Features) -> cute.Tensor:
     return _tensor(Float32, 1 if features.packed else 2, cute.sym_int32())
+
+
+def _rows(features: Features, dim: int, packed: bool) -> cute.Tensor:
+    return _tensor(element_type(features.dtype), 2 if packed else 3, dim, multiple=8)
 
 
 def _tensor(dtype: Any, outer: int, last: Any, multiple: int = 1) -> cute.Tensor:

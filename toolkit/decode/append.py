@@ -1,56 +1,156 @@
-"""A block copies one new token's keys and values to its slot of the cache."""
+"""A block copies one new token's keys and values to its slot of the cache.
 
-from typing import Any
+On the way they may be rotated, and rounded to FP8. Further blocks rotate one token's queries each.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
-from ..primitives.memory import address_of, load, store
-from ..primitives.scalar import divide, thread_index
-from .call import CacheSlot, KvCache, Requests, follow_previous_kernel
+from ..attention.kv_cache import CacheSlot, KvCache
+from ..attention.scales import value_of
+from ..primitives import fp8, fragment
+from ..primitives.memory import address_of, load, registers, store
+from ..primitives.scalar import divide, ptx, select, thread_index
+from .arguments import NewRows, RotaryTables, RowStrides
+from .call import Requests, follow_previous_kernel
+from .rotary import Rotation, load_floats
 
 _THREADS = 128
 
 
-def launch(
-    requests: Requests,
-    cache: KvCache,
-    new: tuple[cute.Tensor, cute.Tensor],
-    tokens: Int32,
-    overlaps_launches: bool,
-    stream: Any,
-) -> None:
-    _append_kernel(requests, cache, *new, overlaps_launches).launch(
-        grid=tokens, block=_THREADS, use_pdl=overlaps_launches, stream=stream
+class SourceRows(NamedTuple):
+    address: Int64
+    strides: RowStrides
+
+    def row(self, batch: Int32, token: Int32, head: Int32) -> Int64:
+        offsets = zip((batch, token, head), self.strides, strict=True)
+        return sum((Int64(index) * stride for index, stride in offsets), self.address)
+
+
+class Token(NamedTuple):
+    batch: Int32  # and `row`: its place in the tensor that it comes from
+    row: Int32
+    request: Int32
+    index: Int32  # within the request, or outside it for a packed token of no request
+
+
+@dataclass(frozen=True)
+class Append:
+    requests: Requests
+    cache: KvCache
+    new: NewRows
+    k: SourceRows
+    v: SourceRows
+    scales: Any
+    rotary: RotaryTables
+    given_q: SourceRows
+    q: cute.Tensor
+
+    def token(self, number: Int32, seq: Int32) -> Token:
+        batch, row = divide(number, seq)
+        if not self.requests.packed:
+            return Token(batch, row, batch, row)
+        request = self.requests.holding_token(row)
+        return Token(batch, row, request, row - self.requests.read(request).first_token)
+
+    @cute.jit
+    def store_keys_and_values(self, token: Token) -> None:
+        request = self.requests.read(token.request)
+        if (token.index >= 0) & (token.index < request.keys - request.old_keys):
+            keys = self.requests.keys(token.request, request)
+            slot = self.cache.slot(keys, request.old_keys + token.index)
+            if self.cache.has(slot):
+                self._store(token, slot, request.old_keys)
+
+    @cute.jit
+    def rotate_queries(self, token: Token) -> None:
+        request = self.requests.read(token.request)
+        if (token.index >= 0) & (token.index < request.tokens):
+            ahead = select(self.rotary.counts_queries != 0, token.index, 0)
+            rotation = Rotation.of(self.rotary, token.request, request.old_keys, ahead)
+            _convert(self.given_q, token, self.q, CacheSlot(token.batch, token.row), rotation, None)
+
+    @cute.jit
+    def _store(self, token: Token, slot: CacheSlot, length: Int32) -> None:
+        is_copy = (self.new.are_fp8 != 0) | (self.rotary.pairs == 0)
+        if cutlass.const_expr(self.scales is not None):
+            is_copy = self.new.are_fp8 != 0
+        if is_copy:
+            _copy(self.k, token, self.cache.k, slot)
+            _copy(self.v, token, self.cache.v, slot)
+        else:
+            self._convert(token, slot, Rotation.of(self.rotary, token.request, length, token.index))
+
+    def _convert(self, token: Token, slot: CacheSlot, rotation: Rotation) -> None:
+        if self.scales is None:
+            _convert(self.k, token, self.cache.k, slot, rotation, None)
+            _copy(self.v, token, self.cache.v, slot)
+        else:
+            _convert(self.k, token, self.cache.k, slot, rotation, self.scales.k)
+            _convert(self.v, token, self.cache.v, slot, None, self.scales.v)
+
+
+def launch(append: Append, overlaps_launches: bool, stream: Any) -> None:
+    queries = select(append.rotary.pairs != 0, append.q.shape[0] * append.q.shape[1], 0)
+    _append_kernel(append, overlaps_launches).launch(
+        grid=append.new.tokens + queries, block=_THREADS, use_pdl=overlaps_launches, stream=stream
     )
 
 
 @cute.kernel
-def _append_kernel(
-    requests: Requests,
-    cache: KvCache,
-    k: cute.Tensor,
-    v: cute.Tensor,
-    overlaps_launches: Constexpr[bool],
-) -> None:
+def _append_kernel(append: Append, overlaps_launches: Constexpr[bool]) -> None:
     follow_previous_kernel(overlaps_launches)
-    batch, token = divide(cute.arch.block_idx()[0], k.shape[1])
-    number = requests.holding_token(token) if cutlass.const_expr(requests.packed) else batch
-    request = requests.read(number)
-    index = token - requests.queries(number, request).start
-    if (index >= 0) & (index < request.keys - request.old_keys):
-        slot = cache.slot(number, request.old_keys + index)
-        if cache.has(slot):
-            _copy_heads(k, batch, token, cache.k, slot)
-            _copy_heads(v, batch, token, cache.v, slot)
+    number = cute.arch.block_idx()[0]
+    if number < append.new.tokens:
+        append.store_keys_and_values(append.token(number, append.new.seq))
+    else:
+        append.rotate_queries(append.token(number - append.new.tokens, append.requests.seq))
 
 
 @cute.jit
-def _copy_heads(
-    source: cute.Tensor, batch: Int32, token: Int32, target: cute.Tensor, slot: CacheSlot
-) -> None:
-    chunks = source.shape[3] // 8
-    for piece in cutlass.range(thread_index(), source.shape[2] * chunks, _THREADS, unroll=1):
+def _copy(source: SourceRows, token: Token, target: cute.Tensor, slot: CacheSlot) -> None:
+    chunks = target.shape[3] // 8
+    for piece in cutlass.range(thread_index(), target.shape[2] * chunks, _THREADS, unroll=1):
         head, chunk = divide(piece, chunks)
-        words = load(address_of(source, batch, token, head) + Int64(16 * chunk), Int32, 4)
+        words = load(source.row(token.batch, token.row, head) + Int64(16 * chunk), Int32, 4)
         store(address_of(target, slot.page, slot.row, head) + Int64(16 * chunk), words)
+
+
+@cute.jit
+def _convert(
+    source: SourceRows,
+    token: Token,
+    target: cute.Tensor,
+    slot: CacheSlot,
+    rotation: Any,
+    scale: Any,
+) -> None:
+    """From 16 bits, eight columns at a time. With a scale, the target is FP8."""
+    dtype, chunks = target.element_type, target.shape[3] // (8 if scale is None else 4)
+    for piece in cutlass.range(thread_index(), target.shape[2] * chunks, _THREADS, unroll=1):
+        head, chunk = divide(piece, chunks)
+        row, place = source.row(token.batch, token.row, head), address_of(target, *slot, head)
+        values, rounded = registers(8, Float32), registers(8, dtype)
+        load_floats(values, row + Int64(16 * chunk), dtype)
+        if cutlass.const_expr(rotation is not None):
+            rotation.apply(values, row, 8 * chunk, dtype)
+        fragment.narrow(values, rounded)
+        if cutlass.const_expr(scale is None):
+            store(place + Int64(16 * chunk), _words(rounded))
+        else:
+            store(place + Int64(8 * chunk), _encoded(rounded, value_of(scale, token.request, head)))
+
+
+def _words(values: cute.Tensor) -> list[Int32]:
+    words = cute.recast_tensor(values, Int32)
+    return [words[i] for i in range(cute.size(words))]
+
+
+def _encoded(values: cute.Tensor, scale: Float32) -> list[Int32]:
+    code = "div.rn.f32 {$w0}, {$r0}, {$r1};"
+    stored = (ptx(code, Float32(values[i]), scale, results=(Float32,)) for i in range(8))
+    shifted = [fp8.encode(value) << 8 * (i & 3) for i, value in enumerate(stored)]
+    return [a | b | c | d for a, b, c, d in (shifted[:4], shifted[4:])]

@@ -10,16 +10,18 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from ..attention.forward_pass import QueryFragment
+from ..attention.kv_cache import KvCache
 from ..attention.mask import Interval, IntervalMask, warp_intersection
+from ..attention.scales import value_of
 from ..attention.softmax import OnlineSoftmax, ScoreTransform, sum_across_quad
-from ..primitives import fragment, mma
+from ..primitives import fp8, fragment, mma
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import address_of, registers, store_if
 from ..primitives.scalar import ceil_div, divide, lane_index, larger, select, smaller, warp_index
 from ..primitives.sequences import Span
 from ..primitives.tile import Tile, Transposed
 from . import warp_split
-from .call import DecodeOutputs, KvCache, RequestRow, Requests, follow_previous_kernel
+from .call import DecodeOutputs, RequestRow, Requests, follow_previous_kernel
 from .kv_loader import THREADS, CacheLoader
 from .plan import KvCacheVariant
 from .prefetch import LINE_BYTES, L2Prefetcher, prefetch
@@ -57,6 +59,7 @@ class DecodePass:
     mask: IntervalMask
     score: ScoreTransform
     modifiers: Any
+    scales: Any
     group: Int32
 
     def describe(self, item_number: Int32, tile_keys: int) -> SplitWork:
@@ -100,7 +103,7 @@ class DecodePass:
                 own = OnlineSoftmax.start(self.score, sink)
                 softmax.row_max[half], softmax.row_sum[half] = own.row_max[half], own.row_sum[half]
         rows = QueryFragment(work.first_row, work.kv_head, seen, warp_intersection(seen), softmax)
-        keys = Span(work.number, Int32(0), work.request.keys)
+        keys = self.requests.keys(work.number, work.request)
         return rows.modified(
             self.modifiers, work.queries, keys, [(p.head, p.token) for p in places]
         )
@@ -108,6 +111,10 @@ class DecodePass:
     @cute.jit
     def store(self, work: SplitWork, rows: QueryFragment, output: cute.Tensor) -> None:
         factors, lses = rows.softmax.finish()
+        if cutlass.const_expr(self.scales is not None):
+            fp8.restore_columns(output)
+            scale = value_of(self.scales.v, work.number, work.kv_head)
+            factors = [factors[0] * scale, factors[1] * scale]
         fragment.scale_rows(output, factors)
         if work.request.splits == 1:
             self._store_result(work, output, lses)
@@ -155,13 +162,13 @@ def launch(
 def attention_on_cache(
     variant: Constexpr[KvCacheVariant], attention: DecodePass, prefetcher: L2Prefetcher
 ) -> None:
-    if cutlass.const_expr(variant.overlaps_launches):
+    if cutlass.const_expr(variant.overlaps_launches and not variant.features.packed_keys):
         prefetcher.prefetch_first_keys(cute.arch.block_idx()[0])
     follow_previous_kernel(variant.overlaps_launches)
     items = attention.requests.read(attention.requests.count).first_item
     first, end = attention.outputs.items_of_round(attention.requests, items)
     first += cute.arch.block_idx()[0]
-    # Only a deterministic call can have more items than blocks.
+    # Only a call that is deterministic or has prefills can have more items than blocks.
     for number in cutlass.range(first, end, cute.arch.grid_dim()[0], unroll=1):
         _attend(variant, attention, attention.describe(number, variant.keys), items)
         cute.arch.sync_threads()  # before the next item refills the buffers
@@ -173,35 +180,28 @@ def _attend(
 ) -> None:
     _prefetch_queries(attention, work)
     evicts_first = _is_short_and_read_once(attention, work, items)
-    loader = CacheLoader.open(
-        variant, attention.cache, work.number, work.kv_head, work.keys, evicts_first
-    )
-    rows, queries = attention.rows(work), _queries(attention, work)
-    output = fragment.accumulator(variant.features.head_dim_v, 0.0)
+    keys = attention.requests.keys(work.number, work.request)
+    loader = CacheLoader.open(variant, attention.cache, keys, work.kv_head, work.keys, evicts_first)
+    own = WarpAttention.start(variant, attention, work)
     steps = ceil_div(larger(work.keys.hi - work.keys.lo, 0), variant.keys)
     if work.is_one_fragment:
-        own = warp_split.KEYS * warp_index()
+        each = warp_split.keys_of_warp(variant.keys)
+        first = each * warp_index()
         for step in cutlass.range(steps, unroll=1):
             k, v = loader.take(step)
-            if own < variant.keys:
-                first_key = work.keys.lo + step * variant.keys + own
-                _step(
-                    rows,
-                    queries,
-                    k.view(row=own),
-                    v.view(row=own),
-                    first_key,
-                    warp_split.KEYS,
-                    output,
-                )
-        warp_split.gather(rows.softmax, output, variant.keys // warp_split.KEYS)
+            if first < variant.keys:
+                own.add(k, v, work.keys.lo + step * variant.keys, first, each)
+        warp_split.gather(own.rows.softmax, own.output, variant.keys // each)
     else:
+        # A tile of FP8 has twice the keys, but there are no more registers for scores.
+        at_once = variant.keys // (1 + variant.features.fp8_kv)
         for step in cutlass.range(steps, unroll=1):
             k, v = loader.take(step)
             if attention.owns_rows(work):
-                _step(rows, queries, k, v, work.keys.lo + step * variant.keys, variant.keys, output)
+                for part in cutlass.range(0, variant.keys, at_once, unroll=1):
+                    own.add(k, v, work.keys.lo + step * variant.keys, part, at_once)
     if attention.owns_rows(work):
-        attention.store(work, rows, output)
+        attention.store(work, own.rows, own.output)
 
 
 def _is_short_and_read_once(attention: DecodePass, work: SplitWork, items: Int32) -> Boolean:
@@ -219,23 +219,35 @@ def _prefetch_queries(attention: DecodePass, work: SplitWork) -> None:
         prefetch(attention.row_of(attention.q, work, attention.place(work, half)) + Int64(offset))
 
 
-def _queries(attention: DecodePass, work: SplitWork) -> cute.Tensor:
-    starts = [attention.row_of(attention.q, work, attention.place(work, h)) for h in range(2)]
-    return fragment.gather_rows(attention.q, starts.__getitem__)
+@dataclass(frozen=True)
+class WarpAttention:
+    """What a warp holds of its fragment of rows."""
 
+    rows: QueryFragment
+    queries: cute.Tensor
+    output: cute.Tensor
+    factor: Any  # the scales of FP8 queries and keys
 
-def _step(
-    rows: QueryFragment,
-    queries: cute.Tensor,
-    k: Tile,
-    v: Tile,
-    first_key: Int32,
-    keys: int,
-    output: cute.Tensor,
-) -> None:
-    scores, probs = fragment.accumulator(keys), registers(keys // 2, k.dtype)
-    mma.multiply([scores], [queries], k, 2 * cute.size(queries))
-    rows.softmax_step(scores, first_key)
-    rows.softmax.rescale(output)
-    fragment.narrow(scores, probs)
-    mma.multiply([output], [probs], Transposed(v), keys, accumulate=True)
+    @staticmethod
+    def start(variant: KvCacheVariant, attention: DecodePass, work: SplitWork) -> "WarpAttention":
+        features, q, factor = variant.features, attention.q, None
+        rows = attention.rows(work)
+        starts = [attention.row_of(q, work, attention.place(work, half)) for half in range(2)]
+        if features.fp8_kv:
+            form = (features.head_dim, q.element_type, features.fp8_q, variant.native_fp8)
+            queries = fp8.gather_rows(starts.__getitem__, *form)
+            factor = attention.scales.of_scores(work.number, work.kv_head)
+        else:
+            queries = fragment.gather_rows(q, starts.__getitem__)
+        return WarpAttention(rows, queries, fragment.accumulator(features.head_dim_v, 0.0), factor)
+
+    def add(self, k: Tile, v: Tile, tile_start: Int32, first: Int32, keys: int) -> None:
+        """Attend to some keys of a tile, from its row `first` on."""
+        scores, probs = fragment.accumulator(keys), registers(keys // 2, k.dtype)
+        mma.multiply([scores], [self.queries], k.view(row=first), 2 * cute.size(self.queries))
+        if self.factor is not None:
+            fragment.scale_rows(scores, [self.factor] * 2)
+        self.rows.softmax_step(scores, tile_start + first)
+        self.rows.softmax.rescale(self.output)
+        fragment.narrow(scores, probs)
+        mma.multiply([self.output], [probs], Transposed(v.view(row=first)), keys, accumulate=True)

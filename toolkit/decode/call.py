@@ -1,12 +1,12 @@
 """What the kernels of a call on a KV cache share: its tensors, and the table of its requests."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
-from ..primitives.memory import address_of, load, store_if
-from ..primitives.scalar import divide, larger, smaller
+from ..primitives.memory import load, store_if
+from ..primitives.scalar import divide, larger
 from ..primitives.sequences import Span, search
 from .split_kv import Partials, RequestTable
 
@@ -22,6 +22,9 @@ class RequestRow(NamedTuple):
     old_keys: Int32
     keys: Int32  # after the append
     steps: Int32  # key tiles that its queries reach, as far as the window tells
+    first_key: Int32  # its row, if the keys are packed
+    first_tile: Int32  # of the forward kernel, counted over the whole call for one KV head
+    tiles: Int32  # if any, that kernel serves the request, which then has no items
 
 
 @dataclass(frozen=True)
@@ -33,11 +36,16 @@ class Requests:
 
     def read(self, number: Int32) -> RequestRow:
         row = self._row(number)
-        return RequestRow(*load(row, Int32, 4), *load(row + 16, Int32, 4))
+        words = [word for offset in (0, 16, 32) for word in load(row + offset, Int32, 4)]
+        return RequestRow(*words[:-1])
 
     def write(self, number: Int32, request: RequestRow) -> None:
-        for first in (0, 4):
-            store_if(number <= self.count, self._row(number) + 4 * first, request[first:][:4])
+        words = [*request, Int32(0)]
+        for first in (0, 4, 8):
+            store_if(number <= self.count, self._row(number) + 4 * first, words[first:][:4])
+
+    def keys(self, number: Int32, request: RequestRow) -> Span:
+        return Span(number, request.first_key, request.keys)
 
     def queries(self, number: Int32, request: RequestRow) -> Span:
         if self.packed:
@@ -61,32 +69,7 @@ class Requests:
         return search(self.count + 1, lambda number: self.read(number).first_token, inside)
 
     def _row(self, number: Int32) -> Int64:
-        return self.table + Int64(number) * RequestTable.ROW_BYTES
-
-
-class CacheSlot(NamedTuple):
-    page: Int32
-    row: Int32
-
-
-@dataclass(frozen=True)
-class KvCache:
-    """A dense cache has one page for each request."""
-
-    k: cute.Tensor
-    v: cute.Tensor
-    page_table: Any
-    capacity: Int32
-
-    def slot(self, request: Int32, key: Int32) -> CacheSlot:
-        """Where a key is stored. Past the capacity it is some slot, and must not be used."""
-        if self.page_table is None:
-            return CacheSlot(request, key)
-        index, row = divide(smaller(key, self.capacity - 1), self.k.shape[1])
-        return CacheSlot(load(address_of(self.page_table, request, index), Int32)[0], row)
-
-    def has(self, slot: CacheSlot) -> Boolean:
-        return (slot.page >= 0) & (slot.page < self.k.shape[0])
+        return self.table + RequestTable.row(Int64(number))
 
 
 @dataclass(frozen=True)

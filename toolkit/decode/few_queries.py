@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
+from fa_core.backend import Call, Device, Kernel, Plan, PreparedForward, Problem
 
-from fa_core.backend import BoundForward, Call, Device, Kernel, Plan, Problem, Results
-
+from ..attention.arguments import sequence_count
 from ..attention.plan import KernelPlan
 from ..attention.variants import TiledBackwardVariant, TiledVariant
 from ..primitives.sizes import multiprocessors
+from .arguments import busy_tokens
 from .plan import KvCachePlan
 from .split_kv import ROWS
 
@@ -22,11 +22,17 @@ _IDLE_FACTOR = 4  # the training kernel is the faster until it leaves most of th
 def kernel_plan(
     problem: Problem, device: Device, forward: TiledVariant, backward: TiledBackwardVariant
 ) -> Plan:
-    """A backend's plan from its own two kernels, and those for a KV cache."""
-    if problem.has("kv_cache"):
+    """A backend's plan from its own two 16-bit kernels, and those for a KV cache."""
+    if problem.has("fp8_kv"):
         return KvCachePlan.of(problem, device)
+    if problem.has("kv_cache"):
+        return KvCachePlan.of(problem, device, forward)
     fields = (forward, backward, device.arch, problem.has("backward"))
-    if problem.features & {"backward", "packed", "dropout"}:
+    # A deterministic result must not depend on the other sequences of a packed call.
+    if problem.features & {"backward", "dropout"} or problem.features >= {
+        "packed",
+        "deterministic",
+    }:
         return KernelPlan(*fields)
     return InferencePlan(*fields, KvCachePlan.of(problem, device))
 
@@ -41,30 +47,24 @@ class InferencePlan(KernelPlan):
     def describe(self) -> str:
         return f"{super().describe()}; for few queries, {self.kv_cache.describe()}"
 
-    def forward(self, call: Call) -> Results:
-        self._load_both()
-        if not self.splits_keys(call):
-            return super().forward(call)
-        lengths = call.q.new_full(call.q.shape[:1], call.k.shape[1], dtype=torch.int32)
-        return self.kv_cache.forward(call._replace(cache_seqlens=lengths))
-
-    def bind(self, call: Call) -> BoundForward | None:
-        self._load_both()
-        return None if self.splits_keys(call) else super().bind(call)
+    def launcher_for(self, call: Call) -> PreparedForward:
+        # Both are loaded, so that a new length never compiles.
+        _ = self._forward, self.kv_cache.load(self.kv_cache.variant)
+        if self.splits_keys(call):
+            return self.kv_cache.launcher_for(call)
+        return super().launcher_for(call)
 
     def splits_keys(self, call: Call) -> bool:
-        _, keys, kv_heads, _ = call.k.shape
+        keys, kv_heads, _ = call.k.shape[-3:]
         if keys < _MIN_KEYS:
             return False
-        batch, queries, heads, _ = call.q.shape
+        queries, heads, _ = call.q.shape[-3:]
+        rows, blocks = self.forward_variant.rows, multiprocessors(call.q.get_device())
+        if call.cu_seqlens_q is not None:
+            return _KEYS_PER_QUERY * queries <= keys and queries < busy_tokens(heads, rows, blocks)
         if queries * (heads // kv_heads) <= ROWS:
             return True
         # A deterministic result must not depend on the size of the batch.
-        if self.kv_cache.deterministic or keys < _KEYS_PER_QUERY * queries:
+        if call.deterministic or keys < _KEYS_PER_QUERY * queries:
             return False
-        tiles = batch * heads * -(-queries // self.forward_variant.rows)
-        return _IDLE_FACTOR * tiles <= multiprocessors(call.q.get_device())
-
-    def _load_both(self) -> None:
-        """So that a new length never compiles."""
-        _ = self._forward, self.kv_cache.launcher
+        return _IDLE_FACTOR * sequence_count(call) * heads * -(-queries // rows) <= blocks

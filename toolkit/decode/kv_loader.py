@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
+from ..attention.kv_cache import CacheSlot, KvCache
 from ..attention.mask import Interval
 from ..primitives import async_copy
 from ..primitives.channel import Channel
+from ..primitives.fp8 import WideningTile
 from ..primitives.memory import address_of, registers
 from ..primitives.scalar import ptx, select, thread_index
+from ..primitives.sequences import Span
 from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from ..primitives.tile import Tile
-from .call import CacheSlot, KvCache
 from .plan import KvCacheVariant
 
 THREADS = 128
@@ -29,7 +31,7 @@ class CacheLoader:
 
     variant: KvCacheVariant
     cache: KvCache
-    request: Int32
+    keys: Span
     head: Int32
     run: Interval
     policy: Int64  # of the L2 cache
@@ -40,14 +42,14 @@ class CacheLoader:
     def open(
         variant: KvCacheVariant,
         cache: KvCache,
-        request: Int32,
+        keys: Span,
         head: Int32,
         run: Interval,
         evicts_first: Boolean,
     ) -> "CacheLoader":
         slots = (registers(variant.keys // _ROWS_AT_ONCE, Int32) for _ in range(2))
         policy = select(evicts_first, _l2_policy("evict_first"), _l2_policy("evict_normal"))
-        loader = CacheLoader(variant, cache, request, head, run, policy, *slots)
+        loader = CacheLoader(variant, cache, keys, head, run, policy, *slots)
         loader._look_up(Int32(0))
         for step in range(variant.stages - 1):
             loader._load(Int32(step))
@@ -69,7 +71,7 @@ class CacheLoader:
 
     def _look_up(self, step: Int32) -> None:
         for i, key in enumerate(self._own_keys(step)):
-            self.pages[i], self.rows[i] = self.cache.slot(self.request, key)
+            self.pages[i], self.rows[i] = self.cache.slot(self.keys, key)
 
     def _copy(self, target: Tile, tensor: cute.Tensor, step: Int32) -> None:
         dim, row, chunk = tensor.shape[3], thread_index() >> 3, thread_index() & 7
@@ -93,7 +95,10 @@ class CacheLoader:
 
     def _tile(self, name: str, step: Int32) -> Tile:
         address = Channel.of(self.variant.memory, name, readers=0).buffer(step)
-        return Tile(address, self.variant.keys, self.cache.k.element_type)
+        fields = (address, self.variant.keys, self.cache.k.element_type)
+        if self.variant.features.fp8_kv:
+            return WideningTile(*fields, native=self.variant.native_fp8)
+        return Tile(*fields)
 
 
 def _l2_policy(priority: str) -> Int64:

@@ -1,59 +1,68 @@
 """The plan for a KV cache, which every kernel backend shares.
 
-Decoding is bound by memory, so warp-level products and cp.async are enough on any GPU.
+Decoding is bound by memory, so warp-level products and cp.async are enough on any GPU. Prefill goes
+to the backend's own forward kernel.
 """
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from fa_core.backend import (
-    OPEN_SIDE,
     Call,
     Device,
     Kernel,
     Launcher,
-    Plan,
+    PreparedForward,
     Problem,
     Results,
-    capacity,
+    Rotary,
+    out_dtype,
 )
 
 from ..attention import arguments
-from ..attention.arguments import empty_results, prepared, scratch, sequence_count
-from ..attention.features import Features
+from ..attention.arguments import prepared, result_allocator
+from ..attention.features import DENSE, PACKED, PAGE_BOX_ROWS, PAGED, SCATTERED, Features
+from ..attention.plan import LaunchingPlan
+from ..attention.variants import TiledVariant
 from ..primitives.layout import readable, trimmed
 from ..primitives.shared_memory import SharedMemory
-from ..primitives.sizes import multiprocessors, round_up
-from . import split_kv
+from ..primitives.sizes import multiprocessors
+from .arguments import NewRows, RotaryTables, Routing, RowStrides, SplitLimits
 from .split_kv import ROWS, Partials, RequestTable
 
 # Keys and stages within 99 KB, by the larger head dim in panels of 64 columns.
 _TILES = {1: (64, 4), 2: (64, 3), 3: (32, 4), 4: (32, 3)}
+_FP8_TILES = {1: (128, 3), 2: (128, 3), 3: (64, 3), 4: (64, 3)}
 _MAX_RESIDENT_BLOCKS = 2  # for which a multiprocessor has registers
 _RESERVED_BY_DRIVER = 1024
 _DECODING_ROWS = 16  # that one warp holds
 _SATURATING_STEP_BYTES = 32 << 10
+_NO_ROTARY = (*RotaryTables(), *RowStrides())
+
+
+def converts_fp8(device: Device) -> bool:
+    return device.capability >= (8, 9)
 
 
 @dataclass(frozen=True)
 class KvCacheVariant:
     features: Features
-    paged: bool
     overlaps_launches: bool  # each kernel is a programmatic dependent of the one before
+    native_fp8: bool  # an instruction converts it
     keys: int
     stages: int
 
     @property
     def name(self) -> str:
-        kind = "paged" if self.paged else "dense"
-        return f"kvcache-{kind}-{self.features.name}-{ROWS}x{self.keys}-{self.stages}stage"
+        return f"kvcache-{self.features.name}-{ROWS}x{self.keys}-{self.stages}stage"
 
-    @property
+    @functools.cached_property
     def memory(self) -> SharedMemory:
         return SharedMemory(**self.features.kv_rings(self.keys, self.stages))
 
@@ -63,111 +72,158 @@ class KvCacheVariant:
         return kv_cache_program(self)
 
 
-class SplitLimits(NamedTuple):
-    """What the host decides from sizes alone. The lengths are for the device to read."""
-
-    capacity: int  # of one request
-    blocks: int  # to launch
-    resident_blocks: int  # that the GPU runs at once, among which the keys are shared out
-    max_splits: int
-    rounds: int
-    round_rows: int  # of partial results; 0 if there is one round
-    partial_rows: int  # to allocate
-
-    @staticmethod
-    def of(call: Call, keys: int, deterministic: bool, resident_blocks: int) -> SplitLimits:
-        requests, kv_heads = sequence_count(call), call.k.shape[2]
-        slots = min(capacity(call), OPEN_SIDE - 1)
-        tokens, heads = call.q.shape[:-2].numel(), call.q.shape[-2]
-        most, least = split_kv.MAX_SPLITS, split_kv.MIN_STEPS
-        if deterministic:
-            most, least = split_kv.DETERMINISTIC_MAX_SPLITS, split_kv.DETERMINISTIC_MIN_STEPS
-        most = max(min(most, call.num_splits or most, -(-slots // keys) // least), 1)
-        rounds, round_rows = 1, 0
-        if deterministic:
-            split_tokens = min(tokens, split_kv.DETERMINISTIC_MAX_TOKENS * requests)
-            partial_rows = split_tokens * heads * most
-            room = split_kv.ROUND_BYTES // Partials(round_up(call.v.shape[3], 8)).offset(1)
-            if partial_rows > room and most > 1:
-                # The last request of a round may reach past its rows.
-                rounds, round_rows = partial_rows // room + 1, room
-                partial_rows = room + split_kv.DETERMINISTIC_MAX_TOKENS * heads * most
-        else:
-            partial_rows = min(tokens * heads * most, resident_blocks * ROWS)
-        tiles = (tokens * (heads // kv_heads) + (ROWS - 1) * requests) // ROWS * kv_heads
-        blocks = min(tiles * most, tiles + resident_blocks)
-        partial_rows = partial_rows if most > 1 else 1
-        return SplitLimits(slots, blocks, resident_blocks, most, rounds, round_rows, partial_rows)
-
-
 @dataclass(frozen=True)
-class KvCachePlan(Plan):
+class KvCachePlan(LaunchingPlan):
+    """It also takes calls without a cache, whose k and v are then a full one."""
+
     variant: KvCacheVariant
     arch: str
-    deterministic: bool
+    prefill: TiledVariant | None  # the backend's forward kernel, if it may take requests
 
     @staticmethod
-    def of(problem: Problem, device: Device) -> KvCachePlan:
-        features = Features.of(problem)
-        tile = _TILES[features.panels]
-        variant = KvCacheVariant(features, problem.has("paged"), device.capability >= (9, 0), *tile)
-        return KvCachePlan(variant, device.arch, problem.has("deterministic"))
+    def of(problem: Problem, device: Device, prefill: TiledVariant | None = None) -> KvCachePlan:
+        has_packed_keys = problem.has("packed") and not problem.has("kv_cache")
+        source = PAGED if problem.has("paged") else PACKED if has_packed_keys else DENSE
+        features = replace(Features.of(problem), kv_source=source)
+        tile = (_FP8_TILES if features.fp8_kv else _TILES)[features.panels]
+        abilities = device.capability >= (9, 0), features.fp8_kv and converts_fp8(device)
+        return KvCachePlan(KvCacheVariant(features, *abilities, *tile), device.arch, prefill)
+
+    @property
+    def features(self) -> Features:
+        return self.variant.features
 
     def kernels(self) -> list[Kernel]:
-        return [Kernel(self.variant, self.arch)]
+        variants: list[Any] = [self.variant, *self._prefills.values()]
+        return [Kernel(variant, self.arch) for variant in variants]
 
     def describe(self) -> str:
-        return self.variant.name
+        prefills = " or ".join(variant.name for variant in self._prefills.values())
+        return f"{self.variant.name}; for prefill, {prefills}" if prefills else self.variant.name
 
-    def forward(self, call: Call) -> Results:
-        features = self.variant.features
-        inputs = prepared(call, features)
-        out, lse = empty_results(inputs, features)
-        gpu = call.q.get_device()
-        resident = _resident_blocks(gpu, self.variant.memory.size)
-        if self._one_block_saturates(call):
-            resident = multiprocessors(gpu)
-        limits = SplitLimits.of(call, self.variant.keys, self.deterministic, resident)
-        self.launcher(
-            *arguments.inputs(inputs),
-            *(arguments.modifiers(call) if features.modified else ()),
-            *(call.cache_seqlens, call.page_table, *_appended(call, inputs), out, lse),
-            scratch(inputs, RequestTable.size(sequence_count(call))),
-            scratch(inputs, Partials(features.head_dim_v).offset(limits.partial_rows)),
-            *limits[:-1],
-            int(self.deterministic),
-        )
+    def forward_rotated(self, call: Call, rotary: Rotary) -> Results:
+        if call.new_k is None or not RotaryTables.can_hold(rotary, call):
+            return super().forward_rotated(call, rotary)
+        return self._run(call, None, rotary)
+
+    def prepare(self, call: Call, out: Tensor | None) -> PreparedForward | None:
+        return super().prepare(call, out) if self._with_readable_rows(call) is call else None
+
+    def launcher_for(self, call: Call, rotary: tuple[Any, ...] = _NO_ROTARY) -> PreparedForward:
+        features, blocks = self.features, multiprocessors(call.q.get_device())
+        # Loaded whether it is needed or not, so that a new length never compiles.
+        split, prefill = self.load(self.variant), self._prefill_launcher(call)
+        routing = self._routing(call, blocks)
+        limits = self._limits(call, routes=bool(routing.tile_rows))
+        scratch_size = RequestTable.size(limits.requests)
+        scratch_size += Partials(features.head_dim_v).offset(limits.partial_rows)
+        new = (*NewRows.of(call.new_k), *RowStrides.of(call.new_k), *RowStrides.of(call.new_v))
+        constants = (RequestTable.size(limits.requests), *limits, *routing, *new, *rotary)
+        allocate, device = result_allocator(call, features), call.q.device
+        inputs_of = _inputs_reader(call, features)
+
+        def forward(call: Call, out: Tensor | None) -> Results:
+            out, lse = allocate(out)
+            scratch = torch.empty(scratch_size, dtype=torch.uint8, device=device)
+            shared = (*inputs_of(call), out, lse, scratch)
+            split(*shared, *_addresses(call), *constants)
+            if routing.tile_rows:
+                prefill(*shared, limits.requests, blocks)
+            return Results(out, lse)
+
+        return forward
+
+    def load(self, variant: Any) -> Launcher:
+        """Remembered by identity, as hashing a variant takes microseconds."""
+        if id(variant) not in self._launchers:
+            self._launchers[id(variant)] = Kernel(variant, self.arch).launcher()
+        return self._launchers[id(variant)]
+
+    def _run(self, call: Call, out: Tensor | None, rotary: Rotary | None = None) -> Results:
+        given = self._with_readable_rows(prepared(call, self.features))
+        ready, turning = given, _NO_ROTARY
+        if rotary is not None:
+            ready = given._replace(q=given.q.new_empty(given.q.shape))
+            turning = (*RotaryTables.of(rotary, given.q), *RowStrides.of(given.q))
+        out, lse, _ = self.launcher_for(ready, turning)(ready, out)
         if call.new_k is not None:
-            for cache, used in zip((call.k, call.v), (inputs.k, inputs.v), strict=True):
+            for cache, used in zip((call.k, call.v), (ready.k, ready.v), strict=True):
                 if used is not cache:  # the kernels could not read it, and appended to a copy
                     cache.copy_(used[..., : cache.shape[-1]])
         return Results(trimmed(out, call.v.shape[-1]), lse)
 
+    def _with_readable_rows(self, call: Call) -> Call:
+        if call.new_k is None or call.new_v is None:
+            return call
+        k = readable(call.new_k, self.features.head_dim)
+        v = readable(call.new_v, self.features.head_dim_v)
+        return call if k is call.new_k and v is call.new_v else call._replace(new_k=k, new_v=v)
+
+    @functools.cached_property
+    def _launchers(self) -> dict[int, Launcher]:
+        return {}
+
+    @functools.cached_property
+    def _prefills(self) -> dict[str, Any]:
+        """By their source of K and V."""
+        forward: Any = self.prefill
+        if forward is None:
+            return {}
+        sources = (PAGED, SCATTERED) if self.features.has_pages else (self.features.kv_source,)
+        return {x: replace(forward, features=replace(self.features, kv_source=x)) for x in sources}
+
+    def _prefill_launcher(self, call: Call) -> Any:
+        source, table = self.features.kv_source, call.page_table
+        if table is not None and table.shape[1] > 1 and call.k.shape[1] % PAGE_BOX_ROWS:
+            source = SCATTERED
+        return self.load(self._prefills[source]) if self._prefills else None
+
+    def _routing(self, call: Call, multiprocessors: int) -> Routing:
+        if self.prefill is None:
+            return Routing()
+        # Only there do the warps without rows rest, so that a decode costs no more than its reads.
+        return Routing.of(call, self.prefill.rows, multiprocessors, self.arch == "sm_90a")
+
+    def _limits(self, call: Call, routes: bool) -> SplitLimits:
+        gpu, variant = call.q.get_device(), self.variant
+        resident = _resident_blocks(gpu, variant.memory.size)
+        if self._one_block_saturates(call):
+            resident = multiprocessors(gpu)
+        return SplitLimits.of(call, variant.keys, variant.features.head_dim_v, resident, routes)
+
     def _one_block_saturates(self, call: Call) -> bool:
         """Whether one block on each multiprocessor keeps memory busy. A second then slows it.
 
-        Looking up pages, small steps and more rows all need the second to hide their latency.
+        Looking up pages, widening FP8, small steps and more rows all need the second to hide their
+        latency.
         """
-        variant, features = self.variant, self.variant.features
-        if self.arch != "sm_90a" or variant.paged or features.packed or features.modified:
+        features = self.features
+        has_latency = features.has_pages or features.packed or features.modified or features.fp8_kv
+        if self.arch != "sm_90a" or has_latency:
             return False
         rows = call.q.shape[1] * call.q.shape[2] // call.k.shape[2]
-        step_bytes = 2 * variant.keys * (features.head_dim + features.head_dim_v)
+        step_bytes = 2 * self.variant.keys * (features.head_dim + features.head_dim_v)
         return rows <= _DECODING_ROWS and step_bytes >= _SATURATING_STEP_BYTES
 
-    @functools.cached_property
-    def launcher(self) -> Launcher:
-        return Kernel(self.variant, self.arch).launcher()
+
+def _inputs_reader(call: Call, features: Features) -> Any:
+    """A function that gives the arguments that both programs begin with, for calls like this."""
+    numbers, dtype = arguments.numbers(call), out_dtype(call)
+
+    def inputs_of(call: Call) -> tuple[Any, ...]:
+        modifiers = arguments.modifiers(call) if features.modified else ()
+        if not features.fp8_kv:
+            return (*arguments.tensors(call), *numbers, *modifiers)
+        q, k, v, *others = arguments.tensors(call)
+        pairs = (q.view(dtype) if features.fp8_q else q, k.view(dtype), v.view(dtype))
+        return (*pairs, *others, *numbers, *modifiers, *arguments.scales(call))
+
+    return inputs_of
 
 
-def _appended(call: Call, inputs: Call) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """The new keys and values, or stand-ins of their type, and how many tokens they hold."""
-    if call.new_k is None or call.new_v is None:
-        if call.cu_seqlens_q is None:
-            return inputs.k, inputs.v, 0
-        return inputs.k[0], inputs.v[0], 0
-    k, v = readable(call.new_k, inputs.k.shape[-1]), readable(call.new_v, inputs.v.shape[-1])
-    return k, v, k.shape[:-2].numel()
+def _addresses(call: Call) -> list[int]:
+    """The fields of `Addresses`."""
+    return [0 if x is None else x.data_ptr() for x in (call.cache_seqlens, call.new_k, call.new_v)]
 
 
 @functools.cache

@@ -1,22 +1,20 @@
-"""The host function that `KvCachePlan.forward` calls."""
+"""The host function that launches the planner, the append and the split-KV kernels."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cutlass import Int32, cute
 
-from ..attention import symbolic
-from ..attention.inputs import AttentionInputs, batched
+from ..attention.kv_cache import KvCache
 from ..attention.mask import IntervalMask
-from ..attention.modifiers import Modifiers
-from ..primitives.memory import address_of
-from ..primitives.scalar import select
-from ..primitives.symbolic import current_stream, scratch_bytes, vector
+from ..primitives.symbolic import current_stream, scalars, take
 from . import append, attend, merge, split_planner
-from .call import DecodeOutputs, KvCache, Requests
+from .append import SourceRows
+from .arguments import Addresses, NewRows, RotaryTables, Routing, RowStrides, SplitLimits
+from .call import DecodeOutputs
 from .plan import KvCacheVariant
 from .prefetch import L2Prefetcher
+from .shared_arguments import SharedArguments
 
 
 @cute.jit
@@ -26,53 +24,62 @@ def _repeat(count: Int32, body: Callable[[Int32], None]) -> None:
 
 
 def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
-    """The function and symbolic arguments for it. In its inputs, k and v are the caches."""
+    """The function and symbolic arguments for it."""
     features, overlaps = variant.features, variant.overlaps_launches
 
     @cute.jit
     def launch_all(*arguments: Any) -> None:
-        inputs, rest = AttentionInputs.split(arguments)
-        score, modifiers, rest = Modifiers.split(inputs, features, rest)
-        cache_seqlens, page_table, k, v, new_tokens, out, lse, table, partials = rest[:9]
-        capacity, blocks, resident_blocks, max_splits, rounds, round_rows = rest[9:15]
-        deterministic, stream = rest[15:]
-        new = (batched(k, 4), batched(v, 4))
-        count, (_, tokens, heads, _) = cache_seqlens.shape[0], inputs.q.shape
-        requests = Requests(address_of(table), count, tokens, features.packed)
-        cache = KvCache(inputs.k, inputs.v, page_table, capacity)
-        targets = (batched(out, 4), batched(lse, 3), address_of(partials))
-        planner = split_planner.SplitPlanner(
-            requests,
-            cache_seqlens,
-            inputs.cu_seqlens_q,
-            select(new_tokens > 0, new[0].shape[1], 0),
-            capacity,
-            inputs.window_left,
-            *(heads, inputs.k.shape[2]),
-            *(resident_blocks, max_splits, deterministic, variant.keys),
+        shared, rest = SharedArguments.split(features, arguments)
+        inputs, addresses, partials = (
+            shared.inputs,
+            take(Addresses, rest),
+            shared.table + next(rest),
         )
-        scores = (IntervalMask.of(inputs), score, modifiers, inputs.group)
+        limits, routing, new = (
+            _take_int32(SplitLimits, rest),
+            _take_int32(Routing, rest),
+            _take_int32(NewRows, rest),
+        )
+        k = SourceRows(addresses.new_k, take(RowStrides, rest))
+        v = SourceRows(addresses.new_v, take(RowStrides, rest))
+        rotary = take(RotaryTables, rest)
+        given_q, stream = SourceRows(rotary.q, take(RowStrides, rest)), next(rest)
+
+        requests, cache = shared.requests(limits.requests), KvCache.of(inputs)
+        planner = split_planner.SplitPlanner(
+            *(requests, limits, routing, addresses.lengths, *inputs.cu_seqlens, new.seq),
+            *(inputs.window_left, inputs.q.shape[2], inputs.k.shape[2], variant.keys),
+        )
+        appending = append.Append(
+            requests, cache, new, k, v, shared.scales, rotary, given_q, inputs.q
+        )
+        scores = (
+            IntervalMask.of(inputs),
+            shared.score,
+            shared.modifiers,
+            shared.scales,
+            inputs.group,
+        )
 
         split_planner.launch(planner, overlaps, stream)
-        if new_tokens > 0:
-            append.launch(requests, cache, new, new_tokens, overlaps, stream)
+        if new.tokens > 0:
+            append.launch(appending, overlaps, stream)
 
         def launch_round(number: Int32) -> None:
-            outputs = DecodeOutputs(*targets, number * round_rows, round_rows)
+            rows = limits.round_rows
+            outputs = DecodeOutputs(shared.out, shared.lse, partials, number * rows, rows)
             attention = attend.DecodePass(inputs.q, inputs.sinks, cache, requests, outputs, *scores)
-            attend.launch(variant, attention, L2Prefetcher.of(cache, planner), blocks, stream)
+            attend.launch(
+                variant, attention, L2Prefetcher.of(cache, planner), limits.blocks, stream
+            )
             merge.launch(requests, outputs, overlaps, stream)
 
-        _repeat(rounds, launch_round)
+        _repeat(limits.rounds, launch_round)
 
-    q, k, v, cu_seqlens_q, _, *options = symbolic.call(features)
-    caches = symbolic.call(replace(features, packed=False))[1:3]
-    return launch_all, (
-        *(q, *caches, cu_seqlens_q, None, *options),
-        *symbolic.modifiers(features, cache=True),
-        *(vector(Int32), symbolic.page_table() if variant.paged else None, k, v, Int32(0)),
-        *(symbolic.rows(features, features.head_dim_v), symbolic.lse(features)),
-        *(scratch_bytes(), scratch_bytes()),
-        *(Int32(0) for _ in range(7)),
-        current_stream(),
-    )
+    numbers = (*Addresses(), 0, *SplitLimits(), *Routing(), *NewRows(), *RowStrides() * 2)
+    numbers += (*RotaryTables(), *RowStrides())
+    return launch_all, (*SharedArguments.declared(features), *scalars(numbers), current_stream())
+
+
+def _take_int32(kind: Any, arguments: Iterator[Any]) -> Any:
+    return kind(*map(Int32, take(kind, arguments)))

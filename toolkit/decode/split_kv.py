@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
-from ..primitives.sizes import Count
+from ..primitives.sizes import Count, round_up
 
 ROWS = 64  # of a query tile. A row is one token of one head, and a KV head's group is innermost.
 
@@ -20,14 +21,29 @@ DETERMINISTIC_MAX_TOKENS = 4
 ROUND_BYTES = 256 << 20
 
 
-class RequestTable:
-    """Eight int32 for each request, and for an empty one that follows the last."""
+# A request has enough rows for the forward kernel if they outgrow a query tile here, and its tokens
+# fill half of a fragment there, which holds one head.
+PREFILL_MIN_TOKENS = 8
+# With less than one part in this many of the GPU at work, splitting the keys is the faster.
+PREFILL_IDLE_FACTOR = 3
 
-    ROW_BYTES = 32
+
+def is_prefill(tokens: Count, group: Count) -> Any:
+    return (tokens >= PREFILL_MIN_TOKENS) & (tokens * group > ROWS)
+
+
+class RequestTable:
+    """The forward kernel's counter, then a row for each request and for an empty one after them."""
+
+    ROW_BYTES = 48
+
+    @classmethod
+    def row(cls, number: Count) -> Count:
+        return (number + 1) * cls.ROW_BYTES
 
     @classmethod
     def size(cls, requests: int) -> int:
-        return (requests + 2) * cls.ROW_BYTES  # a search reads one row more
+        return round_up(cls.row(requests + 2), 128)  # a search reads one row more
 
 
 @dataclass(frozen=True)

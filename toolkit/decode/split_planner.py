@@ -1,6 +1,6 @@
-"""One block reads the lengths, splits each request's keys, and writes the table.
+"""One block reads the lengths, routes and splits the requests, and writes the table.
 
-It clamps `cu_seqlens_q` and `cache_seqlens`, so later kernels can trust what they read.
+It clamps the boundaries and the lengths, so later kernels can trust what they read.
 """
 
 import operator
@@ -11,69 +11,105 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint64, cute
 
 from ..primitives import scan
+from ..primitives.fragment import FRAGMENT_ROWS
+from ..primitives.memory import load_or, store_if
 from ..primitives.scalar import ceil_div, clamp, divide, larger, select, smaller, thread_index
+from ..primitives.sequence_table import SequenceTable
 from . import split_kv
+from .arguments import Routing, SplitLimits
 from .call import RequestRow, Requests, follow_previous_kernel
 
 _MAX_STEPS = (1 << 30) - 1  # a total that reaches this stays there, and nothing is split
+
+Pair = tuple[Int32, Int32]
 
 
 @dataclass(frozen=True)
 class SplitPlanner:
     requests: Requests
-    cache_seqlens: cute.Tensor
+    limits: SplitLimits
+    routing: Routing
+    lengths: Int64
     cu_seqlens_q: Any
+    cu_seqlens_k: Any
     appended: Int32  # tokens for each request; if packed, any number but 0 means one a query
-    capacity: Int32
     window_left: Int32
     heads: Int32
     kv_heads: Int32
-    resident_blocks: Int32
-    max_splits: Int32
-    deterministic: Int32
     tile_keys: Constexpr[int]
 
-    def measure(self, number: Int32, last_start: Int32) -> tuple[RequestRow, Int32]:
-        """A request without its splits, and the start of this round's last request."""
-        requests, zero = self.requests, Int32(0)
+    def length(self, number: Int32) -> Int32:
+        """Before the append."""
+        capacity = self.limits.capacity
+        return clamp(load_or(capacity, self.lengths, number), 0, capacity)
+
+    def measure(self, number: Int32, last_starts: Pair) -> tuple[RequestRow, Pair]:
+        """A request without its splits, and where this round's last request starts."""
+        requests, zero, (last_token, last_key) = self.requests, Int32(0), last_starts
         if requests.packed:
-            start, end = (self._bound(number + ahead) for ahead in range(2))
-            before, last_start = scan.exclusive(start, last_start, larger)
-            start = larger(start, before)
-            tokens = larger(end - start, 0)
+            start, tokens, last_token = self._span(
+                self.cu_seqlens_q, requests.seq, number, last_token
+            )
             appended = select(self.appended != 0, tokens, 0)
         else:
             start = smaller(number, requests.count) * requests.seq
             tokens = select(number < requests.count, requests.seq, 0)
             appended = self.appended
-        old = clamp(self.cache_seqlens[smaller(number, requests.count - 1)], 0, self.capacity)
-        keys = old + smaller(appended, self.capacity - old)
+        capacity = self.limits.capacity
+        if self.cu_seqlens_k is None:
+            first_key, old = zero, self.length(smaller(number, requests.count - 1))
+        else:
+            first_key, old, last_key = self._span(self.cu_seqlens_k, capacity, number, last_key)
+        keys = old + smaller(appended, capacity - old)
         reached = keys - larger(larger(keys - tokens, 0) - self.window_left, 0)
-        steps = ceil_div(reached, self.tile_keys)
-        return RequestRow(start, zero, zero, zero, tokens, old, keys, steps), last_start
+        sizes = (tokens, old, keys, ceil_div(reached, self.tile_keys))
+        request = RequestRow(start, zero, zero, zero, *sizes, first_key, zero, zero)
+        return request, (last_token, last_key)
 
     def tiles(self, request: RequestRow) -> Int32:
-        group = divide(self.heads, self.kv_heads)[0]
-        return ceil_div(request.tokens * group, split_kv.ROWS) * self.kv_heads
+        """Those of the split-KV kernel."""
+        tiles = ceil_div(request.tokens * self._group, split_kv.ROWS) * self.kv_heads
+        return select(request.tiles == 0, tiles, 0)
 
-    def cost(self, request: RequestRow) -> Int32:
-        steps = Int64(self.tiles(request)) * Int64(request.steps)
-        return Int32(select(steps < _MAX_STEPS, steps, _MAX_STEPS))
+    def prefill_tiles(self, request: RequestRow) -> Int32:
+        """As `Sequences.tiles_in`."""
+        fragments = ceil_div(request.tokens, FRAGMENT_ROWS) * self._group
+        return ceil_div(fragments * FRAGMENT_ROWS, self.routing.tile_rows)
+
+    def is_prefill(self, request: RequestRow) -> Any:
+        return split_kv.is_prefill(request.tokens, self._group)
 
     def splits(self, request: RequestRow, total_steps: Int32) -> Int32:
         """Its share of the resident blocks, rounded down: the split requests fit in one wave."""
-        share = Uint64(request.steps) * Uint64(self.resident_blocks)
+        limits = self.limits
+        share = Uint64(request.steps) * Uint64(limits.resident_blocks)
         share = share // Uint64(larger(total_steps, 1))
-        is_split = (total_steps < _MAX_STEPS) & (request.tokens > 0)
+        is_split = (total_steps < _MAX_STEPS) & (request.tokens > 0) & (request.tiles == 0)
         balanced = select(is_split, Int32(share), 1)
         balanced = smaller(balanced, divide(request.steps, split_kv.MIN_STEPS)[0])
         alone = divide(request.steps, split_kv.DETERMINISTIC_MIN_STEPS)[0]
         alone = select(request.tokens <= split_kv.DETERMINISTIC_MAX_TOKENS, alone, 1)
-        return clamp(select(self.deterministic != 0, alone, balanced), 1, self.max_splits)
+        return clamp(select(limits.deterministic != 0, alone, balanced), 1, limits.max_splits)
 
-    def _bound(self, number: Int32) -> Int32:
-        given = self.cu_seqlens_q[smaller(number, self.requests.count)]
-        return clamp(given, 0, self.requests.seq)
+    def read(self, number: Int32) -> RequestRow:
+        # Threads past the end read the last row, which has no tokens whatever is written to it.
+        return self.requests.read(smaller(number, self.requests.count))
+
+    @property
+    def _group(self) -> Int32:
+        return divide(self.heads, self.kv_heads)[0]
+
+    def _span(
+        self, boundaries: cute.Tensor, rows: Int32, number: Int32, last_start: Int32
+    ) -> tuple[Int32, Int32, Int32]:
+        """A packed sequence's start and length, and the start of this round's last one."""
+        start, end = (
+            clamp(boundaries[smaller(number + ahead, self.requests.count)], 0, rows)
+            for ahead in range(2)
+        )
+        before, last_start = scan.exclusive(start, last_start, larger)
+        start = larger(start, before)
+        return start, larger(end - start, 0), last_start
 
 
 def launch(planner: SplitPlanner, overlaps_launches: bool, stream: Any) -> None:
@@ -86,10 +122,13 @@ def launch(planner: SplitPlanner, overlaps_launches: bool, stream: Any) -> None:
 def _plan_kernel(planner: SplitPlanner, overlaps_launches: Constexpr[bool]) -> None:
     follow_previous_kernel(overlaps_launches)
     rows = planner.requests.count + 1
-    last_start = Int32(0)
+    last_starts = (Int32(0), Int32(0))
     total_steps = Int32(0)
     for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
-        last_start, total_steps = _measure(planner, first + thread_index(), last_start, total_steps)
+        number = first + thread_index()
+        last_starts, total_steps = _measure(planner, number, last_starts, total_steps)
+    if planner.routing.tile_rows != 0:
+        total_steps = _route_all(planner, rows)
     items = Int32(0)
     partials = Int32(0)
     for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
@@ -97,18 +136,56 @@ def _plan_kernel(planner: SplitPlanner, overlaps_launches: Constexpr[bool]) -> N
 
 
 def _measure(
-    planner: SplitPlanner, number: Int32, last_start: Int32, total_steps: Int32
-) -> tuple[Int32, Int32]:
-    request, last_start = planner.measure(number, last_start)
+    planner: SplitPlanner, number: Int32, last_starts: Pair, total_steps: Int32
+) -> tuple[Pair, Int32]:
+    request, last_starts = planner.measure(number, last_starts)
     planner.requests.write(number, request)
-    return last_start, scan.exclusive(planner.cost(request), total_steps, _add_steps)[1]
+    return last_starts, _add_cost(total_steps, planner.tiles(request), request)
+
+
+@cute.jit
+def _route_all(planner: SplitPlanner, rows: Int32) -> Int32:
+    """Give the forward kernel its requests, and return the steps of the others."""
+    store_if(thread_index() == 0, planner.requests.table + SequenceTable.COUNTER, [Int32(0)])
+    prefills = (Int32(0), Int32(0))
+    for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
+        prefills = _add_prefill(planner, first + thread_index(), *prefills)
+    totals = (Int32(0), Int32(0))
+    for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
+        totals = _route(planner, first + thread_index(), prefills, *totals)
+    return totals[1]
+
+
+def _add_prefill(planner: SplitPlanner, number: Int32, tokens: Int32, steps: Int32) -> Pair:
+    request = planner.read(number)
+    request = request._replace(tokens=select(planner.is_prefill(request), request.tokens, 0))
+    tokens = scan.exclusive(request.tokens, tokens, operator.add)[1]
+    return tokens, _add_cost(steps, planner.prefill_tiles(request) * planner.kv_heads, request)
+
+
+def _route(
+    planner: SplitPlanner, number: Int32, prefills: Pair, tiles: Int32, steps: Int32
+) -> Pair:
+    """A short request beside the prefills reads its keys while they compute."""
+    request, routing, (prefill_tokens, prefill_steps) = (
+        planner.read(number),
+        planner.routing,
+        prefills,
+    )
+    longest = divide(prefill_steps, 2 * larger(routing.shared_among, 1))[0]
+    joins = (routing.shared_among != 0) & (request.steps <= longest)
+    is_routed = (prefill_tokens >= routing.min_tokens) & (planner.is_prefill(request) | joins)
+    own_tiles = select(is_routed, planner.prefill_tiles(request), 0)
+    first_tile, tiles = scan.exclusive(own_tiles, tiles, operator.add)
+    request = request._replace(first_tile=first_tile, tiles=own_tiles)
+    planner.requests.write(number, request)
+    return tiles, _add_cost(steps, planner.tiles(request), request)
 
 
 def _split(
     planner: SplitPlanner, number: Int32, total_steps: Int32, items: Int32, partials: Int32
-) -> tuple[Int32, Int32]:
-    # Threads past the end read the last row, which has no tokens whatever else is written to it.
-    request = planner.requests.read(smaller(number, planner.requests.count))
+) -> Pair:
+    request = planner.read(number)
     splits = planner.splits(request, total_steps)
     own_partials = select(splits > 1, request.tokens * planner.heads * splits, 0)
     first_item, items = scan.exclusive(planner.tiles(request) * splits, items, operator.add)
@@ -116,6 +193,13 @@ def _split(
     planned = request._replace(first_item=first_item, first_partial=first_partial, splits=splits)
     planner.requests.write(number, planned)
     return items, partials
+
+
+def _add_cost(total_steps: Int32, tiles: Int32, request: RequestRow) -> Int32:
+    """The whole block calls this."""
+    steps = Int64(tiles) * Int64(request.steps)
+    cost = Int32(select(steps < _MAX_STEPS, steps, _MAX_STEPS))
+    return scan.exclusive(cost, total_steps, _add_steps)[1]
 
 
 def _add_steps(a: Int32, b: Int32) -> Int32:

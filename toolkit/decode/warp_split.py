@@ -11,9 +11,12 @@ from ..primitives import fragment
 from ..primitives.memory import load, shared_base, store
 from ..primitives.scalar import exp2, lane_index, warp_index
 
-KEYS = 16  # of a step, for each warp
-
 _QUARTET_BYTES = 32 * 16  # four floats of each lane
+
+
+def keys_of_warp(tile_keys: int) -> int:
+    """At least a product's 16, though that leaves warps idle."""
+    return max(tile_keys // 4, 16)
 
 
 @cute.jit

@@ -7,8 +7,9 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute, extract_mlir_values, new_from_mlir_values
 
 from .memory import load, pointer, shared_base, store
-from .scalar import divide
+from .scalar import divide, ptx
 from .shared_memory import BARRIER_BYTES, SharedMemory
+from .tma import make_visible_to_async_readers
 
 Message = TypeVar("Message")
 
@@ -27,6 +28,7 @@ class Channel:
     stage_bytes: int
     writers: int
     readers: int
+    fenced: bool = False  # it is filled by cp.async and read by tensor cores
 
     @staticmethod
     def of(memory: SharedMemory, name: str, readers: int, writers: int = 1) -> "Channel":
@@ -71,8 +73,15 @@ class Channel:
             size = self.stage_bytes if size is None else size
             cute.arch.mbarrier_arrive_and_expect_tx(self.full(item), size)
 
+    def publish_copies(self, item: Int32) -> None:
+        """Publish the item once this warp's cp.async have landed."""
+        ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", Int32(self.full(item).toint()))
+        self.publish(item)
+
     def wait(self, item: Int32) -> Int32:
         cute.arch.mbarrier_wait(self.full(item), self._phase(item))
+        if self.fenced:
+            make_visible_to_async_readers()
         return self.buffer(item)
 
     def release(self, item: Int32) -> None:

@@ -25,10 +25,14 @@ def shared_base() -> Int32:
     return Int32(cute.arch.get_dyn_smem(Int32, alignment=1024).toint())
 
 
-def address_of(tensor: cute.Tensor, *index: Int32 | int) -> Int64:
-    """Where the element or row with these leading indices starts, computed in 64 bits."""
+def offset_of(tensor: cute.Tensor, *index: Int32 | int) -> Int64:
+    """Of the element or row with these leading indices, in elements, computed in 64 bits."""
     strides = tensor.stride[: len(index)]
-    offset = sum(Int64(i) * Int64(stride) for i, stride in zip(index, strides, strict=True))
+    return sum(Int64(i) * Int64(stride) for i, stride in zip(index, strides, strict=True))
+
+
+def address_of(tensor: cute.Tensor, *index: Int32 | int) -> Int64:
+    offset = offset_of(tensor, *index)
     return Int64(tensor.iterator.toint()) + offset * (tensor.element_type.width // 8)
 
 
@@ -37,6 +41,15 @@ def load(address: Int32 | Int64, dtype: Any, count: int = 1) -> list[Any]:
     values = registers(count, dtype)
     cute.autovec_copy(_vector(address, dtype, count), values)
     return [values[i] for i in range(count)]
+
+
+@cute.jit
+def load_or(default: Any, array: Int64, index: Int32 | Int64) -> Any:
+    """An element of an array of `default`'s type, or `default` if the array's address is 0."""
+    value = default
+    if array != 0:
+        value = load(array + Int64(index) * (default.width // 8), type(default))[0]
+    return value
 
 
 def store(address: Int32 | Int64, values: Sequence[Any]) -> None:

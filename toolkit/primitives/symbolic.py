@@ -1,11 +1,15 @@
 """What the symbolic arguments of every kernel are made of."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import cutlass
 import torch
 from cutlass import cute
 from cutlass.cute.runtime import make_fake_stream, make_fake_tensor
+
+Fields = TypeVar("Fields")
 
 _TYPES = {
     "bfloat16": cutlass.BFloat16,
@@ -21,6 +25,15 @@ def element_type(dtype: torch.dtype | str) -> Any:
 
 def vector(dtype: Any) -> cute.Tensor:
     return make_fake_tensor(dtype, (cute.sym_int32(),), (1,), assumed_align=dtype.width // 8)
+
+
+def scalars(defaults: tuple[int | float, ...]) -> tuple[Any, ...]:
+    return tuple(cutlass.Float32(0) if type(x) is float else cutlass.Int64(0) for x in defaults)
+
+
+def take(kind: type[Fields], arguments: Iterator[Any]) -> Fields:
+    """A named tuple of a program's next arguments."""
+    return kind(*itertools.islice(arguments, len(kind._fields)))  # type: ignore[attr-defined]
 
 
 def scratch_bytes() -> cute.Tensor:

@@ -50,10 +50,11 @@ class Tile:
 
     def load_block(self, *, down_first: bool, transposed: bool = False) -> list[Int32]:
         """Read the first 16 x 16 values as four 8 x 8 matrices, going down or across first."""
-        form = "x4.trans" if transposed else "x4"
-        code = f"ldmatrix.sync.aligned.m8n8.{form}.shared.b16 "
-        code += "{{$w0}, {$w1}, {$w2}, {$w3}}, [{$r0}];"
-        return list(ptx(code, self._matrix_rows(down_first), results=(Int32,) * 4))
+        return _load_matrices(self._matrix_rows(down_first), 4, transposed)
+
+    def load_matrices(self, row: Int32, count: int, *, transposed: bool) -> list[Int32]:
+        """Read 8 x 8 matrices from the first chunk. Each of the first lanes names one row."""
+        return _load_matrices(self.chunk(row), count, transposed)
 
     def store_fragment(self, operand: cute.Tensor) -> None:
         """Write this warp's left operand to the first 16 rows."""
@@ -78,6 +79,12 @@ class Tile:
         if down_first:
             return self.chunk(lane & 15, lane >> 4)
         return self.chunk((lane & 7) + 8 * (lane >> 4), (lane >> 3) & 1)
+
+
+def _load_matrices(row: Int32, count: int, transposed: bool) -> list[Int32]:
+    form, words = ".trans" if transposed else "", ", ".join(f"{{$w{i}}}" for i in range(count))
+    code = f"ldmatrix.sync.aligned.m8n8.x{count}{form}.shared.b16 {{{words}}}, [{{$r0}}];"
+    return list(ptx(code, row, results=(Int32,) * count))
 
 
 @dataclass(frozen=True)

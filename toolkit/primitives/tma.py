@@ -11,6 +11,7 @@ from .sequences import Span
 from .shared_memory import PANEL_COLUMNS, panel_count
 from .tile import Tile
 
+_CHUNK = 8  # elements in 16 bytes, of which every stride is a multiple
 _FAR = 1 << 30
 _WRAP_STRIDE = 1 << 34  # times _FAR elements is 0 in a 64-bit address
 
@@ -47,29 +48,15 @@ class _RowBoxes:
         stride: tuple[Any, ...] = (row_stride, 1, head_stride, batch_stride)
         if packed:
             shape = (_FAR, dim, heads, rows + 1, _FAR + 1)
-            wrap = cute.assume(Int64(_WRAP_STRIDE) - row_stride, divby=8)
-            stride = (row_stride, 1, head_stride, row_stride, wrap)
-        atom, coordinates = cpasync.make_tiled_tma_atom(
-            cls.operation(),
-            cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride)),
-            cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, _box(box_rows)),
-            (box_rows, PANEL_COLUMNS),
-        )
-        return cls(atom, coordinates, box_rows, panel_count(dim), packed)
+            stride = (row_stride, 1, head_stride, row_stride, _wrap(row_stride))
+        described = _describe(cls.operation(), tensor, shape, stride, box_rows)
+        return cls(*described, box_rows, panel_count(dim), packed)
 
     def _ends(self, target: Tile, span: Span, head: Int32, row: Int32, panel: Int32 | int) -> Any:
-        shared = cute.make_tensor(target.pointer(), _box(self.box_rows))
-        source = self._box_at(span, head, row, panel)
-        ends = (cute.group_modes(end, 0, 2) for end in (shared, source))
-        return cpasync.tma_partition(self.atom, 0, cute.make_layout(1), *ends)
-
-    def _box_at(self, span: Span, head: Int32, row: Int32, panel: Int32 | int) -> cute.Tensor:
         origin: tuple[Any, ...] = (row, panel * PANEL_COLUMNS, head, span.batch)
         if self.packed:
             origin = (_FAR - span.length + row, panel * PANEL_COLUMNS, head, span.end, _FAR)
-        moved = cute.domain_offset(origin, self.coordinates)
-        box = cute.make_layout((self.box_rows, PANEL_COLUMNS), stride=moved.stride[:2])
-        return cute.make_tensor(moved.iterator, box)
+        return _partition(self, target, origin)
 
 
 @dataclass(frozen=True)
@@ -105,6 +92,69 @@ class RowTarget(_RowBoxes):
         """Start copying a box, in a bulk group that the caller commits. A whole warp calls this."""
         for panel in range(self.panels):
             cute.copy(self.atom, *self._ends(tile.view(panel=panel), span, head, row, panel))
+
+
+@dataclass(frozen=True)
+class RunSource:
+    """Boxes that start at any row of any head of a tensor, and hold 0 after their first rows.
+
+    The trick is that of a packed `RowSource`. TMA has only five axes, so the two that are left
+    hold the low and the high bits of an offset, in place of the batch, the head and the end.
+    """
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+    box_rows: Constexpr[int]
+    panels: Constexpr[int]
+
+    @staticmethod
+    def of(tensor: cute.Tensor, box_rows: int) -> "RunSource":
+        dim, row_stride = tensor.shape[3], tensor.stride[1]
+        zero = Int32(row_stride < 0)  # the DSL aborts if so large a layout is constant
+        shape = (_FAR, dim, zero + _FAR, zero + _FAR, _FAR + 1)
+        steps = (Int64(zero) + step for step in (_CHUNK, _CHUNK * _FAR))
+        low, high = (cute.assume(step, divby=_CHUNK) for step in steps)
+        stride = (row_stride, 1, low, high, _wrap(row_stride))
+        described = _describe(RowSource.operation(), tensor, shape, stride, box_rows)
+        return RunSource(*described, box_rows, panel_count(dim))
+
+    @staticmethod
+    def origin(end: Int64, rows: Int32) -> list[Int32]:
+        """Of a box with so many rows, given the offset in elements of the row after them."""
+        return [_FAR - rows, Int32(end >> 3) & (_FAR - 1), Int32(end >> 33)]
+
+    def load(self, target: Tile, origin: list[Int32], barrier: Any) -> None:
+        """Start copying a box. A whole warp calls this."""
+        row, low, high = origin
+        for panel in range(self.panels):
+            place = (row, panel * PANEL_COLUMNS, low, high, _FAR)
+            shared, source = _partition(self, target.view(panel=panel), place)
+            cute.copy(self.atom, source, shared, tma_bar_ptr=barrier)
+
+
+def _wrap(row_stride: Int64) -> Int64:
+    return cute.assume(Int64(_WRAP_STRIDE) - row_stride, divby=_CHUNK)
+
+
+def _describe(
+    operation: Any, tensor: cute.Tensor, shape: Any, stride: Any, box_rows: int
+) -> tuple[cute.CopyAtom, cute.Tensor]:
+    atom, coordinates = cpasync.make_tiled_tma_atom(
+        operation,
+        cute.make_tensor(tensor.iterator, cute.make_layout(shape, stride=stride)),
+        cute.make_composed_layout(cute.make_swizzle(3, 4, 3), 0, _box(box_rows)),
+        (box_rows, PANEL_COLUMNS),
+    )
+    return atom, coordinates
+
+
+def _partition(boxes: _RowBoxes | RunSource, tile: Tile, origin: tuple[Any, ...]) -> Any:
+    """The two ends of a copy: in shared and in global memory."""
+    shared = cute.make_tensor(tile.pointer(), _box(boxes.box_rows))
+    moved = cute.domain_offset(origin, boxes.coordinates)
+    box = cute.make_layout((boxes.box_rows, PANEL_COLUMNS), stride=moved.stride[:2])
+    ends = (cute.group_modes(end, 0, 2) for end in (shared, cute.make_tensor(moved.iterator, box)))
+    return cpasync.tma_partition(boxes.atom, 0, cute.make_layout(1), *ends)
 
 
 def _box(rows: int) -> cute.Layout:

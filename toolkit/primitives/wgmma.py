@@ -1,17 +1,19 @@
 """Hopper's asynchronous matrix products of a warpgroup, 64 rows at a time."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float32, Int32, cute
+from cutlass import BFloat16, Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from .memory import registers
 from .scalar import lane_index, ptx, select
-from .shared_memory import PANEL_COLUMNS, panel_count
+from .shared_memory import PANEL_COLUMNS, PANEL_ROW_BYTES, panel_count
 from .tile import PRODUCT_STEP, Tile, Transposed, by_step
 
 ROWS = 64
+_FP8_STEP = 32  # of the summed index
 _MINUS_HALVES = 0xBF00BF00 - 2**32  # two bf16
 
 
@@ -52,6 +54,44 @@ def multiply(
         layout = ((8, columns // 8), (8, 2)), ((8, 64), (1, 0))
         _unswizzled_step(result, chooser, less.address, layout, OperandMajorMode.K, True)
     warpgroup.commit_group()
+
+
+def multiply_fp8(result: cute.Tensor, left: Tile | cute.Tensor, right: Tile, depth: int) -> None:
+    """Start `result = left @ right.T` in e4m3. A left operand in registers is words.
+
+    Its sums keep only about 14 bits, so a long one must be added up outside.
+    """
+    columns, steps, in_shared = (
+        2 * cute.size(result),
+        -(-depth // _FP8_STEP),
+        isinstance(left, Tile),
+    )
+    source = warpgroup.OperandSource.SMEM if in_shared else warpgroup.OperandSource.RMEM
+    types, majors = (Float8E4M3FN, Float8E4M3FN, Float32), [OperandMajorMode.K] * 2
+    atom = cute.make_mma_atom(
+        warpgroup.MmaF8Op(*types, (ROWS, columns, _FP8_STEP), source, *majors)
+    )
+    if in_shared:
+        a = atom.make_fragment_A(_by_fp8_step(left, ROWS, steps))
+    else:
+        start = cute.recast_tensor(left, Float8E4M3FN).iterator
+        a = cute.make_tensor(start, cute.make_layout(((4, 2, 2), 1, steps)))
+    b = atom.make_fragment_B(_by_fp8_step(right, columns, steps))
+    c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2, columns // 8), 1, 1)))
+    warpgroup.fence()
+    for step in range(steps):
+        atom.set(warpgroup.Field.ACCUMULATE, step > 0)
+        cute.gemm(atom, c, a[None, None, step], b[None, None, step], c)
+    warpgroup.commit_group()
+
+
+def _by_fp8_step(tile: Tile, extent: int, steps: int) -> cute.Tensor:
+    in_panel = PANEL_ROW_BYTES // _FP8_STEP
+    layout = cute.make_layout(
+        ((extent, _FP8_STEP), 1, (in_panel, -(-steps // in_panel))),
+        stride=((PANEL_ROW_BYTES, 1), 0, (_FP8_STEP, tile.rows * PANEL_ROW_BYTES)),
+    )
+    return cute.make_tensor(replace(tile, dtype=Float8E4M3FN).pointer(), layout)
 
 
 class SquareTerm(NamedTuple):

@@ -4,7 +4,7 @@ from fa_sm100 import _toolkit  # noqa: F401 (first, as it checks the version of 
 
 # isort: split
 from fa_core.backend import Device, Plan, Problem
-from fa_sm100._toolkit.attention.backend import TRAINING_FEATURES, KernelBackend
+from fa_sm100._toolkit.attention.backend import SERVING_FEATURES, TRAINING_FEATURES, KernelBackend
 from fa_sm100._toolkit.decode.few_queries import kernel_plan
 from fa_sm100.tiles import MAX_BACKWARD_DIM, backward_variant, forward_variant
 
@@ -13,7 +13,7 @@ __all__ = ["backend"]
 
 class _Blackwell(KernelBackend):
     priority = 100
-    features = TRAINING_FEATURES
+    features = TRAINING_FEATURES | SERVING_FEATURES
     capabilities = "10.0 or 10.3"
 
     def runs_on(self, capability: tuple[int, int]) -> bool:

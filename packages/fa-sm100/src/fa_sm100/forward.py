@@ -6,7 +6,12 @@ from typing import Any
 import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
-from fa_sm100._toolkit.attention.forward_loads import ForwardLoads, ForwardSources
+from fa_sm100._toolkit.attention.forward_loads import (
+    ForwardLoads,
+    ForwardSources,
+    kv_channel,
+    producer_warps,
+)
 from fa_sm100._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from fa_sm100._toolkit.attention.inputs import AttentionInputs
 from fa_sm100._toolkit.primitives import fragment, warp_roles
@@ -58,8 +63,7 @@ def attention_forward(
         if warp == warp_roles.SCHEDULER_WARP:
             cute.arch.griddepcontrol_wait()  # for the counter and the sequence table
             block.queue.fill(forward, block.load_queries)
-        if warp == warp_roles.PRODUCER_WARP:
-            block.queue.drain(block.produce_kv)
+        block.run_producers(warp)
         if warp == MMA_WARP:
             block.queue.drain(ForwardMmaWarp(block, tmem).issue)
             tmem.free()
@@ -80,10 +84,11 @@ class Sm100ForwardBlock(ForwardLoads):
     def of(
         variant: Sm100ForwardVariant, sources: ForwardSources, forward: ForwardPass
     ) -> "Sm100ForwardBlock":
-        memory = variant.memory
-        queue = WorkQueue.of(memory, readers=FRAGMENTS * variant.tiles + 2, stop=ForwardWork.stop())
-        channels = (Channel.of(memory, name, readers=1) for name in ("q", "k", "v"))
-        return Sm100ForwardBlock(variant, sources, forward, queue, variant.q_stages == 1, *channels)
+        readers = FRAGMENTS * variant.tiles + 1 + producer_warps(variant)
+        queue = WorkQueue.of(variant.memory, readers, stop=ForwardWork.stop())
+        q = Channel.of(variant.memory, "q", readers=1)
+        k, v = (kv_channel(variant, name, readers=1) for name in "kv")
+        return Sm100ForwardBlock(variant, sources, forward, queue, variant.q_stages == 1, q, k, v)
 
     @property
     def channels(self) -> tuple[Channel, ...]:

@@ -84,10 +84,10 @@ class Sm100ForwardVariant:
 
     def program(self, core: Any = None) -> tuple[Any, tuple[Any, ...]]:
         """`core` makes the tensor core that the kernel drives: by default, the real one."""
-        from fa_sm100._toolkit.attention.forward_pass import forward_program
+        from fa_sm100._toolkit.decode.prefill import forward_or_prefill_program
         from fa_sm100.forward import launch
 
-        return forward_program(self, _driving(core, launch), starts_early=True)
+        return forward_or_prefill_program(self, _driving(core, launch), starts_early=True)
 
 
 @dataclass(frozen=True)

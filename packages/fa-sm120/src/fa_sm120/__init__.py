@@ -5,7 +5,7 @@ from fa_sm120 import _toolkit  # noqa: F401 (first, as it checks the version of 
 # isort: split
 from fa_core.backend import Device, Plan, Problem
 from fa_sm120 import tiles
-from fa_sm120._toolkit.attention.backend import CACHE_FEATURES, TRAINING_FEATURES, KernelBackend
+from fa_sm120._toolkit.attention.backend import SERVING_FEATURES, TRAINING_FEATURES, KernelBackend
 from fa_sm120._toolkit.decode.few_queries import kernel_plan
 
 __all__ = ["backend"]
@@ -13,7 +13,7 @@ __all__ = ["backend"]
 
 class _Portable(KernelBackend):
     priority = 10  # below the package made for a GPU
-    features = TRAINING_FEATURES | CACHE_FEATURES
+    features = TRAINING_FEATURES | SERVING_FEATURES
     capabilities = "8.0 or above"
 
     def runs_on(self, capability: tuple[int, int]) -> bool:

@@ -5,13 +5,14 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
+from fa_sm120._toolkit.attention.features import SCATTERED
 from fa_sm120._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from fa_sm120._toolkit.attention.inputs import AttentionInputs
+from fa_sm120._toolkit.attention.kv_sources import kv_sources
 from fa_sm120._toolkit.primitives import fragment, mma
 from fa_sm120._toolkit.primitives.memory import registers
 from fa_sm120._toolkit.primitives.scalar import warp_index
 from fa_sm120._toolkit.primitives.tile import Transposed
-from fa_sm120._toolkit.primitives.tma import RowSource
 from fa_sm120.kv_loaders import AsyncCopyKvLoader, K, KvLoader, TmaKvLoader, V
 from fa_sm120.variants import THREADS, Sm120ForwardVariant
 
@@ -23,10 +24,10 @@ def launch(
     _: Int32,
     stream: Any,
 ) -> None:
-    k, v = inputs.k, inputs.v
-    if variant.tma:
-        k, v = (RowSource.of(tensor, variant.keys, variant.features.packed) for tensor in (k, v))
-    attention_forward(variant, inputs.q, (k, v), forward).launch(
+    sources = (inputs.k, inputs.v)
+    if variant.tma or variant.features.kv_source:
+        sources = tuple(kv_sources(variant, inputs, variant.tma))
+    attention_forward(variant, inputs.q, sources, forward).launch(
         grid=forward.scheduler.most(),
         block=THREADS,
         smem=variant.memory.size,
@@ -55,7 +56,8 @@ def attention_forward(
 def _open_loader(
     variant: Sm120ForwardVariant, sources: Any, work: ForwardWork, dtype: Any
 ) -> KvLoader:
-    loader = (TmaKvLoader if variant.tma else AsyncCopyKvLoader)(variant, sources, work, dtype)
+    tma = variant.tma and variant.features.kv_source != SCATTERED
+    loader = (TmaKvLoader if tma else AsyncCopyKvLoader)(variant, sources, work, dtype)
     loader.open()
     return loader
 

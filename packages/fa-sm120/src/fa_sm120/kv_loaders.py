@@ -11,10 +11,10 @@ from typing import Any
 from cutlass import Constexpr, Int32, cute
 
 from fa_sm120._toolkit.attention.forward_pass import ForwardWork
+from fa_sm120._toolkit.attention.kv_sources import GatheringSource, KeyRun
 from fa_sm120._toolkit.primitives import async_copy
 from fa_sm120._toolkit.primitives.channel import Channel, open_channels
 from fa_sm120._toolkit.primitives.scalar import warp_index
-from fa_sm120._toolkit.primitives.sequences import Span
 from fa_sm120._toolkit.primitives.tile import Tile
 from fa_sm120.variants import THREADS, WARPS, Sm120ForwardVariant
 
@@ -52,8 +52,8 @@ class KvLoader(ABC):
     def _channel(self, which: int) -> Channel:
         return Channel.of(self.variant.memory, "kv"[which], readers=WARPS)
 
-    def _place(self, step: Int32) -> tuple[Span, Int32, Int32]:
-        return self.work.keys, self.work.kv_head, self.work.first_key + step * self.variant.keys
+    def _run(self, step: Int32) -> KeyRun:
+        return self.work.key_run(step, self.variant.keys)
 
     @abstractmethod
     def _start(self, which: int, step: Int32) -> None: ...
@@ -80,12 +80,9 @@ class TmaKvLoader(KvLoader):
 
     @cute.jit
     def _start(self, which: Constexpr[int], step: Int32) -> None:
-        channel = self._channel(which)
         if (warp_index() == 0) & (step < self.work.steps):
-            channel.acquire(step)
-            channel.expect(step)
             tile = self.tile(which, step)
-            self.sources[which].load(tile, *self._place(step), channel.full(step))
+            self.sources[which].fill(self._channel(which), step, tile, self._run(step))
 
     def _wait(self, which: int, step: Int32) -> None:
         self._channel(which).wait(step)
@@ -101,9 +98,15 @@ class AsyncCopyKvLoader(KvLoader):
     @cute.jit
     def _start(self, which: Constexpr[int], step: Int32) -> None:
         if step < self.work.steps:
-            tile = self.tile(which, step)
-            async_copy.load_rows(tile, self.sources[which], *self._place(step), THREADS)
+            self._copy(self.sources[which], self.tile(which, step), self._run(step))
         async_copy.commit()
+
+    def _copy(self, source: Any, tile: Tile, run: KeyRun) -> None:
+        if isinstance(source, GatheringSource):
+            rows = tile.rows // WARPS
+            source.gather(tile, run, rows * warp_index(), rows)
+        else:
+            async_copy.load_rows(tile, source, *run, THREADS)
 
     def _wait(self, which: int, step: Int32) -> None:
         async_copy.wait(pending=self._ahead - 1)

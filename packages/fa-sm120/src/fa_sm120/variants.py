@@ -37,10 +37,10 @@ class Sm120ForwardVariant:
         return SharedMemory(**self.features.kv_rings(self.keys, self.stages))
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_sm120._toolkit.attention.forward_pass import forward_program
+        from fa_sm120._toolkit.decode.prefill import forward_or_prefill_program
         from fa_sm120.forward import launch
 
-        return forward_program(self, launch)
+        return forward_or_prefill_program(self, launch)
 
 
 @dataclass(frozen=True)

@@ -4,24 +4,27 @@ from fa_sm90 import _toolkit  # noqa: F401 (first, as it checks the version of c
 
 # isort: split
 from fa_core.backend import Device, Plan, Problem
-from fa_sm90._toolkit.attention.backend import CACHE_FEATURES, TRAINING_FEATURES, KernelBackend
+from fa_sm90._toolkit.attention.backend import SERVING_FEATURES, TRAINING_FEATURES, KernelBackend
 from fa_sm90._toolkit.attention.plan import KernelPlan
 from fa_sm90._toolkit.decode.few_queries import kernel_plan
+from fa_sm90._toolkit.decode.plan import KvCachePlan
 from fa_sm90.plan import TwoWayPlan
-from fa_sm90.tiles import backward_variant, forward_variant, two_kernel_variant
+from fa_sm90.tiles import backward_variant, forward_variant, fp8_forward_variant, two_kernel_variant
 
 __all__ = ["backend"]
 
 
 class _Hopper(KernelBackend):
     priority = 90
-    features = TRAINING_FEATURES | CACHE_FEATURES
+    features = TRAINING_FEATURES | SERVING_FEATURES
     capabilities = "9.0 (Hopper)"
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         return capability == (9, 0)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
+        if problem.has("fp8_q") and not problem.modified:
+            return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)
         # Two kernels would cap or modify every score twice, which costs more than the sums.
         if not (problem.has("backward") and backward.sums_dq and backward.folded):

@@ -5,7 +5,12 @@ from typing import Any, TypeVar
 
 from cutlass import Int32, cute
 
-from fa_sm90._toolkit.attention.forward_loads import ForwardLoads, ForwardSources
+from fa_sm90._toolkit.attention.forward_loads import (
+    ForwardLoads,
+    ForwardSources,
+    kv_channel,
+    producer_warps,
+)
 from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import Channel, open_channels, pass_over
@@ -43,13 +48,24 @@ class QueryBlock(ForwardLoads):
         *own: Any,
     ) -> Subclass:
         memory, warps = variant.memory, warp_roles.WARPS * variant.warpgroups
-        queue = WorkQueue.of(memory, readers=warps + 1, stop=ForwardWork.stop())
-        q, k, v = (Channel.of(memory, name, readers=warps) for name in ("q", "k", "v"))
+        readers = warps + producer_warps(variant) + variant.transposers
+        queue = WorkQueue.of(memory, readers, stop=ForwardWork.stop())
+        q, k = Channel.of(memory, "q", warps), kv_channel(variant, "k", warps)
+        v = kv_channel(variant, "v", variant.transposers or warps)
         return cls(variant, sources, forward, queue, variant.q_stages == 1, q, k, v, *own)
+
+    @property
+    def channels(self) -> tuple[Channel, ...]:
+        return self.q, self.k, self.v, *self.queue.channels
+
+    @property
+    def operands(self) -> tuple[Channel, Channel]:
+        """The channels from which consumers take a step's K and V."""
+        return self.k, self.v
 
     @cute.jit
     def run(self) -> None:
-        open_channels((self.q, self.k, self.v, *self.queue.channels))
+        open_channels(self.channels)
         producer_registers, consumer_registers = self.variant.registers
         warp = warp_index()
         if warp < warp_roles.WARPS:
@@ -57,8 +73,7 @@ class QueryBlock(ForwardLoads):
             if warp == warp_roles.SCHEDULER_WARP:
                 cute.arch.griddepcontrol_wait()  # for the counter and the sequence table
                 self.queue.fill(self.forward, self.load_queries)
-            if warp == warp_roles.PRODUCER_WARP:
-                self.queue.drain(self.produce_kv)
+            self.run_producers(warp)
         else:
             cute.arch.setmaxregister_increase(consumer_registers)
             self.queue.drain(self._take_tile)
@@ -77,11 +92,11 @@ class QueryBlock(ForwardLoads):
         warp = warp_index() - warp_roles.WARPS
         own = self.forward.steps_of_fragments(work, warp & -warp_roles.WARPS, warp_roles.WARPS)
         first_key = work.first_key + own.lo * self.variant.keys
-        pass_over((self.k, self.v), first, first + own.lo)
+        pass_over(self.operands, first, first + own.lo)
         self.attend(
             work._replace(steps=own.hi - own.lo, first_key=first_key),
             tile_index,
             first + own.lo,
             warp,
         )
-        pass_over((self.k, self.v), first + own.hi, first + work.steps)
+        pass_over(self.operands, first + own.hi, first + work.steps)

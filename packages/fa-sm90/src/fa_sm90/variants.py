@@ -32,6 +32,11 @@ class QueryTiles:
         return self.rows // 64
 
     @property
+    def transposers(self) -> int:
+        """Warps that turn V for the consumers."""
+        return 0
+
+    @property
     def registers(self) -> tuple[int, int]:
         """Of a producer's and of a consumer's thread."""
         return (24, 240) if self.warpgroups == 2 else (32, 160)
@@ -45,12 +50,13 @@ class QueryTiles:
             q=(self.q_stages, resident_bytes),
             k=(self.stages, tile_bytes(self.keys, self.features.head_dim)),
             v=(v_stages, tile_bytes(self.keys, self.features.head_dim_v)),
-            seen=(
-                1,
-                16 * 32 * (1 + self.warpgroups),
-            ),  # for `QueryFragment.stashed`: 32 quads a warpgroup
-            **WORK_QUEUE,
+            **self._small_rings,
         )
+
+    @property
+    def _small_rings(self) -> dict[str, tuple[int, int]]:
+        # `seen` is for `QueryFragment.stashed`: 32 quads a warpgroup.
+        return {"seen": (1, 16 * 32 * (1 + self.warpgroups)), **WORK_QUEUE}
 
 
 @dataclass(frozen=True)
@@ -60,10 +66,46 @@ class Sm90ForwardVariant(QueryTiles):
         return f"forward-{self.features.name}-{self.rows}x{self.keys}"
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_sm90._toolkit.attention.forward_pass import forward_program
+        from fa_sm90._toolkit.decode.prefill import forward_or_prefill_program
         from fa_sm90.forward import launch
 
-        return forward_program(self, launch, starts_early=True)
+        return forward_or_prefill_program(self, launch, starts_early=True)
+
+
+@dataclass(frozen=True)
+class Fp8ForwardVariant(QueryTiles):
+    """Its 128 keys are one panel of the transposed V."""
+
+    v_stages: int = 2  # of V as it arrives, and as many of the transposed V
+
+    @property
+    def name(self) -> str:
+        return f"forward-{self.features.name}-{self.rows}x{self.keys}"
+
+    @property
+    def transposers(self) -> int:
+        return 2
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return 40, 232
+
+    @property
+    def memory(self) -> SharedMemory:
+        q, k, v = self.features.columns
+        return SharedMemory(
+            q=(self.q_stages, tile_bytes(self.rows, q)),
+            k=(self.stages, tile_bytes(self.keys, k)),
+            v=(self.v_stages, tile_bytes(self.keys, v)),
+            transposed=(self.v_stages, self.features.head_dim_v * self.keys),
+            **self._small_rings,
+        )
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_sm90._toolkit.decode.prefill import forward_or_prefill_program
+        from fa_sm90.forward_fp8 import launch
+
+        return forward_or_prefill_program(self, launch)
 
 
 @dataclass(frozen=True)

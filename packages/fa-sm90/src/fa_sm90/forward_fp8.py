@@ -1,0 +1,150 @@
+"""The forward kernel for FP8 queries, keys and values.
+
+FP8 wgmma reads V only with its keys contiguous, so two more warps transpose it. It also sums too
+coarsely for a long row, so each step's product with V starts from 0 and is added in fp32.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from fa_sm90._toolkit.attention.forward_loads import ForwardSources
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from fa_sm90._toolkit.attention.inputs import AttentionInputs
+from fa_sm90._toolkit.attention.scales import value_of
+from fa_sm90._toolkit.attention.softmax import Fp8Softmax
+from fa_sm90._toolkit.primitives import fp8, fragment, warp_roles, wgmma
+from fa_sm90._toolkit.primitives.channel import Channel
+from fa_sm90._toolkit.primitives.memory import registers
+from fa_sm90._toolkit.primitives.scalar import pinned, warp_index
+from fa_sm90._toolkit.primitives.tile import Tile
+from fa_sm90._toolkit.primitives.tma import make_visible_to_async_readers
+from fa_sm90.query_block import QueryBlock, launch_blocks
+from fa_sm90.variants import Fp8ForwardVariant
+
+_FIRST_TRANSPOSER = 2  # of the warps
+_COLUMNS_AT_ONCE = 128  # of a product with V, for which there are registers beside the output
+
+
+def launch(
+    variant: Fp8ForwardVariant,
+    inputs: AttentionInputs,
+    forward: ForwardPass,
+    blocks: Int32,
+    stream: Any,
+) -> None:
+    kernel = attention_forward_fp8(variant, ForwardSources.of(variant, inputs), forward)
+    launch_blocks(kernel, variant, blocks, stream)
+
+
+@cute.kernel
+def attention_forward_fp8(
+    variant: Constexpr[Fp8ForwardVariant], sources: ForwardSources, forward: ForwardPass
+) -> None:
+    readers = warp_roles.WARPS * variant.warpgroups
+    transposed = Channel.of(variant.memory, "transposed", readers, variant.transposers)
+    Fp8ForwardBlock.of(variant, sources, forward, transposed).run()
+
+
+@dataclass(frozen=True)
+class Fp8ForwardBlock(QueryBlock):
+    transposed: Channel
+
+    @property
+    def channels(self) -> tuple[Channel, ...]:
+        return *super().channels, self.transposed
+
+    @property
+    def operands(self) -> tuple[Channel, Channel]:
+        return self.k, self.transposed
+
+    @cute.jit
+    def run_producers(self, warp: Int32) -> None:
+        QueryBlock.run_producers(self, warp)
+        if warp >= _FIRST_TRANSPOSER:
+            self.queue.drain(self._transpose)
+
+    @cute.jit
+    def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
+        """One warpgroup's softmax runs while the other multiplies."""
+        keys, scales = self.variant.keys, self.forward.scales
+        factor = scales.of_scores(work.keys.batch, work.kv_head)
+        rows = self._scaled_rows(work, warp, cute.math.absf(factor))
+        scores, probs = fragment.accumulator(keys), registers(keys // 8, Int32)
+        output = fragment.accumulator(self.variant.features.head_dim_v, 0.0)
+        q = self.tile(self.q.wait(tile_index), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
+
+        self._start_scores(scores, q, first)
+        wgmma.wait()
+        first_key, last = work.first_key, first + work.steps - 1
+        for item in cutlass.range(first, last, unroll=1):
+            self.k.release(item)
+            self._softmax_step(rows, scores, probs, factor, first_key)
+            self._add_values(rows, output, probs, item, (scores, q, item + 1))
+            wgmma.wait()
+            first_key += keys
+
+        self.k.release(last)
+        self.q.release(tile_index)
+        self._softmax_step(rows, scores, probs, factor, first_key)
+        self._add_values(rows, output, probs, last, None)
+        scale = value_of(scales.v, work.keys.batch, work.kv_head)
+        factors = self.forward.store_lse(work, rows)
+        self.forward.store_out(work, rows, output, [factors[0] * scale, factors[1] * scale])
+
+    def _scaled_rows(self, work: ForwardWork, warp: Int32, factor: Float32) -> QueryFragment:
+        rows = self.rows(work, warp)
+        state = {**vars(rows.softmax), "score": rows.softmax.score.times(factor)}
+        return replace(rows, softmax=Fp8Softmax(**state))
+
+    def _start_scores(self, scores: cute.Tensor, q: Tile, item: Int32) -> None:
+        k = self.tile(self.k.wait(item), self.variant.keys)
+        wgmma.multiply_fp8(scores, q, k, self.variant.features.head_dim)
+
+    @cute.jit
+    def _softmax_step(
+        self,
+        rows: QueryFragment,
+        scores: cute.Tensor,
+        probs: cute.Tensor,
+        factor: Float32,
+        first_key: Int32,
+    ) -> None:
+        if factor < 0.0:  # the softmax has only its size
+            fragment.scale_rows(scores, [Float32(-1), Float32(-1)])
+        rows.softmax_step(scores, first_key)
+        fp8.narrow(scores, probs)
+
+    def _add_values(
+        self, rows: QueryFragment, output: cute.Tensor, probs: cute.Tensor, item: Int32, then: Any
+    ) -> None:
+        """`then` has the arguments of the next step's scores, which are started on the way."""
+        dim = self.variant.features.head_dim_v
+        values, overlaps = self.tile(self.transposed.wait(item), dim), dim <= _COLUMNS_AT_ONCE
+        for column in range(0, dim, _COLUMNS_AT_ONCE):
+            part = fragment.accumulator(min(dim - column, _COLUMNS_AT_ONCE))
+            wgmma.multiply_fp8(part, probs, values.view(row=column), self.variant.keys)
+            if then and overlaps:
+                self._start_scores(*then)
+            wgmma.wait(pending=int(bool(then) and overlaps))
+            for i in range(cute.size(part)):
+                own, correction = column // 2 + i, rows.softmax.correction[fragment.half(i)]
+                output[own] = pinned(cute.math.fma(output[own], correction, part[i]))
+        self.transposed.release(item)
+        if then and not overlaps:
+            self._start_scores(*then)
+
+    @cute.jit
+    def _transpose(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
+        """Each of the warps takes half of the keys."""
+        dim, own = self.variant.features.head_dim_v, 2 * (warp_index() - _FIRST_TRANSPOSER)
+        for item in cutlass.range(first, first + work.steps, unroll=1):
+            target = self.tile(self.transposed.acquire(item), dim)
+            source = self.tile(self.v.wait(item), self.variant.keys)
+            for chunk in cutlass.range(dim // 16, unroll=2):
+                fp8.transpose_blocks(source, target, [own, own + 1], chunk)
+            make_visible_to_async_readers()
+            self.transposed.publish(item)
+            self.v.release(item)
