@@ -32,11 +32,12 @@ class ForwardSources(NamedTuple):
 
 
 def producer_warps(variant: TileShape) -> int:
-    """One warp cannot issue all of a step's cp.async in time. An FP8 kernel has no other."""
-    return 2 if variant.features.kv_source == SCATTERED and not variant.features.fp8_q else 1
+    """Pages take one warp long to look up and copy. In an FP8 kernel the others are busy."""
+    return 2 if variant.features.has_pages and not variant.features.fp8_kv else 1
 
 
 def kv_channel(variant: Any, name: str, readers: int) -> Channel:
+    """One that a producer fills."""
     channel = Channel.of(variant.memory, name, readers)
     return replace(channel, fenced=variant.features.kv_source == SCATTERED)
 
@@ -71,6 +72,11 @@ class ForwardLoads:
         """What to bring into L2 as soon as a tile is claimed."""
         return [self.sources.q] if self.prefetches_queries else []
 
+    @property
+    def loaded(self) -> tuple[Channel, Channel]:
+        """Where K and V arrive."""
+        return self.k, self.v
+
     @cute.jit
     def run_producers(self, warp: Int32) -> None:
         """Every warp of the first warpgroup calls this."""
@@ -100,17 +106,16 @@ class ForwardLoads:
     def _produce(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         for step in cutlass.range(work.steps, unroll=1):
             self.queue.report_progress(tile_index, step, work.steps)
-            self._fill(self.k, self.sources.k, work, step, first + step)
+            self._fill(0, work, step, first + step)
             if cutlass.const_expr(producer_warps(self.variant) == 1):
-                self._fill(self.v, self.sources.v, work, step, first + step)
+                self._fill(1, work, step, first + step)
 
     @cute.jit
     def _produce_values(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         for step in cutlass.range(work.steps, unroll=1):
-            self._fill(self.v, self.sources.v, work, step, first + step)
+            self._fill(1, work, step, first + step)
 
-    def _fill(
-        self, channel: Channel, source: KvSource, work: ForwardWork, step: Int32, item: Int32
-    ) -> None:
+    def _fill(self, which: int, work: ForwardWork, step: Int32, item: Int32) -> None:
+        channel, source = self.loaded[which], (self.sources.k, self.sources.v)[which]
         tile = self.tile(channel.buffer(item), self.variant.keys)
         source.fill(channel, item, tile, work.key_run(step, self.variant.keys))

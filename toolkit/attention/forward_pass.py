@@ -31,6 +31,7 @@ from .inputs import AttentionInputs, batched
 from .kv_sources import KeyRun
 from .mask import Interval, IntervalMask, mask_by_row, warp_intersection
 from .modifiers import Modifiers, ScoreIndex
+from .scales import value_of
 from .scheduler import TileScheduler
 from .softmax import OnlineSoftmax, ScoreTransform
 from .variants import TiledVariant, TileShape
@@ -193,9 +194,16 @@ class ForwardPass:
         sink = None
         if self.sinks is not None:
             sink = select(work.is_padding == 0, self.sinks[head], -Float32.inf)
-        softmax = OnlineSoftmax.start(self.score, sink)
+        score = self.score
+        if self.scales is not None:  # the sign is left to the kernel
+            score = score.times(cute.math.absf(self.score_factor(work)))
+        softmax = OnlineSoftmax.start(score, sink)
         rows = QueryFragment(first, head, seen, warp_intersection(seen), softmax)
         return rows.modified(self.modifiers, work.queries, work.keys, [(head, row) for row in own])
+
+    def score_factor(self, work: ForwardWork) -> Float32:
+        """The product of the scales of FP8 queries and keys."""
+        return self.scales.of_scores(work.keys.batch, work.kv_head)
 
     def store_lse(self, work: ForwardWork, rows: QueryFragment) -> list[Float32]:
         """End the softmax, and return the factors that normalise the output."""
@@ -208,6 +216,9 @@ class ForwardPass:
             if self.modifiers is not None and self.modifiers.given.statistics is not None:
                 address = address_of(self.modifiers.given.statistics, *at)
                 store_if(wanted, address, rows.softmax.statistics(half))
+        if self.scales is not None:
+            scale = value_of(self.scales.v, work.keys.batch, work.kv_head)
+            factors = [factor * scale for factor in factors]
         if self.modifiers is not None:
             return [factor * self.modifiers.given.dropout_scale for factor in factors]
         return factors

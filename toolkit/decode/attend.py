@@ -193,8 +193,8 @@ def _attend(
                 own.add(k, v, work.keys.lo + step * variant.keys, first, each)
         warp_split.gather(own.rows.softmax, own.output, variant.keys // each)
     else:
-        # A tile of FP8 has twice the keys, but there are no more registers for scores.
-        at_once = variant.keys // (1 + variant.features.fp8_kv)
+        # Widening FP8 takes registers from the scores.
+        at_once = variant.keys // (1 + 3 * variant.features.fp8_kv)
         for step in cutlass.range(steps, unroll=1):
             k, v = loader.take(step)
             if attention.owns_rows(work):

@@ -10,7 +10,7 @@ from typing import Any
 from cutlass import BFloat16, Float32, Int32, Int64, cute
 
 from . import fragment
-from .memory import load, registers
+from .memory import load, registers, store
 from .scalar import lane_index, ptx, select
 from .tile import Tile
 
@@ -75,6 +75,17 @@ def transpose_blocks(source: Tile, target: Tile, blocks: list[Int32], chunk: Int
             permute(words[i], words[i + 1], selector ^ x) for i in (0, 2) for x in (0, 0x1111)
         )
         ptx(code, target.chunk(row, 2 * block + (lane >> 4)), *turned)
+
+
+def widen_chunk(source: Tile, target: Tile, rows: list[Int32], chunk: Int32, flip: Int32) -> None:
+    """Convert 16 columns of this thread's rows, after `flip` has toggled bits. This needs SM89."""
+    loaded = [load(source.from_column(8 * chunk).chunk(row), Int32, 4) for row in rows]
+    for row, words in zip(rows, loaded, strict=True):
+        for half in range(2):
+            pairs = [
+                x for word in words[2 * half :][:2] for x in widen(word ^ flip, target.dtype, True)
+            ]
+            store(target.from_column(16 * chunk).chunk(row, half), pairs)
 
 
 @dataclass(frozen=True)

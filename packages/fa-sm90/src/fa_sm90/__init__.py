@@ -23,7 +23,7 @@ class _Hopper(KernelBackend):
         return capability == (9, 0)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
-        if problem.has("fp8_q") and not problem.modified:
+        if problem.has("fp8_kv") and not problem.modified:
             return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)
         # Two kernels would cap or modify every score twice, which costs more than the sums.

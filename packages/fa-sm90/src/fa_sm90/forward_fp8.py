@@ -10,21 +10,19 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from fa_sm90._toolkit.attention.forward_loads import ForwardSources
+from fa_sm90._toolkit.attention.forward_loads import ForwardSources, kv_channel
 from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from fa_sm90._toolkit.attention.inputs import AttentionInputs
-from fa_sm90._toolkit.attention.scales import value_of
 from fa_sm90._toolkit.attention.softmax import Fp8Softmax
-from fa_sm90._toolkit.primitives import fp8, fragment, warp_roles, wgmma
+from fa_sm90._toolkit.primitives import fp8, fragment, wgmma
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.memory import registers
 from fa_sm90._toolkit.primitives.scalar import pinned, warp_index
 from fa_sm90._toolkit.primitives.tile import Tile
 from fa_sm90._toolkit.primitives.tma import make_visible_to_async_readers
-from fa_sm90.query_block import QueryBlock, launch_blocks
-from fa_sm90.variants import Fp8ForwardVariant
+from fa_sm90.query_block import FIRST_CONVERTER_WARP, QueryBlock, launch_blocks
+from fa_sm90.variants import Fp8ForwardVariant, QueryTiles
 
-_FIRST_TRANSPOSER = 2  # of the warps
 _COLUMNS_AT_ONCE = 128  # of a product with V, for which there are registers beside the output
 
 
@@ -43,35 +41,36 @@ def launch(
 def attention_forward_fp8(
     variant: Constexpr[Fp8ForwardVariant], sources: ForwardSources, forward: ForwardPass
 ) -> None:
-    readers = warp_roles.WARPS * variant.warpgroups
-    transposed = Channel.of(variant.memory, "transposed", readers, variant.transposers)
-    Fp8ForwardBlock.of(variant, sources, forward, transposed).run()
+    fp8_v = kv_channel(variant, "fp8_v", variant.converters)
+    Fp8ForwardBlock.of(variant, sources, forward, fp8_v).run()
 
 
 @dataclass(frozen=True)
 class Fp8ForwardBlock(QueryBlock):
-    transposed: Channel
+    fp8_v: Channel  # as it arrives; `v` is transposed
+
+    @staticmethod
+    def operand_channel(variant: QueryTiles, name: str, readers: int) -> Channel:
+        if name == "k":
+            return kv_channel(variant, name, readers)
+        return Channel.of(variant.memory, name, readers, writers=variant.converters)
 
     @property
-    def channels(self) -> tuple[Channel, ...]:
-        return *super().channels, self.transposed
-
-    @property
-    def operands(self) -> tuple[Channel, Channel]:
-        return self.k, self.transposed
+    def loaded(self) -> tuple[Channel, Channel]:
+        return self.k, self.fp8_v
 
     @cute.jit
     def run_producers(self, warp: Int32) -> None:
         QueryBlock.run_producers(self, warp)
-        if warp >= _FIRST_TRANSPOSER:
+        if warp >= FIRST_CONVERTER_WARP:
             self.queue.drain(self._transpose)
 
     @cute.jit
     def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
         """One warpgroup's softmax runs while the other multiplies."""
-        keys, scales = self.variant.keys, self.forward.scales
-        factor = scales.of_scores(work.keys.batch, work.kv_head)
-        rows = self._scaled_rows(work, warp, cute.math.absf(factor))
+        keys, factor = self.variant.keys, self.forward.score_factor(work)
+        rows = self.rows(work, warp)
+        rows = replace(rows, softmax=Fp8Softmax(**vars(rows.softmax)))
         scores, probs = fragment.accumulator(keys), registers(keys // 8, Int32)
         output = fragment.accumulator(self.variant.features.head_dim_v, 0.0)
         q = self.tile(self.q.wait(tile_index), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
@@ -90,14 +89,7 @@ class Fp8ForwardBlock(QueryBlock):
         self.q.release(tile_index)
         self._softmax_step(rows, scores, probs, factor, first_key)
         self._add_values(rows, output, probs, last, None)
-        scale = value_of(scales.v, work.keys.batch, work.kv_head)
-        factors = self.forward.store_lse(work, rows)
-        self.forward.store_out(work, rows, output, [factors[0] * scale, factors[1] * scale])
-
-    def _scaled_rows(self, work: ForwardWork, warp: Int32, factor: Float32) -> QueryFragment:
-        rows = self.rows(work, warp)
-        state = {**vars(rows.softmax), "score": rows.softmax.score.times(factor)}
-        return replace(rows, softmax=Fp8Softmax(**state))
+        self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
 
     def _start_scores(self, scores: cute.Tensor, q: Tile, item: Int32) -> None:
         k = self.tile(self.k.wait(item), self.variant.keys)
@@ -122,7 +114,7 @@ class Fp8ForwardBlock(QueryBlock):
     ) -> None:
         """`then` has the arguments of the next step's scores, which are started on the way."""
         dim = self.variant.features.head_dim_v
-        values, overlaps = self.tile(self.transposed.wait(item), dim), dim <= _COLUMNS_AT_ONCE
+        values, overlaps = self.tile(self.v.wait(item), dim), dim <= _COLUMNS_AT_ONCE
         for column in range(0, dim, _COLUMNS_AT_ONCE):
             part = fragment.accumulator(min(dim - column, _COLUMNS_AT_ONCE))
             wgmma.multiply_fp8(part, probs, values.view(row=column), self.variant.keys)
@@ -132,19 +124,19 @@ class Fp8ForwardBlock(QueryBlock):
             for i in range(cute.size(part)):
                 own, correction = column // 2 + i, rows.softmax.correction[fragment.half(i)]
                 output[own] = pinned(cute.math.fma(output[own], correction, part[i]))
-        self.transposed.release(item)
+        self.v.release(item)
         if then and not overlaps:
             self._start_scores(*then)
 
     @cute.jit
     def _transpose(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         """Each of the warps takes half of the keys."""
-        dim, own = self.variant.features.head_dim_v, 2 * (warp_index() - _FIRST_TRANSPOSER)
+        dim, own = self.variant.features.head_dim_v, 2 * (warp_index() - FIRST_CONVERTER_WARP)
         for item in cutlass.range(first, first + work.steps, unroll=1):
-            target = self.tile(self.transposed.acquire(item), dim)
-            source = self.tile(self.v.wait(item), self.variant.keys)
+            target = self.tile(self.v.acquire(item), dim)
+            source = self.tile(self.fp8_v.wait(item), self.variant.keys)
             for chunk in cutlass.range(dim // 16, unroll=2):
                 fp8.transpose_blocks(source, target, [own, own + 1], chunk)
             make_visible_to_async_readers()
-            self.transposed.publish(item)
-            self.v.release(item)
+            self.v.publish(item)
+            self.fp8_v.release(item)

@@ -19,6 +19,8 @@ from fa_sm90._toolkit.primitives.scalar import warp_index
 from fa_sm90._toolkit.primitives.warp_roles import WorkQueue
 from fa_sm90.variants import QueryTiles
 
+FIRST_CONVERTER_WARP = 2
+
 Subclass = TypeVar("Subclass", bound="QueryBlock")
 
 
@@ -48,20 +50,21 @@ class QueryBlock(ForwardLoads):
         *own: Any,
     ) -> Subclass:
         memory, warps = variant.memory, warp_roles.WARPS * variant.warpgroups
-        readers = warps + producer_warps(variant) + variant.transposers
+        readers = warps + producer_warps(variant) + variant.converters
         queue = WorkQueue.of(memory, readers, stop=ForwardWork.stop())
-        q, k = Channel.of(memory, "q", warps), kv_channel(variant, "k", warps)
-        v = kv_channel(variant, "v", variant.transposers or warps)
+        q = Channel.of(memory, "q", warps)
+        k, v = (cls.operand_channel(variant, name, warps) for name in "kv")
         return cls(variant, sources, forward, queue, variant.q_stages == 1, q, k, v, *own)
+
+    @staticmethod
+    def operand_channel(variant: QueryTiles, name: str, readers: int) -> Channel:
+        """The one from which consumers take K or V."""
+        return kv_channel(variant, name, readers)
 
     @property
     def channels(self) -> tuple[Channel, ...]:
-        return self.q, self.k, self.v, *self.queue.channels
-
-    @property
-    def operands(self) -> tuple[Channel, Channel]:
-        """The channels from which consumers take a step's K and V."""
-        return self.k, self.v
+        unconverted = (x for x in self.loaded if x is not self.k and x is not self.v)
+        return self.q, self.k, self.v, *unconverted, *self.queue.channels
 
     @cute.jit
     def run(self) -> None:
@@ -92,11 +95,11 @@ class QueryBlock(ForwardLoads):
         warp = warp_index() - warp_roles.WARPS
         own = self.forward.steps_of_fragments(work, warp & -warp_roles.WARPS, warp_roles.WARPS)
         first_key = work.first_key + own.lo * self.variant.keys
-        pass_over(self.operands, first, first + own.lo)
+        pass_over((self.k, self.v), first, first + own.lo)
         self.attend(
             work._replace(steps=own.hi - own.lo, first_key=first_key),
             tile_index,
             first + own.lo,
             warp,
         )
-        pass_over(self.operands, first + own.hi, first + work.steps)
+        pass_over((self.k, self.v), first + own.hi, first + work.steps)

@@ -11,7 +11,12 @@ from typing import Any
 from fa_core.backend import Problem
 from fa_sm90._toolkit.attention.features import Features
 from fa_sm90._toolkit.primitives.shared_memory import panel_count
-from fa_sm90.variants import Fp8ForwardVariant, Sm90BackwardVariant, Sm90ForwardVariant
+from fa_sm90.variants import (
+    Fp8ForwardVariant,
+    Sm90BackwardVariant,
+    Sm90ForwardVariant,
+    WideningForwardVariant,
+)
 
 _FORWARD: dict[int, dict[str, Any]] = {
     1: {"rows": 192, "keys": 128, "stages": 4, "q_stages": 2},
@@ -20,7 +25,14 @@ _FORWARD: dict[int, dict[str, Any]] = {
     4: {"rows": 128, "keys": 80},
 }
 _FORWARD_BY_PAIR: dict[tuple[int, int], dict[str, Any]] = {(3, 2): {"rows": 128, "keys": 128}}
-# The stages of k, q and v, by the panels of the larger head dim in FP8.
+# For FP8 keys and values. Rows, keys, and the stages of widened k and v, of q, and of FP8.
+_WIDENING = {
+    1: (192, 128, 3, 2, 2),
+    2: (192, 64, 3, 1, 4),
+    3: (128, 64, 2, 1, 2),
+    4: (128, 64, 2, 1, 1),
+}
+# For FP8 queries too. The stages of k, q and v, by the panels of the larger head dim in FP8.
 _FP8_STAGES = {1: (4, 2, 3), 2: (2, 1, 2)}
 
 # The backward that sums dQ, which only head dims to 128 have.
@@ -60,8 +72,10 @@ def forward_variant(problem: Problem) -> Sm90ForwardVariant:
     return Sm90ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
 
 
-def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant:
+def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant | WideningForwardVariant:
     features = Features.of(problem)
+    if not features.fp8_q:
+        return WideningForwardVariant(features, *_WIDENING[features.panels])
     return Fp8ForwardVariant(features, 128, 128, *_FP8_STAGES[panel_count(max(features.columns))])
 
 

@@ -32,9 +32,9 @@ class QueryTiles:
         return self.rows // 64
 
     @property
-    def transposers(self) -> int:
-        """Warps that turn V for the consumers."""
-        return 0
+    def converters(self) -> int:
+        """Warps that bring FP8 tiles into the form that the consumers multiply."""
+        return 2 if self.features.fp8_kv else 0
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -73,6 +73,24 @@ class Sm90ForwardVariant(QueryTiles):
 
 
 @dataclass(frozen=True)
+class WideningForwardVariant(Sm90ForwardVariant):
+    """For 16-bit queries on FP8 keys and values."""
+
+    fp8_stages: int = 2
+
+    @property
+    def memory(self) -> SharedMemory:
+        rings = self.features.kv_rings(self.keys, self.fp8_stages)
+        return SharedMemory(fp8_k=rings["k"], fp8_v=rings["v"], **super().memory.rings)
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_sm90._toolkit.decode.prefill import forward_or_prefill_program
+        from fa_sm90.forward_widening import launch
+
+        return forward_or_prefill_program(self, launch)
+
+
+@dataclass(frozen=True)
 class Fp8ForwardVariant(QueryTiles):
     """Its 128 keys are one panel of the transposed V."""
 
@@ -81,10 +99,6 @@ class Fp8ForwardVariant(QueryTiles):
     @property
     def name(self) -> str:
         return f"forward-{self.features.name}-{self.rows}x{self.keys}"
-
-    @property
-    def transposers(self) -> int:
-        return 2
 
     @property
     def registers(self) -> tuple[int, int]:
@@ -96,8 +110,8 @@ class Fp8ForwardVariant(QueryTiles):
         return SharedMemory(
             q=(self.q_stages, tile_bytes(self.rows, q)),
             k=(self.stages, tile_bytes(self.keys, k)),
-            v=(self.v_stages, tile_bytes(self.keys, v)),
-            transposed=(self.v_stages, self.features.head_dim_v * self.keys),
+            v=(self.v_stages, self.features.head_dim_v * self.keys),
+            fp8_v=(self.v_stages, tile_bytes(self.keys, v)),
             **self._small_rings,
         )
 
