@@ -9,10 +9,17 @@ from typing_extensions import Unpack
 
 from fa_core import dispatch, ops
 from fa_core.api import cache_checks, checks
-from fa_core.api.options import CacheKeywords, DenseKeywords, PackedKeywords, Window, make_call
+from fa_core.api.options import (
+    CacheKeywords,
+    DenseKeywords,
+    PackedKeywords,
+    Scale,
+    Window,
+    make_call,
+)
 from fa_core.backend import Device
 from fa_core.dispatch.explanation import Explanation
-from fa_core.ops import execution, fast_path
+from fa_core.ops import execution
 
 
 @overload
@@ -46,6 +53,10 @@ def attention(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     dropout_p: float = 0,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -68,6 +79,12 @@ def attention(
         alibi_slopes: `(heads,)` or `(batch, heads)`. Subtracts from each score the slope times the
             key's distance from the row's position.
         dropout_p: The probability of dropping each weight. Pass 0 when evaluating.
+        q_scale: For a `float8_e4m3fn` q, whose true value is the stored one times this: a number,
+            or an fp32 tensor of shape `()`, `(kv_heads,)` or `(batch, kv_heads)`. k and v must be
+            FP8 too. The result is bf16, or has the dtype of `out`.
+        k_scale: The same for an FP8 k, beside an FP8 v and any q. FP8 has no gradients.
+        v_scale: The same for v.
+        out: A tensor of any strides that takes the result and is returned. Not with gradients.
         deterministic: Makes gradients repeat bit for bit.
         return_lse: Also returns the log of each row's denominator, `(batch, heads, seq_q)`.
         backend: Forces a backend, such as `"sm90"` or `"reference"`.
@@ -79,22 +96,23 @@ def attention(
         q,
         k,
         v,
-        causal=causal,
-        window=window,
-        key_range=key_range,
-        scale=scale,
-        softcap=softcap,
-        sinks=sinks,
-        bias=bias,
-        alibi_slopes=alibi_slopes,
+        causal,
+        window,
+        key_range,
+        scale,
+        softcap,
+        sinks,
+        bias,
+        alibi_slopes,
+        q_scale,
+        k_scale,
+        v_scale,
+        out,
+        deterministic,
+        backend,
         dropout_p=dropout_p,
-        deterministic=deterministic,
-        backend=backend,
     )
-    if fast_path.is_open(call):
-        out, lse = fast_path.attend(call, checks.checked)
-    else:
-        out, lse = ops.attend(checks.checked(call))
+    out, lse = ops.check_and_attend(call, out, checks.checked)
     return (out, lse) if return_lse else out
 
 
@@ -149,6 +167,10 @@ def attention_varlen(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     dropout_p: float = 0,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -174,21 +196,25 @@ def attention_varlen(
         q,
         k,
         v,
+        causal,
+        window,
+        key_range,
+        scale,
+        softcap,
+        sinks,
+        bias,
+        alibi_slopes,
+        q_scale,
+        k_scale,
+        v_scale,
+        out,
+        deterministic,
+        backend,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
-        causal=causal,
-        window=window,
-        key_range=key_range,
-        scale=scale,
-        softcap=softcap,
-        sinks=sinks,
-        bias=bias,
-        alibi_slopes=alibi_slopes,
         dropout_p=dropout_p,
-        deterministic=deterministic,
-        backend=backend,
     )
-    out, lse = ops.attend(checks.checked(call, packed=True))
+    out, lse = ops.check_and_attend(call, out, checks.checked_packed)
     return (out, lse) if return_lse else out
 
 
@@ -241,6 +267,10 @@ def attention_with_kvcache(
     sinks: Tensor | None = None,
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -256,7 +286,8 @@ def attention_with_kvcache(
             `page_table`.
         v_cache: The same, with `dim_v`.
         cache_seqlens: Integer `(batch,)`, the lengths before the append. It is not modified.
-        k: Keys to append: `(batch, new, kv_heads, dim)`, or one for each packed query row.
+        k: Keys to append: `(batch, new, kv_heads, dim)`, or one for each packed query row. An FP8
+            cache stores FP8 rows as they are, and others divided by `k_scale` and saturated.
         v: Their values.
         page_table: Integer `(batch, pages_per_sequence)`. Key `j` of sequence `b` is row
             `j % page_size` of page `page_table[b, j // page_size]`.
@@ -272,24 +303,28 @@ def attention_with_kvcache(
         q,
         k_cache,
         v_cache,
+        causal,
+        window,
+        key_range,
+        scale,
+        softcap,
+        sinks,
+        bias,
+        alibi_slopes,
+        q_scale,
+        k_scale,
+        v_scale,
+        out,
+        deterministic,
+        backend,
         new_k=k,
         new_v=v,
         cache_seqlens=cache_seqlens,
         page_table=page_table,
         cu_seqlens_q=cu_seqlens_q,
         num_splits=num_splits,
-        causal=causal,
-        window=window,
-        key_range=key_range,
-        scale=scale,
-        softcap=softcap,
-        sinks=sinks,
-        bias=bias,
-        alibi_slopes=alibi_slopes,
-        deterministic=deterministic,
-        backend=backend,
     )
-    out, lse = ops.attend(cache_checks.checked(call))
+    out, lse = ops.check_and_attend(call, out, cache_checks.checked)
     return (out, lse) if return_lse else out
 
 
@@ -314,6 +349,10 @@ def explain(
     bias: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
     dropout_p: float = 0,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    out: Tensor | None = None,
     deterministic: bool = False,
     return_lse: bool = False,
     backend: str | None = None,
@@ -327,31 +366,36 @@ def explain(
         q,
         k,
         v,
+        causal,
+        window,
+        key_range,
+        scale,
+        softcap,
+        sinks,
+        bias,
+        alibi_slopes,
+        q_scale,
+        k_scale,
+        v_scale,
+        out,
+        deterministic,
+        backend,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         cache_seqlens=cache_seqlens,
         page_table=page_table,
         num_splits=num_splits,
-        causal=causal,
-        window=window,
-        key_range=key_range,
-        scale=scale,
-        softcap=softcap,
-        sinks=sinks,
-        bias=bias,
-        alibi_slopes=alibi_slopes,
         dropout_p=dropout_p,
-        deterministic=deterministic,
-        backend=backend,
     )
     if cache_seqlens is None:
         if page_table is not None or num_splits is not None:
             raise ValueError("cache_seqlens must be given with page_table or num_splits, got None")
-        call = checks.checked(call, packed=cu_seqlens_q is not None or cu_seqlens_k is not None)
+        packed = cu_seqlens_q is not None or cu_seqlens_k is not None
+        call = checks.checked(call, out, packed=packed)
     else:
         if cu_seqlens_k is not None:
             raise ValueError("cu_seqlens_k must be None if cache_seqlens is given, got a tensor")
         if dropout_p:
             raise ValueError(f"dropout_p must be 0 if cache_seqlens is given, got {dropout_p}")
-        call = cache_checks.checked(call)
+        call = cache_checks.checked(call, out)
     return dispatch.explain(execution.problem_of(call), Device.of(q.device), backend, q.device)

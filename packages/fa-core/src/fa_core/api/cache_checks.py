@@ -4,34 +4,39 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fa_core.api import checks
+from fa_core.api import checks, fp8_checks
 from fa_core.api.checks import DENSE_AXES, PACKED_AXES
-from fa_core.backend import Call, in_place
+from fa_core.backend import FP8, Call, in_place
 from fa_core.backend.checks import check_tensor
 
 _DENSE_CACHE_AXES = ("batch", "capacity", "kv_heads", "dim")
 _PAGED_CACHE_AXES = ("pages", "page_size", "kv_heads", "dim")
 
 
-def checked(call: Call) -> Call:
+def checked(call: Call, out: Tensor | None = None) -> Call:
     check_tensor("q", call.q)
     (q,), k, v = checks.autocast(call.q), call.new_k, call.new_v
     batch = _check_queries(q, call.cu_seqlens_q)
     _check_caches(q, call.k, call.v, paged=call.page_table is not None)
     _check_sequences(batch, call.k, call.cache_seqlens, call.page_table)
+    if out is not None:
+        checks.check_out(out, q, call.v, needs_grad=False)
     if k is not None or v is not None:
         k, v = _new_rows(q, call.k, call.v, k, v)
+        _check_new_dtypes(q, call, k, v)
     checks.check_options(call)
-    floats = {"q": q, "k_cache": call.k, "v_cache": call.v, "k": k, "v": v}
-    in_place.refuse_gradients(
-        "attention_with_kvcache",
-        "attention or attention_varlen",
-        **floats,
-        sinks=call.sinks,
-        bias=call.bias,
-    )
+    if torch.is_grad_enabled():
+        floats = {"q": q, "k_cache": call.k, "v_cache": call.v, "k": k, "v": v}
+        in_place.refuse_gradients(
+            "attention_with_kvcache",
+            "attention or attention_varlen",
+            **floats,
+            sinks=call.sinks,
+            bias=call.bias,
+        )
     if q is call.q and k is call.new_k and v is call.new_v:
         return call
     return call._replace(q=q, new_k=k, new_v=v)
@@ -50,9 +55,11 @@ def _check_queries(q: Tensor, cu_seqlens_q: Tensor | None) -> int:
 
 
 def _check_caches(q: Tensor, k_cache: Tensor, v_cache: Tensor, paged: bool) -> None:
+    checks.check_tensor_on(q.device, "k_cache", k_cache)
+    checks.check_tensor_on(q.device, "v_cache", v_cache)
+    is_fp8 = fp8_checks.has_fp8_keys(q, k_cache, v_cache, "k_cache", "v_cache")
     for name, cache in (("k_cache", k_cache), ("v_cache", v_cache)):
-        checks.check_tensor_on(q.device, name, cache)
-        if cache.dtype != q.dtype:
+        if not is_fp8 and cache.dtype != q.dtype:
             raise TypeError(
                 f"{name} must have q's dtype, {q.dtype}, got {cache.dtype}; "
                 "a cache is never cast, even under autocast"
@@ -95,8 +102,6 @@ def _new_rows(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> tu
     checks.check_rank("k", k.shape, PACKED_AXES if packed else DENSE_AXES)
     rows = (q.shape[0],) if packed else (q.shape[0], k.shape[1])
     for name, new, cache in (("k", k, k_cache), ("v", v, v_cache)):
-        if new.dtype != q.dtype:
-            raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {new.dtype}")
         expected = (*rows, cache.shape[2], cache.shape[3])
         if tuple(new.shape) != expected:
             raise ValueError(
@@ -104,3 +109,17 @@ def _new_rows(q: Tensor, k_cache: Tensor, v_cache: Tensor, k: Any, v: Any) -> tu
                 f"got {tuple(new.shape)}"
             )
     return k, v
+
+
+def _check_new_dtypes(q: Tensor, call: Call, k: Tensor, v: Tensor) -> None:
+    if call.k.dtype != FP8:
+        for name, new in (("k", k), ("v", v)):
+            if new.dtype != q.dtype:
+                raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {new.dtype}")
+        return
+    wide = q.dtype if call.out_dtype is None else call.out_dtype
+    if k.dtype != v.dtype or k.dtype not in (wide, FP8):
+        raise TypeError(
+            f"k and v must both have the output's dtype, {wide}, or both the FP8 cache's, {FP8}, "
+            f"got {k.dtype} and {v.dtype}"
+        )

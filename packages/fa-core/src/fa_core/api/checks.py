@@ -11,14 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, capacity
+from fa_core.api import fp8_checks
+from fa_core.backend import FP8, Call, capacity
+from fa_core.backend.call import sequence_count
 from fa_core.backend.checks import INDEX_DTYPES, check_tensor
 
 DENSE_AXES = ("batch", "seq", "heads", "dim")
 PACKED_AXES = ("total", "heads", "dim")
+_FP8_OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def checked(call: Call, packed: bool = False) -> Call:
+def checked(call: Call, out: Tensor | None = None, *, packed: bool = False) -> Call:
     """A call without a cache, cast and with the gradients that it needs."""
     check_tensor("q", call.q)
     device = call.q.device
@@ -32,9 +35,38 @@ def checked(call: Call, packed: bool = False) -> Call:
     check_options(call)
     bias_needs_grad = _needs_grad(call.bias)
     needs_grad = bias_needs_grad or _needs_grad(q, k, v, call.sinks)
+    if out is not None:
+        check_out(out, q, v, needs_grad)
     if not needs_grad and q is call.q and k is call.k and v is call.v:
         return call
     return call._replace(q=q, k=k, v=v, needs_grad=needs_grad, bias_needs_grad=bias_needs_grad)
+
+
+def checked_packed(call: Call, out: Tensor | None = None) -> Call:
+    return checked(call, out, packed=True)
+
+
+def check_out(out: Tensor, q: Tensor, v: Tensor, needs_grad: bool) -> None:
+    """`q` has been through autocast."""
+    check_tensor_on(q.device, "out", out)
+    if q.dtype == FP8:
+        if out.dtype not in _FP8_OUT_DTYPES:
+            raise TypeError(f"out must be bfloat16, float16 or float32, got {out.dtype}")
+    elif out.dtype != q.dtype:
+        raise TypeError(f"out must have q's dtype, {q.dtype}, got {out.dtype}")
+    expected = (*q.shape[:-1], v.shape[-1])
+    if tuple(out.shape) != expected:
+        raise ValueError(f"out must have the result's shape, {expected}, got {tuple(out.shape)}")
+    for size, stride in zip(out.shape, out.stride(), strict=True):
+        if stride == 0 and size > 1 and out.numel() > 0:
+            raise ValueError(
+                f"out is written, so it must not be expanded, got strides {out.stride()}"
+            )
+    if needs_grad or _needs_grad(out):
+        raise RuntimeError(
+            f"out is for inference, but {'an input' if needs_grad else 'it'} requires a gradient: "
+            "call under torch.no_grad(), or without out"
+        )
 
 
 def check_options(call: Call) -> None:
@@ -47,6 +79,8 @@ def check_options(call: Call) -> None:
         _check_bias(call, call.bias)
     if call.alibi_slopes is not None:
         _check_slopes(call, call.alibi_slopes)
+    if call.k.dtype == FP8:
+        fp8_checks.check_options(call)
 
 
 def _needs_grad(*tensors: Tensor | None) -> bool:
@@ -64,19 +98,31 @@ def check_tensor_on(device: torch.device, name: str, value: Any) -> None:
 
 
 def autocast(*tensors: Tensor) -> Sequence[Tensor]:
-    device_type = "cuda" if tensors[0].is_cuda else "cpu" if tensors[0].is_cpu else None
+    dtype = _autocast_dtype(tensors[0])
+    return tensors if dtype is None else [x.to(dtype) if _is_castable(x) else x for x in tensors]
+
+
+def would_autocast(x: Tensor) -> bool:
+    return _autocast_dtype(x) not in (None, x.dtype) and _is_castable(x)
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device_type = "cuda" if x.is_cuda else "cpu" if x.is_cpu else None
     if device_type is None or not torch.is_autocast_enabled(device_type):
-        return tensors
-    dtype = torch.get_autocast_dtype(device_type)
-    return [
-        x.to(dtype) if x.is_floating_point() and x.dtype != torch.float64 else x for x in tensors
-    ]
+        return None
+    return torch.get_autocast_dtype(device_type)
+
+
+def _is_castable(x: Tensor) -> bool:
+    return x.is_floating_point() and x.dtype != torch.float64 and not fp8_checks.is_narrow(x.dtype)
 
 
 def _check_dtypes(q: Tensor, k: Tensor, v: Tensor) -> None:
     dtype = q.dtype
     if not dtype.is_floating_point:
         raise TypeError(f"q must have a floating-point dtype, got {dtype}")
+    if fp8_checks.has_fp8_keys(q, k, v, "k", "v"):
+        return
     if k.dtype != dtype:
         raise TypeError(f"k must have q's dtype, {dtype}, got {k.dtype}")
     if v.dtype != dtype:
@@ -166,23 +212,23 @@ def _check_bias(call: Call, bias: Tensor) -> None:
     check_tensor_on(call.q.device, "bias", bias)
     if not bias.is_floating_point() and bias.dtype != torch.bool:
         raise TypeError(f"bias must have a floating-point dtype or bool, got {bias.dtype}")
-    _check_broadcast("bias", bias.shape, (*batch, heads, rows, capacity(call)), "the scores' shape")
+    check_broadcast("bias", bias.shape, (*batch, heads, rows, capacity(call)), "the scores' shape")
 
 
 def _check_slopes(call: Call, slopes: Tensor) -> None:
-    q, bounds = call.q, call.cu_seqlens_q
+    q = call.q
     check_tensor_on(q.device, "alibi_slopes", slopes)
     if not slopes.is_floating_point():
         raise TypeError(f"alibi_slopes must have a floating-point dtype, got {slopes.dtype}")
-    sequences = q.shape[0] if bounds is None else bounds.shape[0] - 1
-    _check_broadcast("alibi_slopes", slopes.shape, (sequences, q.shape[-2]), "(sequences, heads)")
+    sequences = sequence_count(call)
+    check_broadcast("alibi_slopes", slopes.shape, (sequences, q.shape[-2]), "(sequences, heads)")
     if _needs_grad(slopes):
         raise ValueError(
             "alibi_slopes must not require a gradient: detach it, or build a bias from it"
         )
 
 
-def _check_broadcast(name: str, shape: Sequence[int], full: Sequence[int], meaning: str) -> None:
+def check_broadcast(name: str, shape: Sequence[int], full: Sequence[int], meaning: str) -> None:
     fits = len(shape) <= len(full)
     for axis in range(1, min(len(shape), len(full)) + 1):
         fits = fits and (shape[-axis] == full[-axis] or shape[-axis] == 1)

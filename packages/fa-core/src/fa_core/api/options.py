@@ -8,10 +8,13 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from fa_core.backend import OPEN_SIDE, Call
+from fa_core.backend import FP8, OPEN_SIDE, Call
 from fa_core.backend.checks import check_flag, finite_float, is_integer
 
 Window = Sequence[int | None]
+Scale = float | Tensor | None
+
+_UNSCALED = (None, 1.0)
 
 
 class SharedKeywords(TypedDict, total=False):
@@ -25,6 +28,10 @@ class SharedKeywords(TypedDict, total=False):
     sinks: Tensor | None
     bias: Tensor | None
     alibi_slopes: Tensor | None
+    q_scale: Scale
+    k_scale: Scale
+    v_scale: Scale
+    out: Tensor | None
     deterministic: bool
     backend: str | None
 
@@ -50,36 +57,90 @@ def make_call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    causal: bool = False,
+    window: Window | None = None,
+    key_range: Tensor | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    q_scale: Scale = None,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    out: Tensor | None = None,
+    deterministic: bool = False,
+    backend: str | None = None,
     *,
-    causal: bool,
-    window: Window | None,
-    scale: float | None,
-    softcap: float | None,
-    deterministic: bool,
-    backend: str | None,
     dropout_p: float = 0,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cache_seqlens: Tensor | None = None,
+    page_table: Tensor | None = None,
+    new_k: Tensor | None = None,
+    new_v: Tensor | None = None,
     num_splits: int | None = None,
-    **tensors: Any,
 ) -> Call:
-    """Check all but the tensors, which have the names that they have in `Call`."""
+    """Check all but the tensors.
+
+    The shared options arrive by position, and `Call` is built so: by name, they would cost every
+    eager call some microseconds more.
+    """
     check_flag("causal", causal)
     check_flag("deterministic", deterministic)
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a string or None, got {type(backend).__name__}")
     left, right = (OPEN_SIDE, OPEN_SIDE) if window is None else _window_sides(window)
+    q_tensor, q_factor = _UNSCALED if q_scale is None else _tensor_and_factor("q", q, q_scale)
+    k_tensor, k_factor = _UNSCALED if k_scale is None else _tensor_and_factor("k", k, k_scale)
+    v_tensor, v_factor = _UNSCALED if v_scale is None else _tensor_and_factor("v", v, v_scale)
+    out_dtype = None
+    if isinstance(q, Tensor) and q.dtype == FP8:
+        out_dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16
     return Call(
         q,
         k,
         v,
-        scale=None if scale is None else finite_float("scale", scale),
-        window_left=left,
-        window_right=0 if causal else right,
-        deterministic=True if deterministic else torch.are_deterministic_algorithms_enabled(),
-        backend=backend,
-        num_splits=0 if num_splits is None else _splits(num_splits),
-        softcap=0.0 if softcap is None else _softcap(softcap),
-        dropout_p=_dropout_probability(dropout_p),
-        **tensors,
+        None if scale is None else finite_float("scale", scale),
+        left,
+        0 if causal else right,
+        False,  # needs_grad, which the checks find out
+        True if deterministic else torch.are_deterministic_algorithms_enabled(),
+        backend,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        cache_seqlens,
+        page_table,
+        new_k,
+        new_v,
+        0 if num_splits is None else _splits(num_splits),
+        key_range,
+        0.0 if softcap is None else _softcap(softcap),
+        sinks,
+        bias,
+        alibi_slopes,
+        False,  # bias_needs_grad, likewise
+        _dropout_probability(dropout_p),
+        None,  # dropout_seed, which is drawn last
+        q_tensor,
+        k_tensor,
+        v_tensor,
+        q_factor,
+        k_factor,
+        v_factor,
+        out_dtype,
+    )
+
+
+def _tensor_and_factor(name: str, scaled: object, scale: object) -> tuple[Tensor | None, float]:
+    # Checked here, because a call with a factor of 1 looks like one without.
+    if isinstance(scaled, Tensor) and scaled.dtype != FP8:
+        raise TypeError(
+            f"{name}_scale is only for a tensor in the FP8 format {FP8}, "
+            f"but {name} has dtype {scaled.dtype}"
+        )
+    return (
+        (scale, 1.0) if isinstance(scale, Tensor) else (None, finite_float(f"{name}_scale", scale))
     )
 
 

@@ -66,7 +66,7 @@ class Call(NamedTuple):
     softcap: Annotated[float, Option("softcap")] = 0.0
     # Contiguous (heads,), in the dtype of lse.
     sinks: Annotated[Tensor | None, Option("sinks", gradient="dsinks")] = None
-    # (batch, heads, rows, keys), with 1 where it is broadcast; bool, or in the dtype of q or lse.
+    # (batch, heads, rows, keys), with 1 where it is broadcast; bool, or in the dtype of out or lse.
     # Here and in the next, a packed call has a batch of 1, and a cache has its capacity of keys.
     bias: Annotated[Tensor | None, Option("bias", gradient="dbias", modifier=True)] = None
     # (batch, rows, heads) in the dtype of lse, and constant within a sequence.
@@ -82,7 +82,8 @@ class Call(NamedTuple):
     q_factor: Annotated[float, Option("fp8_q")] = 1.0
     k_factor: Annotated[float, Option("fp8_kv")] = 1.0
     v_factor: Annotated[float, Option("fp8_kv")] = 1.0
-    out_dtype: Annotated[torch.dtype | None, Option("fp8_q")] = None  # given if and only if q is FP8
+    # Given if and only if q is FP8.
+    out_dtype: Annotated[torch.dtype | None, Option("fp8_q")] = None
 
 
 class Field(NamedTuple):
@@ -143,8 +144,12 @@ def capacity(call: Call) -> int:
     return pages_per_sequence * call.k.shape[-3]
 
 
+def sequence_count(call: Call) -> int:
+    return call.q.shape[0] if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
+
+
 def out_dtype(call: Call) -> torch.dtype:
-    return call.out_dtype or call.q.dtype
+    return call.q.dtype if call.out_dtype is None else call.out_dtype
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:

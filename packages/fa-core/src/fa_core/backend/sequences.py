@@ -17,6 +17,21 @@ def boundaries(cu_seqlens: Tensor, total: int) -> Tensor:
     return cu_seqlens.long().clamp(0, total).cummax(0).values
 
 
+def spread(values: Tensor, x: Tensor, cu_seqlens: Tensor | None, counting: bool = False) -> Tensor:
+    """For each row of `x` its sequence's value, plus its index there if `counting`.
+
+    `x` is `(batch, seq, heads, dim)`, or packed if there are boundaries. Padding gets 0.
+    """
+    row = torch.arange(x.shape[-3], device=values.device)
+    if cu_seqlens is None:
+        return values[:, None] + row * counting
+    # Rows before the first sequence get the index 0, and rows after the last get len(bounds).
+    bounds = boundaries(cu_seqlens, x.shape[0])
+    sequence = torch.searchsorted(bounds, row, right=True)
+    starts = torch.nn.functional.pad(values - bounds[:-1] * counting, (1, 1))
+    return (starts[sequence] + row * counting) * ((sequence > 0) & (sequence < bounds.shape[0]))
+
+
 @overload
 def as_int32(indices: Tensor) -> Tensor: ...
 

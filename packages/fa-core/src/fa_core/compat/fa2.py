@@ -185,7 +185,7 @@ def flash_attn_with_kvcache(
         {**options, "alibi_slopes": alibi_slopes},
         None if k is None else Rows(k),
         v,
-        rotary.from_arguments(rotary_cos, rotary_sin, rotary_interleaved),
+        rotary.from_arguments(rotary_cos, rotary_sin, rotary_interleaved, options),
     )
     return (out, _their_lse(lse)) if return_softmax_lse else out
 

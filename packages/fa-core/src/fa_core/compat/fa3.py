@@ -12,7 +12,7 @@ from fa_core.api.merge import merge_attention
 from fa_core.api.options import Window
 from fa_core.compat import kvcache, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
-from fa_core.compat.options import refuse, translate
+from fa_core.compat.options import refuse, scales, translate
 from fa_core.compat.varlen import Lengths
 
 __all__ = [
@@ -44,8 +44,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Return `out`, or with `return_attn_probs`, `(out, lse)`."""
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    refuse(qv=qv, attention_chunk=attention_chunk or None)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     out, lse = attention(q, k, v, return_lse=True, **options)
     return (out, lse) if return_attn_probs else out
 
@@ -66,9 +67,11 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is `(batch, seq, 3, heads, dim)` or `(batch, seq, heads + 2 * kv_heads, dim)`."""
-    _refuse_extras(None, q_descale, k_descale, v_descale, attention_chunk)
+    refuse(attention_chunk=attention_chunk or None)
+    q, k, v = _unpacked(qkv, num_heads_q)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
-    out, lse = attention(*_unpacked(qkv, num_heads_q), return_lse=True, **options)
+    options |= scales((q, k, v), (q_descale, k_descale, v_descale))
+    out, lse = attention(q, k, v, return_lse=True, **options)
     return (out, lse) if return_attn_probs else out
 
 
@@ -98,8 +101,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on packed sequences, of which `seqused_*` rows count."""
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    refuse(qv=qv, attention_chunk=attention_chunk or None)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     rows, keys = Lengths(cu_seqlens_q, seqused_q), Lengths(cu_seqlens_k, seqused_k)
     out, lse = varlen.attend(q, k, v, rows, keys, options)
     return (out, lse) if return_attn_probs else out
@@ -138,14 +142,16 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append `k` and `v` in place and attend. Return `out`, or also `lse` and two empty tensors."""
-    _refuse_extras(qv, q_descale, k_descale, v_descale, attention_chunk)
+    refuse(qv=qv, attention_chunk=attention_chunk or None)
+    options = translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits)
+    options |= scales((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     out, lse = kvcache.attend(
         Rows(q, cu_seqlens_q),
         Cache(k_cache, v_cache, cache_seqlens, page_table, cache_batch_idx, cache_leftpad),
-        translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits),
+        options,
         None if k is None else Rows(k, cu_seqlens_k_new),
         v,
-        rotary.from_arguments(rotary_cos, rotary_sin, rotary_interleaved, rotary_seqlens),
+        rotary.from_arguments(rotary_cos, rotary_sin, rotary_interleaved, options, rotary_seqlens),
     )
     # In the last two places FlashAttention 3 returns its scratch for split keys.
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out
@@ -161,13 +167,6 @@ def flash_attn_combine(
     merged, lse = merge_attention(out_partial, lse_partial.mT)
     merged = merged.to(out_dtype or merged.dtype) if out is None else out.copy_(merged)
     return merged, lse.mT
-
-
-def _refuse_extras(
-    qv: object, q_descale: object, k_descale: object, v_descale: object, attention_chunk: int
-) -> None:
-    refuse(qv=qv, q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
-    refuse(attention_chunk=attention_chunk or None)
 
 
 def _unpacked(qkv: Tensor, heads: int | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fa_core.api import checks
 from fa_core.api.attention import attention_with_kvcache
-from fa_core.backend import OPEN_SIDE, sequences
+from fa_core.backend import OPEN_SIDE, Call, Rotary, sequences
 from fa_core.backend.sequences import as_int32
+from fa_core.compat import rotary
 from fa_core.compat.options import Options
-from fa_core.compat.rotary import Rotary
 
 
 class Cache(NamedTuple):
@@ -47,17 +47,6 @@ class Rows(NamedTuple):
             return self.tensor.shape[1]
         return sequences.boundaries(self.cu_seqlens, self.tensor.shape[0]).diff()
 
-    def spread(self, values: Tensor, counting: bool = False) -> Tensor:
-        """For each row its sequence's value, plus its index there if `counting`. Padding gets 0."""
-        row = torch.arange(self.tensor.shape[-3], device=values.device)
-        if self.cu_seqlens is None:
-            return values[:, None] + row * counting
-        # Rows before the first sequence get the index 0, and rows after the last get batch + 1.
-        bounds = sequences.boundaries(self.cu_seqlens, self.tensor.shape[0])
-        sequence = torch.searchsorted(bounds, row, right=True)
-        starts = torch.nn.functional.pad(values - bounds[:-1] * counting, (1, 1))
-        return (starts[sequence] + row * counting) * ((sequence > 0) & (sequence <= self.batch))
-
 
 def attend(
     q: Rows,
@@ -65,35 +54,38 @@ def attend(
     options: Options,
     k: Rows | None = None,
     v: Tensor | None = None,
-    rotary: Rotary | None = None,
+    rotation: Rotary | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Rotate, append and attend. Return `(out, lse)`."""
     if k is not None and cache.seqlens is None:
         raise ValueError("cache_seqlens must be given with k and v, got None")
     _check_indices(cache)
-    page_table = _page_table(cache)
-    lengths = lengths_of(cache, q.batch)
-    if rotary is not None:
-        q, k = _rotated(q, k, rotary, cache.clamped(lengths), options)
+    page_table, lengths = _page_table(cache), lengths_of(cache, q.batch)
+    if rotation is not None:
+        if k is None:
+            raise ValueError("k and v must be given with rotary_cos and rotary_sin, got None")
+        rotation = rotary.checked(rotation, q.tensor, q.batch)
+        if not _plan_may_rotate(q, k):
+            (q, k), rotation = _rotated(q, k, rotation, cache, lengths), None
     new: Options = {"k": None if k is None else k.tensor, "v": v}
     if k is not None and k.cu_seqlens is not q.cu_seqlens:
         # The boundaries may differ, so a call without queries appends first.
-        no_queries = k.tensor[..., :0, :]
+        no_queries = k.tensor[..., :0, :].to(q.tensor.dtype)
         where: Options = {"page_table": page_table, "cu_seqlens_q": k.cu_seqlens}
-        attention_with_kvcache(no_queries, cache.k, cache.v, lengths, **new, **where)
+        scales: Options = {"k_scale": options.get("k_scale"), "v_scale": options.get("v_scale")}
+        attention_with_kvcache(no_queries, cache.k, cache.v, lengths, **new, **where, **scales)
         new, lengths = {}, cache.clamped(lengths) + k.counts()
-    return attention_with_kvcache(
-        q.tensor,
-        cache.k,
-        cache.v,
-        lengths,
-        page_table=page_table,
-        cu_seqlens_q=q.cu_seqlens,
-        key_range=None if cache.leftpad is None else _keys_from(q.spread(cache.leftpad)),
-        return_lse=True,
+    arguments: Options = {
+        "cache_seqlens": lengths,
+        "page_table": page_table,
+        "cu_seqlens_q": q.cu_seqlens,
+        "key_range": None if cache.leftpad is None else _keys_from(cache.leftpad, q),
         **new,
         **options,
-    )
+    }
+    if rotation is not None:
+        return rotary.attend(rotation, q.tensor, cache.k, cache.v, arguments)
+    return attention_with_kvcache(q.tensor, cache.k, cache.v, return_lse=True, **arguments)
 
 
 def _check_indices(cache: Cache) -> None:
@@ -122,21 +114,28 @@ def lengths_of(cache: Cache, batch: int) -> Tensor:
     return cache.k.new_full((batch,), length, dtype=torch.int32)
 
 
-def _keys_from(lo: Tensor) -> Tensor:
+def _keys_from(firsts: Tensor, q: Rows) -> Tensor:
+    lo = sequences.spread(firsts, q.tensor, q.cu_seqlens)
     return torch.stack([lo, torch.full_like(lo, OPEN_SIDE)], -1)
 
 
+def _plan_may_rotate(q: Rows, k: Rows) -> bool:
+    """Not after a cast, which would round the rows twice."""
+    is_cast = checks.would_autocast(q.tensor) or checks.would_autocast(k.tensor)
+    return k.cu_seqlens is q.cu_seqlens and not is_cast
+
+
 def _rotated(
-    q: Rows, k: Rows | None, rotary: Rotary, lengths: Tensor, options: Options
+    q: Rows, k: Rows, rotation: Rotary, cache: Cache, lengths: Tensor
 ) -> tuple[Rows, Rows]:
-    if k is None:
-        raise ValueError("k and v must be given with rotary_cos and rotary_sin, got None")
-    first = lengths if rotary.first_positions is None else rotary.first_positions
-    # FlashAttention puts all of a sequence's queries at its first new position unless they are
-    # masked by position.
-    sides = [side for side in options["window"] or () if side is not None and side >= 0]
-    q_positions = q.spread(first, counting=options["causal"] or len(sides) > 0)
-    return (
-        Rows(rotary.apply(q.tensor, q_positions), q.cu_seqlens),
-        Rows(rotary.apply(k.tensor, k.spread(first, counting=True)), k.cu_seqlens),
+    call = Call(
+        q.tensor,
+        cache.k,
+        cache.v,
+        cu_seqlens_q=q.cu_seqlens,
+        cache_seqlens=lengths,
+        page_table=cache.page_table,
+        new_k=k.tensor,
     )
+    turned_q, turned_k = rotary.applied(rotation, call, k.cu_seqlens)
+    return Rows(turned_q, q.cu_seqlens), Rows(turned_k, k.cu_seqlens)

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from fa_core.api.options import Window
+from fa_core.backend import FP8
 from fa_core.backend.derivatives import has_tangent
 
 Options = dict[str, Any]
+
+_SCALES = ("q_scale", "k_scale", "v_scale")
 
 
 def translate(
@@ -30,6 +33,27 @@ def translate(
         "deterministic": bool(deterministic),
     }
     return {**options, "num_splits": num_splits} if num_splits > 0 else options
+
+
+def scales(tensors: tuple[Tensor, ...], descales: tuple[Tensor | None, ...]) -> Options:
+    """Of q, k and v. Engines pass descales beside 16-bit tensors too, where they mean nothing."""
+    return {
+        name: descale
+        for name, x, descale in zip(_SCALES, tensors, descales, strict=True)
+        if descale is not None and x.dtype == FP8
+    }
+
+
+def for_parts(options: Options, parts: int) -> Options:
+    """The options of a call in which each sequence has become so many."""
+    return {
+        name: x.repeat_interleave(parts, 0) if name in _SCALES and _is_matrix(x) else x
+        for name, x in options.items()
+    }
+
+
+def _is_matrix(value: object) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 2
 
 
 def plain(name: str, value: Any) -> Any:

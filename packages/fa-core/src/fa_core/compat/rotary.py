@@ -1,49 +1,24 @@
-"""Rotary embedding in plain PyTorch, for `flash_attn_with_kvcache`."""
+"""The rotary arguments of `flash_attn_with_kvcache`, and the two ways in which they are applied."""
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fa_core.backend import lse_dtype, sequences
-
-
-class Rotary(NamedTuple):
-    cos: Tensor  # (positions, rotary_dim / 2)
-    sin: Tensor
-    interleaved: bool  # pairs are neighbours, or else lie half of rotary_dim apart
-    first_positions: Tensor | None  # of each sequence's new rows, if not its length
-
-    def apply(self, x: Tensor, positions: Tensor) -> Tensor:
-        """Rotate the leading columns of `x`. `positions` has the shape of its rows."""
-        half, dtype = self.cos.shape[1], lse_dtype(x.dtype)
-        if 2 * half > x.shape[-1]:
-            raise ValueError(
-                f"rotary_cos must have at most half the head dim, {x.shape[-1]}, as columns, "
-                f"got {half}"
-            )
-        positions = self._within_tables(positions)
-        cos, sin = (table[positions].unsqueeze(-2).to(dtype) for table in (self.cos, self.sin))
-        axis, pairs = (-1, (half, 2)) if self.interleaved else (-2, (2, half))
-        real, imaginary = x[..., : 2 * half].unflatten(-1, pairs).unbind(axis)
-        turned = torch.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis)
-        return torch.cat([turned.flatten(-2).to(x.dtype), x[..., 2 * half :]], -1)
-
-    def _within_tables(self, positions: Tensor) -> Tensor:
-        within = positions.clamp(0, self.cos.shape[0] - 1)
-        if not torch.compiler.is_compiling() and sequences.checks_requested(positions):
-            if outside := positions[positions != within].tolist():
-                raise ValueError(
-                    "rotary_cos and rotary_sin must have a row for each position, "
-                    f"but have {self.cos.shape[0]} rows and one position is {outside[0]}"
-                )
-        return within
+from fa_core import ops
+from fa_core.api import cache_checks, checks
+from fa_core.api.options import make_call
+from fa_core.backend import Call, Rotary, in_place, sequences
+from fa_core.compat.options import Options
+from fa_core.ops.cache_checks import check_positions
 
 
 def from_arguments(
-    cos: Tensor | None, sin: Tensor | None, interleaved: bool, first_positions: Tensor | None = None
+    cos: Tensor | None,
+    sin: Tensor | None,
+    interleaved: bool,
+    options: Options,
+    first_positions: Tensor | None = None,
 ) -> Rotary | None:
     if cos is None and sin is None:
         return None
@@ -53,4 +28,45 @@ def from_arguments(
             "rotary_cos and rotary_sin must both have shape (positions, rotary_dim / 2), "
             f"got {shapes[0]} and {shapes[1]}"
         )
-    return Rotary(cos, sin, interleaved, first_positions)
+    # FlashAttention puts all of a sequence's queries at its first new position unless they are
+    # masked by position.
+    sides = [side for side in options["window"] or () if side is not None and side >= 0]
+    return Rotary(cos, sin, first_positions, bool(interleaved), options["causal"] or len(sides) > 0)
+
+
+def checked(rotary: Rotary, q: Tensor, batch: int) -> Rotary:
+    cos, sin, first = rotary.cos, rotary.sin, rotary.first_positions
+    checks.check_tensor_on(q.device, "rotary_cos", cos)
+    checks.check_tensor_on(q.device, "rotary_sin", sin)
+    if 2 * cos.shape[1] > q.shape[-1]:
+        raise ValueError(
+            f"rotary_cos must have at most half the head dim, {q.shape[-1]}, as columns, "
+            f"got {cos.shape[1]}"
+        )
+    in_place.refuse_gradients(
+        "flash_attn_with_kvcache", "flash_attn_func", rotary_cos=cos, rotary_sin=sin
+    )
+    if first is None:
+        return rotary
+    checks.check_indices(q.device, "rotary_seqlens", first)
+    checks.check_broadcast("rotary_seqlens", first.shape, (batch,), "(batch,)")
+    return rotary._replace(first_positions=sequences.as_int32(first.expand(batch)))
+
+
+def attend(
+    rotary: Rotary, q: Tensor, k_cache: Tensor, v_cache: Tensor, arguments: Options
+) -> tuple[Tensor, Tensor]:
+    """Leave the rotation to the plan. `arguments` are keywords of `attention_with_kvcache`."""
+    rest = {name: value for name, value in arguments.items() if name not in ("k", "v")}
+    new: Options = {"new_k": arguments["k"], "new_v": arguments["v"]}
+    call = make_call(q, k_cache, v_cache, **new, **rest)
+    return ops.attend_rotated(cache_checks.checked(call), rotary)
+
+
+def applied(rotary: Rotary, call: Call, cu_seqlens_k: Tensor | None) -> tuple[Tensor, Tensor]:
+    """q and the new keys, which have these boundaries, turned by PyTorch."""
+    assert call.new_k is not None
+    of_q, of_k = rotary.positions(call, cu_seqlens_k)
+    if not torch.compiler.is_compiling() and sequences.checks_requested(call.q):
+        check_positions(rotary, of_q, of_k)
+    return rotary.turned(call.q, of_q), rotary.turned(call.new_k, of_k)

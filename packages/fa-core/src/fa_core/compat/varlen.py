@@ -12,7 +12,7 @@ from torch import Tensor
 from fa_core.api.attention import attention, attention_varlen
 from fa_core.compat import kvcache
 from fa_core.compat.kvcache import Cache, Rows
-from fa_core.compat.options import Options
+from fa_core.compat.options import Options, for_parts
 
 
 class Lengths(NamedTuple):
@@ -54,6 +54,7 @@ def attend(
         # last two have nothing to attend to, so their outputs and gradients are 0.
         cu_seqlens_q = _joined(cu_seqlens_q, _used_ends(cu_seqlens_q, rows), cu_seqlens_q[1:])
         cu_seqlens_k = _joined(cu_seqlens_k, *[_used_ends(cu_seqlens_k, keys)] * 2)
+        options = for_parts(options, 3)
     packed = (_packed(q, rows), _packed(k, keys), _packed(v, keys))
     out, lse = attention_varlen(*packed, cu_seqlens_q, cu_seqlens_k, return_lse=True, **options)
     return _shaped_like(q, out, lse)
@@ -68,6 +69,7 @@ def _on_cache(q: Tensor, cache: Cache, rows: Lengths, options: Options) -> tuple
     lengths = kvcache.lengths_of(cache, cache.page_table.shape[0])
     lengths = torch.stack([lengths, torch.zeros_like(lengths)], 1).flatten()
     doubled = Cache(cache.k, cache.v, lengths, cache.page_table.repeat_interleave(2, 0))
+    options = for_parts(options, 2)
     return _shaped_like(q, *kvcache.attend(Rows(_packed(q, rows), cu_seqlens), doubled, options))
 
 

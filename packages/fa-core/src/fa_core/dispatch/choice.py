@@ -95,8 +95,13 @@ def _refusal_message(
     subject: str, problem: Problem, device: Device, refusals: dict[str, str]
 ) -> str:
     tensors = "q and a KV cache" if problem.has("kv_cache") else "q, k and v"
+    dtypes = f"of dtype {problem.dtype}"
+    if problem.has("fp8_q"):
+        dtypes = f"in FP8, for an output {dtypes},"
+    elif problem.has("fp8_kv"):
+        dtypes = f"of dtypes {problem.dtype} and FP8"
     summary = (
-        f"{subject} {tensors} of dtype {problem.dtype} with head dim {problem.head_dim} "
+        f"{subject} {tensors} {dtypes} with head dim {problem.head_dim} "
         f"({problem.head_dim_v} for v) on {device.arch if device.type == 'cuda' else device.type}:"
     )
     return "\n".join((summary, *(f"  {name}: {reason}" for name, reason in refusals.items())))

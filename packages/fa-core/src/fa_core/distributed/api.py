@@ -10,7 +10,7 @@ from torch.distributed import ProcessGroup
 
 from fa_core.api import checks
 from fa_core.api.options import Window, make_call
-from fa_core.backend import Call, collectives
+from fa_core.backend import FP8, Call, collectives
 from fa_core.backend.agreement import agreed
 from fa_core.backend.checks import check_flag, check_tensor, is_integer
 from fa_core.backend.sharding import named
@@ -154,6 +154,8 @@ def attention(
         backend=backend,
     )
     call = checks.checked(call)
+    if call.k.dtype == FP8:
+        raise TypeError("distributed attention does not support FP8: dequantise q, k and v first")
     if cu_seqlens is not None:
         call = _with_documents(call, cu_seqlens)
     check_flag("return_lse", return_lse)

@@ -2,25 +2,62 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, derivatives, in_place
+from fa_core.backend import Call, Rotary, derivatives, in_place
 from fa_core.ops import execution, fast_path
 from fa_core.ops.library import DifferentiableOp, call_schema, define, fake_results, library
 
+_ROTARY_SCHEMA = (
+    "Tensor cos, Tensor sin, Tensor? first_positions, bool interleaved, bool counts_queries"
+)
+_ROTARY_ARGUMENTS = len(Rotary._fields)
 
-def attend(call: Call) -> tuple[Tensor, Tensor]:
-    """Run the op that fits, and return `(out, lse)`."""
-    if call.cache_seqlens is not None:
-        if fast_path.is_unwatched(call):
-            return execution.forward(call)[:2]
-        return in_place.run(attend_to_cache if call.new_k is None else append_and_attend, *call)
+
+def check_and_attend(
+    call: Call, out: Tensor | None, check: Callable[[Call, Tensor | None], Call]
+) -> tuple[Tensor, Tensor]:
+    """`attend` after `check`, which an eager call skips if one like it has passed."""
+    key = fast_path.key_of(call, out, check)
+    if key is None:
+        return attend(check(call, out), out)
+    known = fast_path.recall(key)
+    if known is None:
+        checked = check(call, out)
+        if checked is not call or not (call.q.is_cuda or call.q.is_cpu):
+            return attend(checked, out)
+        known = fast_path.learn(key, call, out)
+    results = known.run(call, out)
+    return results[0] if out is None else out, results[1]
+
+
+def attend(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Run the op that fits a checked call, and return `(out, lse)`."""
     if call.dropout_p > 0:
         call = call._replace(dropout_seed=draw_seed(call.q.device))
-    return attention.run(call)
+    if not call.needs_grad and fast_path.is_unwatched(call, out):
+        result, lse, _ = execution.forward(call, out)
+        return result if out is None else out, lse
+    if call.cache_seqlens is None:
+        result, lse = attention.run(call)
+    else:
+        op = attend_to_cache if call.new_k is None else append_and_attend
+        result, lse = in_place.run(op, *call)
+    if out is None:
+        return result, lse
+    out.copy_(result)
+    return out, lse
+
+
+def attend_rotated(call: Call, rotary: Rotary) -> tuple[Tensor, Tensor]:
+    """`attend` for a call that appends, with q and the new keys turned first."""
+    if fast_path.is_unwatched(call, rotary.cos, rotary.sin, rotary.first_positions):
+        return execution.forward_rotated(call, rotary)[:2]
+    return in_place.run(rotate_and_attend, *rotary, *call)
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -39,13 +76,28 @@ def _append_and_attend(*arguments: Any) -> tuple[Tensor, Tensor]:
     return execution.forward(Call(*arguments))[:2]
 
 
-def _cache_op(name: str, kernel: Any, *written: str) -> Any:
-    op = define(name, f"({call_schema(*written)}) -> (Tensor, Tensor)", kernel, fake_results)
+def _rotate_and_attend(*arguments: Any) -> tuple[Tensor, Tensor]:
+    rotary, call = Rotary(*arguments[:_ROTARY_ARGUMENTS]), Call(*arguments[_ROTARY_ARGUMENTS:])
+    return execution.forward_rotated(call, rotary)[:2]
+
+
+def _fake_rotated(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return fake_results(*arguments[_ROTARY_ARGUMENTS:])
+
+
+def _cache_op(name: str, inputs: str, kernel: Any, fake: Any = fake_results) -> Any:
+    op = define(name, f"({inputs}) -> (Tensor, Tensor)", kernel, fake)
     derivatives.refuse_backward(library, op, "attention_with_kvcache")
     return op
 
 
 attention = DifferentiableOp("attend", execution.forward, execution.backward)
 # The first declares no write, so its caches may be expanded or overlap.
-attend_to_cache = _cache_op("attend_to_cache", _attend_to_cache)
-append_and_attend = _cache_op("append_and_attend", _append_and_attend, "k", "v")
+attend_to_cache = _cache_op("attend_to_cache", call_schema(), _attend_to_cache)
+append_and_attend = _cache_op("append_and_attend", call_schema("k", "v"), _append_and_attend)
+rotate_and_attend = _cache_op(
+    "rotate_and_attend",
+    f"{_ROTARY_SCHEMA}, {call_schema('k', 'v')}",
+    _rotate_and_attend,
+    _fake_rotated,
+)

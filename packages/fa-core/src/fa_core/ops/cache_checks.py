@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fa_core.backend import Call, capacity, sequences, slots
+from fa_core.backend import Call, Rotary, capacity, sequences, slots
 from fa_core.backend.slots import Request
 
 
@@ -17,6 +17,17 @@ def check_values(call: Call) -> None:
         if call.page_table is not None and request.length + request.appended:
             _check_pages(call, call.page_table, request)
             _check_writes(call, request, writers)
+
+
+def check_positions(rotary: Rotary, *positions: Tensor) -> None:
+    """Raise for the first that the tables lack. This waits for the device."""
+    rows = rotary.cos.shape[0]
+    for given in positions:
+        if outside := given[(given < 0) | (given >= rows)].tolist():
+            raise ValueError(
+                "rotary_cos and rotary_sin must have a row for each position, "
+                f"but have {rows} rows and one position is {outside[0]}"
+            )
 
 
 def _check_length(request: Request, capacity: int) -> None:

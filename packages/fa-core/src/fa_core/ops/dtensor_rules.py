@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fa_core.backend import Call
 from fa_core.backend.dtensor.local import Arguments, Rule, register
-from fa_core.ops.attention import append_and_attend, attend_to_cache, attention
+from fa_core.ops.attention import append_and_attend, attend_to_cache, attention, rotate_and_attend
 from fa_core.ops.library import keeps_statistics, library, with_gradients
 
 
@@ -17,6 +17,7 @@ def _forward(arguments: Arguments) -> Rule:
     kv = "..." if arguments["k"].shape[-2] == 1 else ".h."  # every rank reads a lone KV head
     leaders = {"q": f"{b}.h.", "k": b + kv, "v": b + kv, "sinks": "h"}
     followers = {"cu_seqlens_q": ".", "cu_seqlens_k": ".", "key_range": f"{b}.."}
+    followers |= _scales(arguments, b)
     statistics = f"{b}h.." if keeps_statistics(_call(arguments)) else "."
     results = [f"{b}.h.", f"{b}h.", statistics, "."]
     return Rule(leaders, followers | _modifiers(arguments, b), results)
@@ -41,8 +42,21 @@ def _cache(arguments: Arguments) -> Rule:
     leaders = dict.fromkeys(("k", "v"), sequences + kv)
     followers = {"new_k": b + kv, "new_v": b + kv, "key_range": f"{b}..", "sinks": "h"}
     followers |= {"cache_seqlens": sequences, "page_table": "..", "cu_seqlens_q": "."}
+    followers |= _scales(arguments, b)
     (leaders if lone else followers)["q"] = f"{b}.h."
     return Rule(leaders, followers | _modifiers(arguments, b), [f"{b}.h.", f"{b}h."])
+
+
+def _rotated(arguments: Arguments) -> Rule:
+    leaders, followers, results = _cache(arguments)
+    tables = {"cos": "..", "sin": "..", "first_positions": followers["cache_seqlens"]}
+    return Rule(leaders, followers | tables, results)
+
+
+def _scales(arguments: Arguments, b: str) -> dict[str, str]:
+    full = (b or ".") + ("." if arguments["k"].shape[-2] == 1 else "h")
+    given = (name for name in ("q_scale", "k_scale", "v_scale") if arguments[name] is not None)
+    return {name: full[2 - arguments[name].ndim :] for name in given}
 
 
 def _modifiers(arguments: Arguments, b: str) -> dict[str, str]:
@@ -60,3 +74,4 @@ register(attention.forward, _forward, library)
 register(attention.backward, _backward, library)
 register(attend_to_cache, _cache, library)
 register(append_and_attend, _cache, library)
+register(rotate_and_attend, _rotated, library)

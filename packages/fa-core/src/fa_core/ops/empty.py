@@ -7,24 +7,23 @@ import math
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, Gradients, Results, capacity, lse_dtype, sequences
+from fa_core.backend import Call, Gradients, Results, capacity, lse_dtype, out_dtype, sequences
+from fa_core.backend.call import sequence_count
 
 
 def is_empty(call: Call) -> bool:
-    no_sequences = call.cu_seqlens_q is not None and call.cu_seqlens_q.numel() == 1
-    return no_sequences or call.q.numel() == 0 or call.k.numel() == 0
+    return call.q.numel() == 0 or has_no_key(call)
 
 
-def has_no_slot(call: Call) -> bool:
-    """Of a call on a KV cache."""
-    no_sequences = call.cache_seqlens is not None and call.cache_seqlens.numel() == 0
-    return no_sequences or call.k.numel() == 0 or capacity(call) == 0
+def has_no_key(call: Call) -> bool:
+    """On a KV cache: no slot for one."""
+    return sequence_count(call) == 0 or call.k.numel() == 0 or capacity(call) == 0
 
 
 def forward(call: Call) -> Results:
     q = call.q
     *batch, rows, heads, _ = q.shape
-    out = q.new_zeros((*batch, rows, heads, call.v.shape[-1]))
+    out = q.new_zeros((*batch, rows, heads, call.v.shape[-1]), dtype=out_dtype(call))
     lse = q.new_full((*batch, heads, rows), -math.inf, dtype=lse_dtype(q.dtype))
     if call.sinks is not None:
         lse.copy_(call.sinks[:, None])

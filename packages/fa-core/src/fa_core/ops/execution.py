@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from itertools import repeat
+from itertools import compress, repeat
 from typing import Any
 
 import torch
@@ -11,17 +11,21 @@ from torch import Tensor
 
 from fa_core import dispatch
 from fa_core.backend import (
+    FP8,
     Call,
     Gradients,
     Plan,
     Problem,
     Results,
+    Rotary,
     in_place,
     is_modified,
+    out_dtype,
     sequences,
 )
 from fa_core.backend.call import FIELDS
 from fa_core.ops import cache_checks, empty, operands
+from fa_core.ops.overlap import Extents
 
 _TENSORS = [field for field in FIELDS if field.option.feature and field.is_tensor]
 _NUMBERS = [field for field in FIELDS if field.option.feature and not field.is_tensor]
@@ -29,6 +33,12 @@ _tensors_of, _numbers_of = (
     operator.itemgetter(*(field.position for field in fields)) for fields in (_TENSORS, _NUMBERS)
 )
 _DEFAULT_NUMBERS = [field.default for field in _NUMBERS]
+# FP8 needs its feature even without a scale.
+_FEATURES = [*(field.option.feature for field in _TENSORS + _NUMBERS), "fp8_q", "fp8_kv"]
+_KEPT_TO_APPEND = (
+    *("backend", "cu_seqlens_q", "cache_seqlens", "page_table", "new_k", "new_v"),
+    *("k_scale", "v_scale", "k_factor", "v_factor"),
+)
 
 _problems: dict[tuple[Any, ...], Problem] = {}
 
@@ -39,11 +49,12 @@ def problem_of(call: Call) -> Problem:
     given = (
         *map(operator.is_not, _tensors_of(call), repeat(None)),
         *map(operator.ne, _numbers_of(call), _DEFAULT_NUMBERS),
+        q.dtype == FP8,
+        call.k.dtype == FP8,
     )
-    key = (q.dtype, q.shape[-1], call.v.shape[-1], given, operands.bias_dtype(call))
+    key = (out_dtype(call), q.shape[-1], call.v.shape[-1], given, operands.bias_dtype(call))
     if (problem := _problems.get(key)) is None:
-        fields = zip(_TENSORS + _NUMBERS, given, strict=True)
-        features = frozenset(field.option.feature for field, is_given in fields if is_given)
+        features = frozenset(compress(_FEATURES, given))
         problem = _problems[key] = Problem(*key[:3], features, key[4])
     return problem
 
@@ -52,15 +63,30 @@ def plan_of(call: Call) -> Plan:
     return dispatch.cached_plan(problem_of(call), call.q.device, call.backend)
 
 
-def forward(call: Call) -> Results:
-    plan = plan_of(call)  # for an empty call too, so that what is accepted never depends on sizes
-    if call.cache_seqlens is not None:
-        return _forward_on_cache(plan, call)
-    if call.cu_seqlens_q is not None and sequences.checks_requested(call.q):
-        sequences.check("cu_seqlens_q", call.cu_seqlens_q, call.q.shape[0])
-        sequences.check("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])
-    call = operands.for_plan(call)
-    return empty.forward(call) if empty.is_empty(call) else plan.forward(call)
+def forward(call: Call, out: Tensor | None = None) -> Results:
+    # An empty call needs a plan too, so that what is accepted never depends on sizes.
+    return forward_with(plan_of(call), call, out)
+
+
+def forward_with(plan: Plan, call: Call, out: Tensor | None) -> Results:
+    call = _admitted(call)
+    if empty.is_empty(call):
+        results = _forward_empty(call)
+    elif out is None or Extents.of(call, out).overlap(call, out):
+        results = plan.forward(call)
+    else:
+        torch.autograd.graph.increment_version(out)
+        return plan.forward_into(call, out)
+    return results if out is None else results._replace(out=out.copy_(results.out))
+
+
+def forward_rotated(call: Call, rotary: Rotary) -> Results:
+    plan = plan_of(call)
+    if sequences.checks_requested(call.q):
+        cache_checks.check_positions(rotary, *rotary.positions(call, call.cu_seqlens_q))
+    if _plan_can_rotate(call, rotary):
+        return plan.forward_rotated(_admitted(call), rotary)
+    return forward_with(plan, rotary.applied_to(call), None)
 
 
 def backward(call: Call, results: Results, dout: Tensor, dlse: Tensor | None) -> Gradients:
@@ -75,25 +101,44 @@ def backward(call: Call, results: Results, dout: Tensor, dlse: Tensor | None) ->
     return plan.backward(call, results, dout, dlse)
 
 
-def _forward_on_cache(plan: Plan, call: Call) -> Results:
+def check_caches_are_writable(call: Call) -> None:
     if call.new_k is not None:
         in_place.check_writable("k_cache", call.k)
         in_place.check_writable("v_cache", call.v)
+
+
+def _admitted(call: Call) -> Call:
+    """The call as a plan gets it, after the checks that need strides or values."""
+    check_caches_are_writable(call)
+    if call.new_k is not None:
         # A kernel writes through pointers, unseen by a graph that has saved the caches.
         torch.autograd.graph.increment_version((call.k, call.v))
+    if call.cu_seqlens_k is not None and sequences.checks_requested(call.q):
+        sequences.check("cu_seqlens_q", call.cu_seqlens_q, call.q.shape[0])
+        sequences.check("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])
     call = operands.for_plan(call)
-    if sequences.checks_requested(call.q):
+    if call.cache_seqlens is not None and sequences.checks_requested(call.q):
         cache_checks.check_values(call)
-    if not empty.has_no_slot(call):
-        if call.q.numel():
-            return plan.forward(call)
-        if call.new_k is not None:
-            _append_only(call, call.new_k)
+    return call
+
+
+def _plan_can_rotate(call: Call, rotary: Rotary) -> bool:
+    """Whether `Plan.forward_rotated` and `Rotary` keep their promises for this call."""
+    new_k, cos = call.new_k, rotary.cos
+    if new_k is None or not new_k.numel() or not cos.numel() or empty.is_empty(call):
+        return False
+    tables_fit = cos.dtype == rotary.sin.dtype and cos.dtype in (call.q.dtype, torch.float32)
+    return tables_fit and FP8 not in (call.q.dtype, new_k.dtype)
+
+
+def _forward_empty(call: Call) -> Results:
+    if call.new_k is not None and not empty.has_no_key(call):
+        _append_only(call, call.new_k)
     return empty.forward(call)
 
 
 def _append_only(call: Call, new_k: Tensor) -> None:
     # Only a plan appends without a host sync, and it needs queries. These see one key each.
     q = new_k[:, :1] if call.cu_seqlens_q is None else new_k
-    kept = ("backend", "cu_seqlens_q", "cache_seqlens", "page_table", "new_k", "new_v")
-    forward(Call(q, call.k, call.v, None, 0, 0, **{name: getattr(call, name) for name in kept}))
+    kept = {name: getattr(call, name) for name in _KEPT_TO_APPEND}
+    forward(Call(q.to(out_dtype(call)), call.k, call.v, None, 0, 0, **kept))

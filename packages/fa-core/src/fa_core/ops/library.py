@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
 
-from fa_core.backend import Call, Gradients, Results, derivatives, is_modified, lse_dtype
+from fa_core.backend import Call, Gradients, Results, derivatives, is_modified, lse_dtype, out_dtype
 from fa_core.backend.call import FIELDS, Field, tensors_of
 from fa_core.ops import fast_path
 
@@ -54,9 +54,11 @@ def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable
     return op
 
 
-def fake_results(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+def fake_results(*fields: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*fields)
+    q = call.q
     *batch, rows, heads, _ = q.shape
-    out = q.new_empty((*batch, rows, heads, v.shape[-1]))
+    out = q.new_empty((*batch, rows, heads, call.v.shape[-1]), dtype=out_dtype(call))
     return out, q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, lse_dtype, sequences
+from fa_core.backend import Call, lse_dtype, out_dtype, sequences
 from fa_core.backend.call import FIELDS
 
 _INDICES = [field.position for field in FIELDS if field.option.indices]
@@ -27,7 +27,8 @@ def for_plan(call: Call) -> Call:
     if call.sinks is not None:
         fields[_AT["sinks"]] = call.sinks.to(lse_dtype(q.dtype)).contiguous()
     if call.bias is not None:
-        fields[_AT["bias"]] = call.bias[(None,) * (4 - call.bias.ndim)].to(bias_dtype(call))
+        bias = call.bias if call.bias.ndim == 4 else call.bias[(None,) * (4 - call.bias.ndim)]
+        fields[_AT["bias"]] = bias.to(bias_dtype(call))
     if call.alibi_slopes is not None and q.numel():
         fields[_AT["alibi_slopes"]] = _by_token(call, call.alibi_slopes.to(lse_dtype(q.dtype)))
     return Call._make(fields)
@@ -36,7 +37,7 @@ def for_plan(call: Call) -> Call:
 def bias_dtype(call: Call) -> torch.dtype | None:
     if call.bias is None:
         return None
-    is_kept = call.bias.dtype in (torch.bool, call.q.dtype)
+    is_kept = call.bias.dtype in (torch.bool, out_dtype(call))
     return call.bias.dtype if is_kept else lse_dtype(call.q.dtype)
 
 

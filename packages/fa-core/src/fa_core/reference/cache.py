@@ -7,8 +7,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fa_core.backend import Call, Plan, Results, capacity, lse_dtype, sequences, slots
+from fa_core.backend import (
+    FP8,
+    Call,
+    Plan,
+    Results,
+    capacity,
+    lse_dtype,
+    out_dtype,
+    sequences,
+    slots,
+)
 from fa_core.backend.slots import Request
+from fa_core.reference import fp8
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,7 @@ class ReferenceCachePlan(Plan):
                 "so a CUDA graph cannot capture its calls on a KV cache"
             )
         *batch, rows, heads, _ = call.q.shape
-        out = call.q.new_zeros((*batch, rows, heads, call.v.shape[-1]))
+        out = call.q.new_zeros((*batch, rows, heads, call.v.shape[-1]), dtype=out_dtype(call))
         lse = call.q.new_full((*batch, heads, rows), -math.inf, dtype=lse_dtype(call.q.dtype))
         requests = list(slots.requests(call))
         lengths = [_append(call, request) for request in requests]
@@ -49,8 +60,14 @@ def _append(call: Call, request: Request) -> int:
     stop = min(start + request.appended, capacity(call))
     if call.new_k is not None and call.new_v is not None:
         pages, rows, exist = slots.locate(call, request.entry, start, stop)
-        for cache, new in ((call.k, call.new_k), (call.v, call.new_v)):
-            cache[pages[exist], rows[exist]] = new[request.rows][: stop - start][exist]
+        for cache, new, scale, factor in (
+            (call.k, call.new_k, call.k_scale, call.k_factor),
+            (call.v, call.new_v, call.v_scale, call.v_factor),
+        ):
+            own = new[request.rows][: stop - start]
+            if cache.dtype == FP8:
+                own = fp8.quantised(own, fp8.of_sequence(scale, request.entry), factor)
+            fp8.bits(cache)[pages[exist], rows[exist]] = fp8.bits(own)[exist]
     return stop
 
 
@@ -66,9 +83,13 @@ def _own_options(call: Call, request: Request, seq_k: int) -> Call:
         key_range=None if key_range is None else key_range[request.rows][None],
         bias=bias,
         alibi_slopes=None if slopes is None else slopes[entry, rows][None],
+        q_scale=fp8.of_sequence(call.q_scale, request.entry),
+        k_scale=fp8.of_sequence(call.k_scale, request.entry),
+        v_scale=fp8.of_sequence(call.v_scale, request.entry),
     )
 
 
 def _gather(cache: Tensor, where: slots.Slots) -> Tensor:
     pages, rows, exist = where
-    return cache[pages * exist, rows].masked_fill_(~exist[:, None, None], 0)
+    gathered = fp8.bits(cache)[pages * exist, rows]
+    return gathered.masked_fill_(~exist[:, None, None], 0).view(cache.dtype)

@@ -19,8 +19,10 @@ from fa_core.backend import (
     Problem,
     Results,
     lse_dtype,
+    out_dtype,
 )
 from fa_core.backend.call import FEATURES
+from fa_core.reference import fp8
 from fa_core.reference.blocks import BlockedAttention
 from fa_core.reference.cache import ReferenceCachePlan
 from fa_core.reference.groups import BLOCK_ROWS, groups
@@ -42,9 +44,10 @@ class ReferencePlan(Plan):
     def forward(self, call: Call) -> Results:
         q = call.q
         *batch, rows, heads, _ = q.shape
-        out = q.new_zeros((*batch, rows, heads, call.v.shape[-1]))
+        out = q.new_zeros((*batch, rows, heads, call.v.shape[-1]), dtype=out_dtype(call))
         lse = q.new_full((*batch, heads, rows), -math.inf, dtype=self.dtype)
         with _without_autocast(q.device.type):
+            call = fp8.dequantised(call, self.dtype)
             for group in groups(call):
                 group_out, group_lse = BlockedAttention(call, group, self.dtype).forward()
                 group.queries.put(out, group_out)
