@@ -45,6 +45,8 @@ class AttentionCase(NamedTuple):
     mask: str = ""  # one of MASK_RULES, on top of `causal` and `window`
     cache: str = ""  # "dense" or "paged": a forward only, replayed as a CUDA graph
     page_size: int = 16
+    append: bool = False  # the call itself writes each sequence's last seq_q keys to the cache
+    fp8: str = ""  # the tensors in FP8, "kv" or "qkv": a forward only
     values: str = "randn"  # see inputs.py
     inference: bool = False  # a forward only, without gradients
     label: str = ""  # starts the name
@@ -62,6 +64,8 @@ class AttentionCase(NamedTuple):
             _joined(mask, self.mask, rows, keys and f"k{keys}"),
             self.cache and f"b{len(self.lengths_q)}",
             f"paged{self.page_size}" if self.cache == "paged" else self.cache,
+            self.append and "append",
+            self.fp8 and f"fp8{self.fp8}",
             self.dtype != "bfloat16" and self.dtype,
             self.values != "randn" and self.values,
         )
@@ -84,12 +88,17 @@ class AttentionCase(NamedTuple):
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return PASSES[:1] if self.cache or self.inference else PASSES
+        return PASSES[:1] if self.cache or self.fp8 or self.inference else PASSES
 
     def kernel_key(self) -> object:
         """Equal for cases that are likely to run the same kernels."""
         sizes = {"heads": self.heads // self.kv_heads, "kv_heads": 1, "batch": 1, "seq_k": 0}
-        return self._replace(**sizes, seq_q=self.uneven, values="", label="")
+        rows = self.cache and min(max(self.lengths_q), 128)  # few rows have kernels of their own
+        return self._replace(**sizes, seq_q=(self.uneven, rows), values="", label="")
+
+    def for_compiling(self) -> AttentionCase:
+        """Many processes compile at once, and their caches must fit on the GPU together."""
+        return self._replace(batch=min(self.batch, 16)) if self.cache else self
 
     def for_smoke(self) -> AttentionCase:
         lengths = {name: _shortened(getattr(self, name)) for name in ("seq_q", "seq_k", "window")}
@@ -115,11 +124,8 @@ class AttentionCase(NamedTuple):
 
     def moved_bytes(self, pass_name: str) -> int:
         """Of all keys and values, and in the backward of their gradients too."""
-        row = (
-            self.kv_heads
-            * (self.dim + (self.dim_v or self.dim))
-            * getattr(torch, self.dtype).itemsize
-        )
+        itemsize = 1 if self.fp8 else getattr(torch, self.dtype).itemsize
+        row = self.kv_heads * (self.dim + (self.dim_v or self.dim)) * itemsize
         return sum(self.lengths_k) * row * (1 if pass_name == "forward" else 2)
 
     def _area(self, seq_q: int, seq_k: int) -> float:
@@ -164,6 +170,9 @@ class LinearCase(NamedTuple):
         return PASSES[:1] if self.op.endswith("_step") else PASSES
 
     def kernel_key(self) -> object:
+        return self
+
+    def for_compiling(self) -> LinearCase:
         return self
 
     def for_smoke(self) -> LinearCase:

@@ -4,6 +4,7 @@ A contender's `load` returns its version and a function that binds a case's tens
 Whatever a user would make once, such as boundaries or a cache, is made there and not timed.
 """
 
+import inspect
 import os
 import sys
 import warnings
@@ -18,7 +19,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from harness.cases import PASSES, AttentionCase, BenchmarkCase, LinearCase
-from harness.inputs import boundaries, key_range, kv_cache, linear_options
+from harness.fp8 import dequantised, quantised
+from harness.inputs import boundaries, key_range, kv_cache, linear_options, rows_to_append
 
 OURS, BASELINE = "fa", "baseline"
 
@@ -62,19 +64,22 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
 
     if isinstance(case, LinearCase):
         return _bind_fa_linear(case, *inputs)
-    q, k, v = inputs
+    (q, k, v), scales = quantised(case, *inputs)
     options |= {"causal": case.causal, "window": (case.window - 1, 0) if case.window else None}
+    options |= scales
     if case.mask:
         _decline(mask_rule_with_uneven_lengths=case.uneven)
         options["bias"] = case.visible(q.shape[1], k.shape[1], q.device)
     bounds_q, bounds_k = (boundaries(x, q.device) for x in (case.lengths_q, case.lengths_k))
     if case.cache:
         *cache, table = kv_cache(case, k, v)
+        if case.append:  # in 16 bits, as a model hands them over
+            options["k"], options["v"] = (rows_to_append(case, x) for x in inputs[1:])
         if isinstance(case.seq_q, tuple):
             q, options["cu_seqlens_q"] = q.flatten(0, 1), bounds_q
         call = partial(fa.attention_with_kvcache, q, *cache, page_table=table, **options)
     elif case.uneven:
-        rows = (x.flatten(0, 1) for x in inputs)
+        rows = (x.flatten(0, 1) for x in (q, k, v))
         call = partial(fa.attention_varlen, *rows, bounds_q, bounds_k, **options)
     else:
         return BoundCall(partial(fa.attention, q, k, v, **options))
@@ -92,9 +97,29 @@ def _bind_key_range(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> Bou
     import fa_core as fa
 
     _decline(linear_attention=isinstance(case, LinearCase))
-    _decline(cache=case.cache, mask_rule=case.mask, other_key_length=case.seq_k)
+    _decline(cache=case.cache, mask_rule=case.mask, other_key_length=case.seq_k, FP8=case.fp8)
     ranges = key_range(case, inputs[0].device)
     return BoundCall(partial(fa.attention, *inputs, key_range=ranges, **options))
+
+
+def _bind_unpaged(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
+    """`attention` or `attention_varlen` on the keys that the cache would hold."""
+    _decline(linear_attention=isinstance(case, LinearCase))
+    return _bind_fa(case._replace(cache="", append=False), *inputs, **options)
+
+
+def _bind_16_bit(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
+    """The same call on the values that the FP8 tensors stand for, so that the results compare."""
+    _decline(linear_attention=isinstance(case, LinearCase))
+    return _bind_fa(case._replace(fp8=""), *dequantised(case, *inputs), **options)
+
+
+def _bind_baseline(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
+    import fa_core as fa
+
+    known = inspect.signature(fa.attention).parameters
+    _decline(FP8=any(f"{name}_scale" not in known for name in getattr(case, "fp8", "")))
+    return _bind_fa(case, *inputs, **options)
 
 
 def _load_fa(settings: WorkerSettings, bind: Bind = _bind_fa, **options: Any) -> Loaded:
@@ -106,7 +131,7 @@ def _load_fa(settings: WorkerSettings, bind: Bind = _bind_fa, **options: Any) ->
 
 def _load_baseline(settings: WorkerSettings) -> Loaded:
     sys.path[:0] = map(str, settings.baseline.glob("packages/*/src"))
-    bind, fa_version = _load_fa(settings)
+    bind, fa_version = _load_fa(settings, _bind_baseline)
     return bind, f"{fa_version} in {Path(sys.modules['fa_core'].__file__).parents[4]}"
 
 
@@ -117,7 +142,8 @@ def _load_fa4(_: WorkerSettings) -> Loaded:
 
     def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
         _decline(linear_attention=isinstance(case, LinearCase))
-        _decline(boolean_mask=case.mask)
+        _decline(boolean_mask=case.mask, append=case.append)
+        _decline(FP8=case.fp8)  # it has that only on Blackwell
         q, k, v = inputs
         window = (case.window - 1, 0) if case.window else (None, None)
         options: dict[str, Any] = {"causal": case.causal, "window_size": window}
@@ -137,11 +163,17 @@ def _load_fa4(_: WorkerSettings) -> Loaded:
 
 
 def _bind_sdpa(case: BenchmarkCase, *inputs: Tensor, takes_masks: bool = True) -> BoundCall:
-    """It reads any cache's keys from a dense tensor."""
+    """It reads any cache's keys from a dense tensor, and packed equal lengths as a batch."""
     _decline(linear_attention=isinstance(case, LinearCase))
-    _decline(uneven_lengths=case.uneven, window=case.window)
+    shapes = set(zip(case.lengths_q, case.lengths_k, strict=True))
+    _decline(uneven_lengths=len(shapes) > 1, window=case.window, FP8=case.fp8)
     _decline(boolean_mask=case.mask and not takes_masks)
     _decline(causal_mask_that_ends_at_the_last_key=case.causal and case.lengths_q != case.lengths_k)
+    if case.uneven:
+        batch, rows = len(case.lengths_q), inputs[0].shape[:3]
+        even = case._replace(seq_q=case.lengths_q[0], seq_k=case.lengths_k[0], batch=batch)
+        bound = _bind_sdpa(even, *(x.view(batch, -1, *x.shape[2:]) for x in inputs))
+        return bound._replace(outputs=lambda out: (out.transpose(1, 2).reshape(*rows, -1),))
     q, k, v = (x.transpose(1, 2) for x in inputs)
     mask = case.visible(q.shape[2], k.shape[2], q.device) if case.mask else None
     options = {"is_causal": case.causal and mask is None, "enable_gqa": case.heads != case.kv_heads}
@@ -186,6 +218,8 @@ def bind_float64(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
     """The definition, for small cases. For fa-linear that is its reference on the CPU."""
     if isinstance(case, LinearCase):
         return _bind_fa_linear(case, *(x.cpu().double() for x in inputs))
+    if case.fp8:
+        inputs = tuple(dequantised(case, *(x.double() for x in inputs)))
 
     def one_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         k, v = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
@@ -206,6 +240,8 @@ CONTENDERS = {
     BASELINE: Contender("baseline", _load_baseline, caches_on_disk=True),
     "range": Contender("fa by key_range", partial(_load_fa, bind=_bind_key_range), True),
     "det": Contender("fa, deterministic", partial(_load_fa, deterministic=True), True),
+    "unpaged": Contender("fa without a cache", partial(_load_fa, bind=_bind_unpaged), True),
+    "fa16": Contender("fa in 16 bits", partial(_load_fa, bind=_bind_16_bit), True),
     "fa4": Contender("FlashAttention-4", _load_fa4, caches_on_disk=True),
     "cudnn": Contender("cuDNN", partial(_load_sdpa, only="cudnn")),
     "fa2": Contender("FlashAttention-2", partial(_load_sdpa, only="flash")),

@@ -20,6 +20,22 @@ def _training(dim: int, heads: int, kv_heads: int, causal: bool, seq: int) -> At
     return AttentionCase(dim, heads, kv_heads, causal, seq, TOKENS // seq)
 
 
+def _step(
+    label: str, dim: int, page_size: int, *requests: tuple[int, int, int], values: str = "randn"
+) -> AttentionCase:
+    """A step of a serving engine. Requests come as (how many, new tokens, tokens cached before)."""
+    heads = (36, 12) if values == "trained" else (16, 4) if dim == 256 else (32, 8)
+    case = AttentionCase(
+        dim, *heads, True, 0, cache="paged", page_size=page_size, values=values, label=label
+    )
+    if len(requests) == 1:
+        ((batch, new, cached),) = requests
+        return case._replace(seq_q=new, batch=batch, seq_k=cached and cached + new)
+    lengths = [(new, cached + new) for count, new, cached in requests for _ in range(count)]
+    seq_q, seq_k = zip(*lengths, strict=True)
+    return case._replace(seq_q=seq_q, seq_k=seq_k)
+
+
 def _documents(tokens: int) -> tuple[int, ...]:
     """Log-uniform lengths from 64 to 8,192, and the last one cut to fit."""
     draw, lengths = random.Random(0), []
@@ -60,6 +76,54 @@ DECODE = (
     ),
     AttentionCase(128, 32, 8, False, 1, seq_k=(131_072, *[512] * 63), cache="paged"),
 )
+_CHUNKS = (4, 2048, 6144)
+_MIX = ((2, 1024, 4096), (62, 1, 4096))
+# A fresh prompt, a chunk, drafts and decodes, with lengths that end inside a page.
+_RAGGED_MIX = ((1, 1500, 0), (1, 419, 7001), (8, 4, 3001), *((1, 1, 97 * n) for n in range(1, 55)))
+SERVING = (
+    *(_step("prefill", dim, 16, (1, 8192, 0)) for dim in (64, 128, 256)),
+    _step("prefill", 128, 1, (1, 8192, 0)),
+    _step("prefill", 128, 128, (16, 1024, 0)),
+    _step("prefill", 128, 16, (1, 8192, 0), values="times:4"),
+    _step("prefill", 64, 16, (8, 2048, 0), values="trained"),
+    *(_step("chunked", 128, page_size, _CHUNKS) for page_size in (1, 16, 64)),
+    *(_step("chunked", dim, 128, _CHUNKS) for dim in (64, 256)),
+    _step("chunked", 128, 16, (1, 512, 32_256)),
+    _step("chunked", 64, 16, (16, 512, 1536), values="trained"),
+    *(_step("mixed", dim, 16, *_MIX) for dim in (64, 128, 256)),
+    _step("mixed", 128, 1, *_MIX),
+    _step("mixed", 128, 128, *_RAGGED_MIX),
+    _step("mixed", 128, 16, *_RAGGED_MIX, values="times:4"),
+    _step("speculative", 128, 16, (64, 4, 4096)),
+    _step("speculative", 128, 128, (16, 16, 8192)),
+    _step("decode", 64, 128, (64, 1, 4095)),
+    *(_step("decode", 128, page_size, (64, 1, 4095)) for page_size in (1, 16)),
+    _step("decode", 256, 16, (64, 1, 4095)),
+)
+FP8_DECODE = tuple(
+    case._replace(fp8="kv")
+    for case in (
+        *(_step("decode", 128, page_size, (128, 1, 4095)) for page_size in (1, 16, 128)),
+        _step("decode", 128, 16, (128, 1, 4095))._replace(cache="dense"),
+        _step("decode", 128, 16, (32, 1, 16_383)),
+        _step("decode", 128, 16, (128, 1, 4095))._replace(append=True),
+        *(_step("decode", dim, 16, (128, 1, 4095)) for dim in (64, 256)),
+        _step("speculative", 128, 16, (128, 4, 4092)),
+    )
+)
+FP8_FORWARD = tuple(
+    case._replace(fp8="qkv")
+    for dim, heads in ((128, (32, 8)), (256, (16, 4)))
+    for case in (
+        AttentionCase(dim, *heads, False, 8192, label="dense"),
+        AttentionCase(dim, *heads, True, 8192, 2, label="dense"),
+        AttentionCase(dim, *heads, True, 32_768, label="dense"),
+        AttentionCase(dim, *heads, True, 8192, 2, values="times:2", label="dense"),
+        AttentionCase(dim, *heads, True, (8200, 14_000, 10_568), label="packed"),
+        _step("paged", dim, 16, _CHUNKS),
+        _step("paged", dim, 128, (1, 16_384, 0)),
+    )
+)
 # One small case for each field that the grids above leave alone.
 KINDS = (
     AttentionCase(64, 4, 2, False, 1024, 2, seq_k=3000, dtype="float16"),
@@ -68,6 +132,7 @@ KINDS = (
     AttentionCase(64, 4, 2, True, (700, 2000), seq_k=(1500, 2000), window=1000),
     AttentionCase(64, 4, 2, True, 512, seq_k=(9000, 700), cache="dense"),
     AttentionCase(64, 4, 2, True, (1024, 1, 1), seq_k=(5000, 9000, 300), cache="paged"),
+    AttentionCase(64, 4, 2, True, (700, 1), seq_k=(5000, 300), cache="paged", append=True),
 )
 DELTA_RULE = (
     LinearCase("gated_delta_rule", 1, 8192, 16, 32),
@@ -84,6 +149,11 @@ BANDWIDTH = (
     LinearCase("causal_conv1d_step", 256, 1, 64),
 )
 SMALL_CALL = AttentionCase(64, 8, 8, True, 128, inference=True)
+HOST = (
+    SMALL_CALL,
+    AttentionCase(64, 8, 8, False, 1, 4, seq_k=128, cache="paged", append=True),
+    SMALL_CALL._replace(seq_q=(128, 128)),  # equal lengths, so that SDPA has the same work
+)
 
 GRIDS = {
     "training": BenchmarkGrid(TRAINING),
@@ -92,7 +162,11 @@ GRIDS = {
     "scores": BenchmarkGrid(SCORES),
     "kinds": BenchmarkGrid(KINDS),
     "decode": BenchmarkGrid(DECODE, ("fa", "cudnn", "copy"), "TB/s"),
-    "host": BenchmarkGrid([SMALL_CALL], ("fa", "sdpa"), clocks=("GPU", "eager", "host")),
+    "serving": BenchmarkGrid(SERVING, ("fa", "fa4", "unpaged"), clocks=("GPU",)),
+    # Every column counts the FP8 cache's bytes, so the ratio to fa16 is one of tokens a second.
+    "fp8-decode": BenchmarkGrid(FP8_DECODE, ("fa", "fa16", "copy"), "TB/s", ("GPU",)),
+    "fp8-forward": BenchmarkGrid(FP8_FORWARD, ("fa", "fa16"), clocks=("GPU",)),
+    "host": BenchmarkGrid(HOST, ("fa", "sdpa"), clocks=("GPU", "eager", "host")),
     "delta-rule": BenchmarkGrid(DELTA_RULE, ("fa",), "TB/s"),
     "bandwidth": BenchmarkGrid(BANDWIDTH, ("fa", "copy"), "TB/s"),
 }
@@ -103,6 +177,20 @@ ACCURACY = (
     TRAINED,
     *(AttentionCase(128, 2, 2, True, 2304, values=f"times:{3 * 10**n}") for n in range(5)),
     *(AttentionCase(128, 2, 2, False, 2304, values=f"last-key-ahead:{n}") for n in (7, 10, 13)),
+)
+_LONG = AttentionCase(128, 4, 1, True, 4, seq_k=131_072)
+FP8_ACCURACY = tuple(
+    case._replace(cache="paged", fp8=fp8)
+    for case in (
+        *(AttentionCase(dim, 4, 2, True, 4096) for dim in (128, 256)),
+        *(AttentionCase(128, 4, 2, True, 4096, values=f"times:{factor}") for factor in (2, 4)),
+        TRAINED,
+        _LONG,
+        # Enough rows for the kernel of a prefill. With one v, a sum that drops small terms shows.
+        _LONG._replace(seq_q=256),
+        _LONG._replace(seq_q=256, causal=False, values="last-key-ahead:10"),
+    )
+    for fp8 in ("kv", "qkv")
 )
 DELTA_RULE_ACCURACY = tuple(
     LinearCase("gated_delta_rule", 1, 256, 2, 2, dtype=dtype, values=values)

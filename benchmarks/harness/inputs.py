@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn.functional import logsigmoid, normalize, pad
+from torch.nn.functional import logsigmoid, normalize
 from torch.nn.utils.rnn import pad_sequence
 
 from harness.cases import CONV_WIDTH, AttentionCase, BenchmarkCase, LinearCase
@@ -42,16 +42,17 @@ def _attention(case: AttentionCase, randn: Callable[..., Tensor]) -> dict[str, T
         k[:, -1, :, 0] = float(amount)
         v.fill_(1.9)
     elif kind == "trained":
-        q, k, v, dout = map(_repeated, torch.load(ACTIVATIONS, q.device), (q, k, v, dout))
+        recorded = (x[: k.shape[1]] for x in torch.load(ACTIVATIONS, q.device))
+        q, k, v, dout = map(_repeated, recorded, (q, k, v, dout))
     elif kind != "randn":
         raise ValueError(f"attention has no values {case.values!r}")
     return {"q": q, "k": k, "v": v, "dout": dout}
 
 
 def _repeated(recorded: Tensor, like: Tensor) -> Tensor:
-    """Whole copies of the recorded sequence and heads. `view` refuses a shape that they miss."""
+    """Whole copies of the recorded heads' last rows. `view` refuses a shape that they miss."""
     batch, seq, heads, _ = like.shape
-    return recorded[:seq].repeat(batch, 1, heads // recorded.shape[1], 1).view(like.shape).to(like)
+    return recorded[-seq:].repeat(batch, 1, heads // recorded.shape[1], 1).view(like.shape).to(like)
 
 
 def _linear(case: LinearCase, randn: Callable[..., Tensor]) -> dict[str, Tensor]:
@@ -86,22 +87,47 @@ def boundaries(lengths: list[int], device: torch.device) -> Tensor:
 
 
 def kv_cache(case: AttentionCase, k: Tensor, v: Tensor) -> tuple[Tensor | None, ...]:
-    """The caches of k and v, their lengths, and the table of shuffled pages if it is paged."""
-    lengths = case.lengths_k
-    size = case.page_size if case.cache == "paged" else max(lengths)
+    """The caches of k and v, their lengths, and the table of shuffled pages if it is paged.
 
-    def pages(x: Tensor) -> Tensor:
-        sequences = x.flatten(0, 1).split(lengths)
-        padded = [pad(rows, (0, 0, 0, 0, 0, -len(rows) % size)) for rows in sequences]
-        return torch.cat(padded).unflatten(0, (-1, size))
+    The rows that the case appends are left out.
+    """
+    lengths, paged, device = case.lengths_k, case.cache == "paged", k.device
+    size = case.page_size if paged else max(lengths)
+    counts = [math.ceil(length / size) for length in lengths]
+    total, draw = sum(counts), torch.Generator().manual_seed(0)
+    pages = (torch.randperm(total, generator=draw) if paged else torch.arange(total)).split(counts)
+    slots = torch.cat(
+        [
+            (own[:, None] * size + torch.arange(size)).flatten()[:length]
+            for own, length in zip(pages, lengths, strict=True)
+        ]
+    ).to(device)
 
-    k, v, seqlens = pages(k), pages(v), torch.tensor(lengths, dtype=torch.int32, device=k.device)
-    if case.cache == "dense":
-        return k, v, seqlens, None
-    order = torch.randperm(len(k), generator=torch.Generator().manual_seed(0))
-    rows = order.int().split([math.ceil(length / size) for length in lengths])
-    table, source = pad_sequence(list(rows), batch_first=True), order.argsort().to(k.device)
-    return k[source], v[source], seqlens, table.to(k.device)
+    def filled(x: Tensor) -> Tensor:
+        rows = x.flatten(0, 1)
+        if x.element_size() == 1:  # FP8 lacks most operations
+            rows = rows.view(torch.uint8)
+        cache = rows.new_zeros(total * size, *rows.shape[1:])
+        cache[slots] = rows
+        if case.append:
+            cache[slots[_appended(case, device)]] = 0
+        return cache.view(total, size, *rows.shape[1:]).view(x.dtype)
+
+    held = [n - new * case.append for n, new in zip(lengths, case.lengths_q, strict=True)]
+    table = pad_sequence(list(pages), batch_first=True).to(device, torch.int32) if paged else None
+    return filled(k), filled(v), torch.tensor(held, dtype=torch.int32, device=device), table
+
+
+def rows_to_append(case: AttentionCase, x: Tensor) -> Tensor:
+    """Those of k or v, packed if the queries are."""
+    rows = x.flatten(0, 1)[_appended(case, x.device)]
+    return rows if isinstance(case.seq_q, tuple) else rows.unflatten(0, (-1, case.seq_q))
+
+
+def _appended(case: AttentionCase, device: torch.device) -> Tensor:
+    """The places of each sequence's last seq_q keys among all keys."""
+    ends = zip(itertools.accumulate(case.lengths_k), case.lengths_q, strict=True)
+    return torch.cat([torch.arange(end - new, end) for end, new in ends]).to(device)
 
 
 def key_range(case: AttentionCase, device: torch.device) -> Tensor:

@@ -89,18 +89,28 @@ class Measurements:
         return timer.gpu_turn() if clock == "GPU" else timer.eager_turn()
 
     def errors(self, case: BenchmarkCase) -> dict[str, float | None]:
-        """Each result's distance from float64's as a share of its norm, or None if that is 0."""
+        """Each result's distance from float64's as a share of its norm, or None if that is 0.
+
+        With FP8, "out" is the whole error. "inputs" is what quantising them costs float64 itself,
+        and "kernel" is the distance from float64 on the dequantised inputs.
+        """
         call, leaves, dout = self._load(case)
         results, _ = _run(call, leaves, dout)
         wide = {n: x.detach().double().requires_grad_(x.requires_grad) for n, x in leaves.items()}
-        exact, _ = _run(bind_float64(case, *wide.values()), wide, dout)
+        fp8 = getattr(case, "fp8", "")
+        original = case._replace(fp8="") if fp8 else case
+        exact, _ = _run(bind_float64(original, *wide.values()), wide, dout)
         noise = 0 if dout is None else FLOAT64_NOISE * dout.double().norm().item()
-        errors = {}
-        for name, result in results.items():
-            right, norm = exact[name], exact[name].norm().item()
-            errors[name] = (
-                None if norm <= noise else (result.to(right) - right).norm().item() / norm
-            )
+
+        def distance(result: Tensor, right: Tensor) -> float | None:
+            norm = right.norm().item()
+            return None if norm <= noise else (result.to(right) - right).norm().item() / norm
+
+        errors = {name: distance(result, exact[name]) for name, result in results.items()}
+        if fp8:
+            attainable = bind_float64(case, *wide.values()).forward()
+            errors["inputs"] = distance(attainable, exact["out"])
+            errors["kernel"] = distance(results["out"], attainable)
         if case.values.startswith("last-key-ahead"):  # v is one number, so each output should be it
             errors["not v"] = (results["out"] != leaves["v"][0, 0, 0, 0]).double().mean().item()
         return errors

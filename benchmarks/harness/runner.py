@@ -38,7 +38,9 @@ def ask(worker: Worker, record: CaseRecord, method: str, *arguments: object) -> 
 
 def fill_disk_cache(worker: Worker, cases: Sequence[BenchmarkCase]) -> None:
     """Compile in several processes, of which the worker is one and will load the others' work."""
-    one_per_kernel = list({case.kernel_key(): case for case in cases}.values())
+    if not CONTENDERS[worker.name].caches_on_disk or worker.settings.device != "cuda":
+        return
+    one_per_kernel = list({case.kernel_key(): case.for_compiling() for case in cases}.values())
     count = min(len(one_per_kernel), max(1, (os.cpu_count() or 1) * 2 // 3))
 
     def compile_share(index: int) -> None:
@@ -51,8 +53,7 @@ def fill_disk_cache(worker: Worker, cases: Sequence[BenchmarkCase]) -> None:
 
 
 def warm_up(worker: Worker, records: dict[BenchmarkCase, CaseRecord]) -> None:
-    if CONTENDERS[worker.name].caches_on_disk and worker.settings.device == "cuda":
-        fill_disk_cache(worker, list(records))
+    fill_disk_cache(worker, list(records))
     for case, record in records.items():
         ask(worker, record, "warm_up", case)
 
@@ -97,6 +98,7 @@ def measure(
 
 def record_errors(worker: Worker, records: dict[BenchmarkCase, CaseRecord]) -> None:
     """Make the contender's errors against float64 its results."""
+    fill_disk_cache(worker, list(records))
     for case, record in records.items():
         if errors := ask(worker, record, "errors", case):
             record["results"][worker.name] = errors

@@ -5,14 +5,20 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from harness.cases import PASSES
 from harness.contenders import CONTENDERS, OURS
+from harness.fp8 import FP8
 
 RunRecord = dict[str, Any]
 CaseRecord = dict[str, Any]  # one entry of run["cases"]
 
 # Right bf16 results differ by about 0.5% of their norm.
 AGREEMENT = 0.02
+# Contenders share the quantised inputs. But FP8 products also round each probability, by up to
+# half a step of the format, and independent errors of that size move the result by no more.
+FP8_PRODUCTS_AGREEMENT = torch.finfo(FP8).eps / 2
 
 
 class TableColumn(NamedTuple):
@@ -78,7 +84,12 @@ def row_titles(run: RunRecord) -> list[str]:
     return [*(record["name"] for record in run["cases"]), "geometric mean"]
 
 
-def disagreements(record: CaseRecord, above: float = AGREEMENT) -> list[str]:
+def allowance(record: CaseRecord) -> float:
+    return FP8_PRODUCTS_AGREEMENT if "q" in record["case"].get("fp8", "") else AGREEMENT
+
+
+def disagreements(record: CaseRecord, above: float | None = None) -> list[str]:
+    above = allowance(record) if above is None else above
     lines = []
     for pair, gaps in record.get("differences", {}).items():
         if wide := [f"{name} by {gap:.2%}" for name, gap in gaps.items() if not gap <= above]:
