@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import runpy
 import shutil
 import sys
@@ -13,9 +14,9 @@ import torch
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "benchmarks"))
 
-from harness import commands, grids  # noqa: E402
+from harness import commands, fp8, grids, inputs  # noqa: E402
 from harness.cases import AttentionCase  # noqa: E402
-from harness.summary import AGREEMENT  # noqa: E402
+from harness.summary import AGREEMENT, disagreements  # noqa: E402
 
 EVERY_KIND = [
     grids.TRAINING[-3]._replace(heads=7, kv_heads=1),
@@ -23,6 +24,8 @@ EVERY_KIND = [
     *grids.KINDS,
     *grids.DECODE[4:6],
     grids.SMALL_CALL._replace(seq_q=2048),
+    grids.HOST[1]._replace(seq_k=8192),
+    grids.HOST[2]._replace(seq_q=(2048, 2048)),
     grids.DELTA_RULE_CHECK,
     *(case._replace(seq=min(case.seq, 4096)) for case in grids.BANDWIDTH),
 ]
@@ -60,7 +63,8 @@ def test_every_kind_of_case_agrees_with_float64_and_with_a_baseline(tmp_path, ca
 
 def test_accuracy_marks_zero_results_and_outlives_a_failed_case(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)  # which has no recorded activations, so the trained case fails
-    arguments = ["--smoke", "--contenders", "fa", "--cells", "trained|times:3(0000)?$|ahead:7"]
+    cells = "2048-trained|times:3(0000)?$|ahead:7"
+    arguments = ["--smoke", "--contenders", "fa", "--cells", cells]
     monkeypatch.setattr(sys, "argv", ["accuracy.py", *arguments])
     with pytest.raises(SystemExit, match="1"):
         runpy.run_path(str(ROOT / "benchmarks" / "accuracy.py"), run_name="__main__")
@@ -70,6 +74,82 @@ def test_accuracy_marks_zero_results_and_outlives_a_failed_case(tmp_path, capsys
     assert "dq -  dk -" in ahead
     assert "not v 0.00%" in ahead
     assert failure.startswith("fa failed in d64-h6/2-causal-8-trained: FileNotFoundError")
+
+
+def test_serving_and_fp8_cases_agree_across_our_calls(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    mixed = AttentionCase(64, 4, 2, True, (2048, 1), seq_k=(5000, 9000), cache="paged")
+    cases = [
+        mixed,
+        mixed._replace(page_size=1, append=True, fp8="kv"),
+        mixed._replace(seq_q=1, cache="dense", fp8="kv"),
+        mixed._replace(fp8="qkv"),
+        mixed._replace(cache="", fp8="qkv"),
+        AttentionCase(64, 4, 2, True, 4096, 2, fp8="qkv"),
+    ]
+    arguments = f"--smoke --rounds 0 --contenders fa unpaged fa16 float64 sdpa --output {tmp_path}"
+    options = commands.timing_parser("", "serving").parse_args(arguments.split())
+    assert commands.time_grid(options, cases) == 0
+    for record in json.loads((tmp_path / "serving.json").read_text())["cases"]:
+        assert list(record["results"]) == ["fa", "unpaged", "fa16", "float64"]
+        assert ("FP8" in record["declined"]["sdpa"]) == bool(record["case"]["fp8"])
+        # On the original values, it would be several times as far.
+        assert 0 < record["differences"]["fa16 and float64"]["out"] < AGREEMENT / 2
+
+
+def test_accuracy_tells_quantised_inputs_from_the_kernels_error(capsys, monkeypatch):
+    arguments = ["--smoke", "--contenders", "fa", "--cells", "d128.*4096.*fp8q?kv$"]
+    monkeypatch.setattr(sys, "argv", ["accuracy.py", *arguments])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(ROOT / "benchmarks" / "accuracy.py"), run_name="__main__")
+    cache, products = (
+        dict(zip(words[2::2], map(float, words[3::2]), strict=True))
+        for words in map(str.split, capsys.readouterr().out.splitlines())
+    )
+    assert 0 < cache["kernel"] < 4 < 20 < cache["inputs"] < products["inputs"] < 60
+    for errors in (cache, products):
+        whole = math.hypot(errors["inputs"], errors["kernel"])
+        assert errors["out"] == pytest.approx(whole, rel=0.1)
+
+
+def test_each_kv_head_fills_the_fp8_range():
+    case = AttentionCase(16, 4, 2, True, 50, 2, fp8="qkv")
+    q, k, v, _ = inputs.make_inputs(case, "cpu").values()
+    q[:, :, 3] *= 1000
+    k[:, :, 0] *= 1000
+    stored, scales = fp8.quantised(case, q, k, v)
+    for name, x, narrow in zip("qkv", (q, k, v), stored, strict=True):
+        x, narrow = (y.float().view(100, 2, -1) for y in (x, narrow))
+        assert narrow.abs().amax((0, 2)).tolist() == [448, 448]
+        torch.testing.assert_close(scales[f"{name}_scale"] * 448, x.abs().amax((0, 2)))
+
+
+def test_fp8_products_may_round_probabilities_but_not_lose_keys():
+    case = AttentionCase(128, 1, 1, False, 64, seq_k=8192, fp8="qkv")
+    *tensors, _ = inputs.make_inputs(case, "cpu").values()
+    q, k, v = (x[0, :, 0].double() for x in fp8.dequantised(case, *tensors))
+    probs = (q @ k.T / 128**0.5).softmax(-1)
+    scale = probs.amax(-1, keepdim=True) / 256
+
+    def complaints(out, mode):
+        gap = ((out - probs @ v).norm() / out.norm()).item()
+        differences = {"fa and fa16": {"out": gap}}
+        return disagreements({"name": "", "case": {"fp8": mode}, "differences": differences})
+
+    rounded = ((probs / scale).to(fp8.FP8).double() * scale) @ v
+    assert not complaints(rounded, "qkv")
+    assert complaints(rounded, "kv")
+    assert complaints(probs[:, 128:] @ v[128:], "qkv")
+
+
+def test_a_cache_lacks_the_rows_that_the_call_appends():
+    case = AttentionCase(16, 2, 1, True, (5, 1), seq_k=(21, 17), cache="paged", append=True)
+    _, k, v, _ = inputs.make_inputs(case, "cpu").values()
+    k_cache, _, lengths, table = inputs.kv_cache(case, k, v)
+    assert lengths.tolist() == [16, 16]
+    assert torch.equal(k_cache[table[:, 0]], torch.stack((k[0, :16], k[0, 21:37])))
+    assert not k_cache[table[:, 1]].any()
+    assert torch.equal(inputs.rows_to_append(case, k), k[0, [16, 17, 18, 19, 20, 37]])
 
 
 @pytest.mark.parametrize("name", grids.GRIDS)
