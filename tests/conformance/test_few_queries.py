@@ -12,7 +12,9 @@ from .harness import (
     assert_identical,
     assert_matches,
     attend,
+    boundaries,
     dense_inputs,
+    packed_inputs,
     with_key_range,
     with_sinks,
 )
@@ -23,13 +25,13 @@ pytestmark = [pytest.mark.needs("cuda"), pytest.mark.needs("kv_cache")]
 @pytest.fixture
 def split_calls(backend, monkeypatch):
     plan_type = importlib.import_module(f"{backend.package}._toolkit.decode.plan").KvCachePlan
-    calls, attend_to_cache = [], plan_type.forward
+    calls, launcher_for = [], plan_type.launcher_for
 
     def recording(plan, call):
         calls.append(call)
-        return attend_to_cache(plan, call)
+        return launcher_for(plan, call)
 
-    monkeypatch.setattr(plan_type, "forward", recording)
+    monkeypatch.setattr(plan_type, "launcher_for", recording)
     return calls
 
 
@@ -74,6 +76,22 @@ def test_every_operand_at_an_odd_head_dim(backend, split_calls):
     )
     assert_matches(infer(backend, inputs, causal=True), inputs, causal=True)
     assert split_calls
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "splits"),
+    [
+        ([1, 0, 3, 1], [9001, 40, 0, 700], True),
+        ([100, 1], [3000, 1], True),
+        ([100, 100], [500, 500], False),
+    ],
+)
+def test_packed_sequences(backend, split_calls, monkeypatch, queries, keys, splits):
+    monkeypatch.setattr(f"{backend.package}._toolkit.decode.split_kv.PREFILL_IDLE_FACTOR", 3)
+    bounds = boundaries(queries), [5 + x for x in boundaries(keys)]
+    inputs = packed_inputs(backend, *bounds, total_q=sum(queries) + 2)
+    assert_matches(infer(backend, inputs, causal=True), inputs, causal=True)
+    assert len(split_calls) == splits
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -1,9 +1,10 @@
-"""The KV-cache kernels: every tile and switch, on the targets of both backends that use them."""
+"""The kernels of a KV cache: every tile, switch, source and dtype, on each backend's targets."""
 
 import pytest
 import torch
 
 import fa_sm90
+import fa_sm100
 import fa_sm120
 from fa_core.backend import Device, Problem
 
@@ -11,11 +12,24 @@ from ..machine_code import machine_code
 from ..sm120.test_machine_code import NOT_BEFORE_SM90
 
 ALL = dict.fromkeys(("packed", "paged", "key_range", "softcap", "sinks"), True)
+FP8_KV = {"fp8_kv": True, "paged": True}
+FP8_QKV = {**FP8_KV, "fp8_q": True}
+
+
+def on_cache(dtype, dim, dim_v, **features):
+    return Problem.of(dtype, dim, dim_v, kv_cache=True, **features)
+
+
 CASES = [
-    (fa_sm90, (9, 0), Problem.of(torch.bfloat16, 128, 128, kv_cache=True)),
-    (fa_sm90, (9, 0), Problem.of(torch.float16, 192, 104, kv_cache=True, **ALL)),
-    (fa_sm120, (12, 0), Problem.of(torch.bfloat16, 256, 256, kv_cache=True, paged=True)),
-    (fa_sm120, (8, 0), Problem.of(torch.bfloat16, 1, 1, kv_cache=True, **ALL)),
+    (fa_sm90, (9, 0), on_cache(torch.bfloat16, 128, 128)),
+    (fa_sm90, (9, 0), on_cache(torch.float16, 192, 104, **ALL)),
+    (fa_sm90, (9, 0), on_cache(torch.bfloat16, 128, 128, **FP8_KV)),
+    (fa_sm90, (9, 0), on_cache(torch.bfloat16, 256, 256, **FP8_QKV)),
+    (fa_sm90, (9, 0), Problem.of(torch.float16, 104, 48, packed=True, fp8_kv=True, fp8_q=True)),
+    (fa_sm100, (10, 0), on_cache(torch.bfloat16, 128, 128, paged=True)),
+    (fa_sm120, (12, 0), on_cache(torch.bfloat16, 256, 256, paged=True)),
+    (fa_sm120, (8, 0), on_cache(torch.bfloat16, 1, 1, **ALL)),
+    (fa_sm120, (8, 0), on_cache(torch.float16, 64, 64, **FP8_KV)),
 ]
 KERNELS = [
     kernel
@@ -27,17 +41,22 @@ KERNELS = [
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_machine_code(kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
-    code = machine_code(kernel)
-    assert len(code.functions) == 4
+    code, features = machine_code(kernel), kernel.variant.features
     for name, function in code.functions.items():
         # At head dim 256, as in the portable forward, Q and the output nearly fill the registers.
-        allowed = 32 if kernel.variant.features.head_dim == 256 and "attention_" in name else 0
+        allowed = 32 if features.head_dim == 256 and "attention_" in name else 0
         assert function.stack_bytes <= allowed, f"{name} spills"
     main = code.function("attention_")
     assert main.static_shared_bytes <= 1024  # the driver's own
-    assert main.count("HMMA") > 0
-    assert main.count("LDGSTS") > 0
     if kernel.arch == "sm_80":
         assert not [lacking for lacking in NOT_BEFORE_SM90 if lacking in code.ptx]
-    else:  # a kernel that may start early must wait before it reads
-        assert code.ptx.count("griddepcontrol.wait") == 4
+    if kernel.name.startswith("kvcache"):
+        assert len(code.functions) == 4
+        assert main.count("HMMA") > 0 and main.count("LDGSTS") > 0
+        # A kernel that may start early must wait before it reads.
+        assert code.ptx.count("griddepcontrol.wait") == (0 if kernel.arch == "sm_80" else 4)
+        return
+    products = {"sm_90a": "QGMMA" if features.fp8_q else "HGMMA", "sm_100a": "UTCHMMA"}
+    assert main.count(products.get(kernel.arch, "HMMA")) > 0
+    gathers = features.kv_source == "scattered" or kernel.arch == "sm_80"
+    assert (main.count("LDGSTS") > 0) == gathers

@@ -7,11 +7,12 @@ import torch
 
 import fa_core as fa
 from fa_core import dispatch
-from fa_core.backend import Call, Device, Problem
+from fa_core.backend import FP8, Call, Device, Problem
 from fa_sm90._toolkit.attention import backward_launches
 from fa_sm90._toolkit.attention import plan as plan_module
 from fa_sm90._toolkit.decode import plan as kv_cache_plan
-from fa_sm90._toolkit.decode.plan import KvCachePlan, SplitLimits
+from fa_sm90._toolkit.decode.arguments import Routing, SplitLimits
+from fa_sm90._toolkit.decode.plan import KvCachePlan
 
 
 def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="meta", **fields):
@@ -29,7 +30,7 @@ def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="m
     [
         (cache_call(1, 1, 131_072), False, 128, 32 * 128),
         (cache_call(1, 1, 131_072, num_splits=3), False, 3, 32 * 3),
-        (cache_call(1, 1, 100), False, 1, 1),
+        (cache_call(1, 1, 100), False, 1, 0),
         (cache_call(256, 512, 131_072), False, 128, 264 * 64),
         (cache_call(256, 512, 131_072), True, 16, (256 << 20) // 528 + 4 * 32 * 16),
         (cache_call(2, 1, 1024), True, 2, 2 * 32 * 2),
@@ -38,8 +39,26 @@ def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="m
 def test_scratch_memory_grows_with_neither_keys_nor_prefill(
     call, deterministic, splits, partial_rows
 ):
-    limits = SplitLimits.of(call, 64, deterministic, resident_blocks=264)
+    call = call._replace(deterministic=deterministic)
+    limits = SplitLimits.of(call, 64, 128, resident_blocks=264, routes=False)
     assert (limits.max_splits, limits.partial_rows) == (splits, partial_rows)
+
+
+@pytest.mark.parametrize(
+    ("batch", "seq", "options", "routes"),
+    [
+        (512, 1, {}, False),
+        (512, 16, {}, False),  # the rows of a KV head are one query tile
+        (512, 17, {}, True),
+        (1, 263, {}, False),
+        (1, 264, {}, True),  # a third of the GPU is at work
+        (1, 17, {"deterministic": True}, True),
+        (1, 17, {"num_splits": 1}, True),
+    ],
+)
+def test_which_sizes_go_to_the_forward_kernel(batch, seq, options, routes):
+    routing = Routing.of(cache_call(batch, seq, 4096, **options), 192, 132, may_join=True)
+    assert bool(routing.tile_rows) == routes
 
 
 @pytest.fixture
@@ -81,8 +100,7 @@ def test_only_hopper_decoding_takes_one_block_a_multiprocessor(
     problem = Problem.of(torch.bfloat16, dim, dim, kv_cache=True)
     plan = KvCachePlan.of(problem, Device("cuda", capability))
     plan.forward(cache_call(2, seq, 16, dim=dim, device="cpu"))
-    *_, shared_among, _max_splits, _rounds, _round_rows, _deterministic = launches[0][1]
-    assert shared_among == resident
+    assert {132, 264} & {x for x in launches[0][1] if isinstance(x, int)} == {resident}
 
 
 @pytest.mark.parametrize("packed", [False, True])
@@ -98,6 +116,20 @@ def test_the_launch_has_the_arguments_that_the_program_declares(launches, packed
     plan.forward(call)
 
     assert_declared(*launches[0])
+
+
+@pytest.mark.parametrize(("page_size", "source"), [(16, "paged"), (48, "paged"), (7, "scattered")])
+@pytest.mark.parametrize("narrow", ["", "kv", "qkv"])
+def test_so_has_a_prefill_of_any_dtype(launches, monkeypatch, page_size, source, narrow):
+    monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
+    q, k = torch.zeros(1, 300, 32, 64).bfloat16(), torch.zeros(50, page_size, 8, 64).bfloat16()
+    q, k = (x.to(FP8) if name in narrow else x for name, x in (("q", q), ("k", k)))
+    scales = {f"{name}_scale": torch.ones(8) for name in narrow}
+    table = torch.arange(50)[None]
+    fa.attention_with_kvcache(q, k, k, torch.tensor([300]), page_table=table, **scales)
+    assert [variant.features.kv_source for variant, _ in launches] == ["paged", source]
+    for launch in launches:
+        assert_declared(*launch)
 
 
 @pytest.mark.parametrize("packed", [False, True])

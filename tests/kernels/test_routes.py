@@ -21,7 +21,7 @@ def test_every_problem_has_a_route(device):
         if needs_grad and kv_cache:
             continue
         options = {"backward": needs_grad, "kv_cache": kv_cache, **dict.fromkeys(switches, on)}
-        is_portable = kv_cache or (needs_grad and max(dim, dim_v) > 128)
+        is_portable = needs_grad and max(dim, dim_v) > 128
         choice = dispatch.choose(Problem.of(torch.bfloat16, dim, dim_v, **options), device)
         assert choice.backend == ("sm120" if is_portable else "sm100")
 

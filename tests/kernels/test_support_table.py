@@ -31,6 +31,8 @@ FEATURES = {
     "`alibi_slopes`": [{"alibi": True}],
     "`dropout_p`": [{"dropout": True}],
     "KV cache, dense or paged": [{"kv_cache": True, "paged": x} | INFERENCE for x in (False, True)],
+    "FP8 keys and values": [{"fp8_kv": True, "kv_cache": x} | INFERENCE for x in (False, True)],
+    "FP8 queries too": [{"fp8_kv": True, "fp8_q": True} | INFERENCE],
 }
 
 
@@ -64,7 +66,7 @@ def test_the_table_has_every_feature():
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_alone_and_with_every_switch(feature):
-    switches = dict.fromkeys(OPTIONS - {"bias", "kv_cache", "paged"}, True)
+    switches = dict.fromkeys(OPTIONS - {"bias", "kv_cache", "paged", "fp8_kv", "fp8_q"}, True)
     for others, changes in itertools.product(({}, switches), FEATURES[feature]):
         assert answers(PLAIN | others | changes) == table("Features")[feature]
 

@@ -30,7 +30,6 @@ def test_every_accepted_pair_of_head_dims_fits_both_memories():
     [
         (Problem.of(torch.float32, 64, 64), B200, "float32"),
         (Problem.of(torch.bfloat16, 64, 136, backward=True), B200, "136, but must be at most 128"),
-        (Problem.of(torch.bfloat16, 64, 64, kv_cache=True), B200, "does not support kv_cache"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (9, 0)), "capability 9.0"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (12, 0)), "capability 12.0"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cpu"), "cpu"),

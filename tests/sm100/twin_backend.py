@@ -9,6 +9,8 @@ import fa_sm100
 from fa_core.backend import Device
 from fa_core.backend import compiler as cache
 from fa_sm100._toolkit.attention.plan import KernelPlan
+from fa_sm100._toolkit.decode.few_queries import InferencePlan
+from fa_sm100._toolkit.decode.plan import KvCachePlan
 from fa_sm100.variants import Sm100BackwardVariant, Sm100ForwardVariant
 
 BLACKWELL = Device("cuda", (10, 0))
@@ -58,25 +60,36 @@ class TwinBackward(_Twinned, Sm100BackwardVariant):
     fault: str = ""
 
 
+def _launcher(variant, arch):
+    from .twin import BLOCK_BYTES
+
+    launch = cache.Kernel(variant, arch).launcher()
+
+    def launch_twin(q, *rest):
+        blocks = torch.cuda.get_device_properties(q.device).multi_processor_count
+        launch(q.new_empty(blocks * BLOCK_BYTES, dtype=torch.uint8), q, *rest)
+
+    return launch_twin if isinstance(variant, _Twinned) else launch
+
+
 class TwinPlan(KernelPlan):
     @functools.cached_property
     def _forward(self):
-        return self._with_scratch(self.forward_variant)
+        return _launcher(self.forward_variant, self.arch)
 
     @functools.cached_property
     def _backward(self):
-        return self._with_scratch(self.backward_variant)
+        return _launcher(self.backward_variant, self.arch)
 
-    def _with_scratch(self, variant):
-        from .twin import BLOCK_BYTES
 
-        launch = cache.Kernel(variant, self.arch).launcher()
+class TwinInferencePlan(TwinPlan, InferencePlan):
+    pass
 
-        def launch_twin(q, *rest):
-            blocks = torch.cuda.get_device_properties(q.device).multi_processor_count
-            launch(q.new_empty(blocks * BLOCK_BYTES, dtype=torch.uint8), q, *rest)
 
-        return launch_twin if isinstance(variant, _Twinned) else launch
+class TwinCachePlan(KvCachePlan):
+    def load(self, variant):
+        is_twin = isinstance(variant, _Twinned)
+        return _launcher(variant, self.arch) if is_twin else super().load(variant)
 
 
 def decline(problem, device):
@@ -88,12 +101,21 @@ def decline(problem, device):
 def plan(problem, device, fault=""):
     """On Blackwell the real kernels, and elsewhere their twins."""
     chosen = _Backend().plan(problem, device)
+    is_twin = device.capability[0] != 10
+    if isinstance(chosen, KvCachePlan):
+        if not is_twin or chosen.prefill is None:
+            return chosen
+        prefill = TwinForward(**vars(chosen.prefill), fault=fault)
+        return TwinCachePlan(chosen.variant, device.arch, prefill)
     forward, backward = chosen.forward_variant, chosen.backward_variant
-    if device.capability[0] != 10:
+    if is_twin:
         forward = TwinForward(**vars(forward), fault=fault)
         backward = TwinBackward(**vars(backward), fault=fault)
     if _Backend().decline(problem, BLACKWELL):
         from fa_sm120 import tiles  # not above: the twin's compile checks run without it
 
         backward = tiles.backward_variant(problem, device)
-    return TwinPlan(forward, backward, device.arch, problem.has("backward"))
+    fields = (forward, backward, device.arch, problem.has("backward"))
+    if isinstance(chosen, InferencePlan):
+        return TwinInferencePlan(*fields, chosen.kv_cache)
+    return TwinPlan(*fields)

@@ -43,7 +43,7 @@ class Backend:
         return {
             "cuda": lambda: on_gpu,
             "two_gpus": lambda: on_gpu and torch.cuda.device_count() > 1,
-            "kv_cache": lambda: self.name != "sm100",  # which leaves those calls to sm120
+            "kv_cache": lambda: True,
             "first_choice": lambda: self is next(rivals),
         }[trait]()
 
@@ -64,6 +64,13 @@ def _sm100(name):
 # They lend sm100 the portable backward above head dim 128, and off Blackwell they run its twin.
 _SM100_PATCHES = (_sm100("decline"), _sm100("plan"))
 
+
+
+def _always_prefill(package):
+    """Unpatched, small cases leave a prefill to the split-KV kernel."""
+    return f"{package}._toolkit.decode.split_kv.PREFILL_IDLE_FACTOR", 2**30
+
+
 # In the order in which the dispatcher should prefer them.
 BACKENDS = (
     Backend("sm100", "fa_sm100", "cuda", {(10, 0), (10, 3)}.__contains__, "", _SM100_PATCHES),
@@ -75,9 +82,13 @@ BACKENDS = (
         "cuda",
         runs_on=lambda capability: capability == (9, 0),
         config="summed",
-        patches=(("fa_sm90.plan.MAX_SHORT_KEYS", -1), ("fa_sm90.plan.MAX_GATED_KEYS", 2**31)),
+        patches=(
+            ("fa_sm90.plan.MAX_SHORT_KEYS", -1),
+            ("fa_sm90.plan.MAX_GATED_KEYS", 2**31),
+            _always_prefill("fa_sm90"),
+        ),
     ),
-    Backend("sm100", "fa_sm100", "cuda", {(9, 0)}.__contains__, "twin", _SM100_PATCHES),
+    Backend("sm100", "fa_sm100", "cuda", {(9, 0)}.__contains__, "twin", (*_SM100_PATCHES, _always_prefill("fa_sm100"))),
     Backend("sm120", "fa_sm120", "cuda", lambda capability: capability >= (9, 0), "tma"),
     Backend(
         "sm120",
@@ -85,7 +96,11 @@ BACKENDS = (
         "cuda",
         runs_on=lambda capability: capability >= (8, 0),
         config="cp.async",
-        patches=(("fa_sm120.tiles.has_bulk_instructions", lambda device: False),),
+        patches=(
+            ("fa_sm120.tiles.has_bulk_instructions", lambda device: False),
+            ("fa_sm120._toolkit.decode.plan.converts_fp8", lambda device: False),
+            _always_prefill("fa_sm120"),
+        ),
     ),
     Backend("reference", "fa_core", "cpu"),
 )
