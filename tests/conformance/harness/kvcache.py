@@ -181,16 +181,24 @@ def assert_cache_matches(results, before, after, **options):
     __tracebackhide__ = True
     lengths = _append(before)
     assert_same_tensors(after, before)
+    packed = packed_results(results, before.q)
+    assert_sequences_match(assert_matches, packed, _as_packed(before, lengths), **options)
+
+
+def packed_results(results, q):
     out, lse = results["out"], results["lse"]
-    assert out.shape[:-1] == lse.mT.shape == before.q.shape[:-1]
+    assert out.shape[:-1] == lse.mT.shape == q.shape[:-1]
     assert out.is_contiguous() and lse.is_contiguous()
-    packed = {"out": out.flatten(0, -3), "lse": lse.mT.flatten(0, -2).mT}
-    plain = _as_packed(before, lengths)
-    assert_matches(packed, plain, **options)
+    return {"out": out.flatten(0, -3), "lse": lse.mT.flatten(0, -2).mT}
+
+
+def assert_sequences_match(judge, packed, plain, **options):
+    __tracebackhide__ = True
+    judge(packed, plain, **options)
     # A long sequence has small outputs, whose errors would hide behind a short one's rounding.
     for rows, keys in plain.sequences():
         if keys.stop - keys.start >= LONG:
-            assert_matches(*_one_sequence(packed, plain, rows, keys), **options)
+            judge(*_one_sequence(packed, plain, rows, keys), **options)
 
 
 def _one_sequence(results, plain, rows, keys):

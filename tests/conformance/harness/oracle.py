@@ -17,7 +17,9 @@ class Naive(NamedTuple):
     key_is_seen: torch.Tensor
 
 
-def naive_attention(inputs, dtype, *, causal=False, window=None, scale=None, softcap=None):
+def naive_attention(
+    inputs, dtype, *, causal=False, window=None, scale=None, softcap=None, fp8_probs=False
+):
     """Forward and backward, with every intermediate rounded to `dtype`."""
     packed = inputs.cu_seqlens_q is not None
     sequences = inputs.sequences() if packed else [(slice(None), slice(None))]
@@ -51,7 +53,7 @@ def naive_attention(inputs, dtype, *, causal=False, window=None, scale=None, sof
             added = _added(inputs, shape, at, number if packed else entries, wide)
             dropout = 1 if inputs.dropout is None else inputs.dropout.expand(shape)[at].to(dtype)
             piece_out, piece_lse = _forward(
-                *leaves, added, dropout, visible[entries], scale, softcap
+                *leaves, added, dropout, visible[entries], scale, softcap, fp8_probs
             )
             piece_dlse = torch.zeros_like(piece_lse) if dlse is None else dlse[at_lse].to(wide)
             dq[at_q], dk[at_k], dv[at_k], piece_dsinks, *piece_dbias = torch.autograd.grad(
@@ -123,7 +125,7 @@ def _pieces(mask_shape, heads, kv_heads):
             yield entries, slice(first * group, last * group), slice(first, last)
 
 
-def _forward(q, k, v, sinks, added, dropout, visible, scale, softcap):
+def _forward(q, k, v, sinks, added, dropout, visible, scale, softcap, fp8_probs):
     group = q.shape[2] // k.shape[2]
     k, v = (x.repeat_interleave(group, dim=2) for x in (k, v))
     scores = _product("bqhd,bkhd->bhqk", q, k) * scale
@@ -140,9 +142,18 @@ def _forward(q, k, v, sinks, added, dropout, visible, scale, softcap):
     nothing = ~visible.any(3, keepdim=True) & sink.isneginf()
     logits = torch.cat([scores, sink.masked_fill(nothing, 0)], dim=3)
 
-    out = _product("bhqk,bkhd->bqhd", logits.softmax(3)[..., :-1] * dropout, v)
+    probs = logits.softmax(3)[..., :-1]
+    if fp8_probs and probs.numel():
+        probs = probs + (_rounded_to_fp8(probs) - probs).detach()
+    out = _product("bhqk,bkhd->bqhd", probs * dropout, v)
     lse = _widened(logits).logsumexp(3).masked_fill(nothing[..., 0], -torch.inf)
     return out, lse
+
+
+def _rounded_to_fp8(probs):
+    """Each row's largest is stored as 256, so that it is exact and few others underflow."""
+    unit = probs.amax(3, keepdim=True).clamp(min=1e-30) / 256
+    return (probs / unit).to(torch.float8_e4m3fn).to(probs.dtype) * unit
 
 
 def _product(equation, a, b):
