@@ -35,7 +35,9 @@ def few_queries(backend, **shape):
 
 def packed(backend, **shape):
     """Some rows are in no sequence, and one sequence has no keys."""
-    return packed_inputs(backend, [2, 140, 145, 200], [0, 90, 90, 300], total_q=210, dim=128, **shape)
+    return packed_inputs(
+        backend, [2, 140, 145, 200], [0, 90, 90, 300], total_q=210, dim=128, **shape
+    )
 
 
 def decode(backend, **shape):
