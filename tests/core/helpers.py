@@ -7,9 +7,10 @@ from importlib import metadata
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fa_core import dispatch, reference
-from fa_core.backend import API_VERSION, Backend, Device, Plan, Problem
+from fa_core.backend import API_VERSION, FP8, Backend, Device, Plan, Problem
 from fa_core.backend.call import FEATURES
 from fa_core.dispatch import gate, registry, verdicts
 
@@ -26,6 +27,10 @@ def packed(total_q=12, total_k=14, *, heads=4, kv_heads=2, dim=8, dim_v=6, **opt
     return [torch.randn(shape, **options) for shape in shapes]
 
 
+def fp8(tensors):
+    return [x.to(FP8) for x in tensors]
+
+
 def int32(*values):
     return torch.tensor(values, dtype=torch.int32)
 
@@ -37,6 +42,21 @@ def cache_call(dtype=torch.float32):
     q, k_cache, v_cache, k, v = (torch.randn(2, *x, generator=generator).to(dtype) for x in shapes)
     caches = {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": int32(3, 5)}
     return {"q": q, **caches, "k": k, "v": v}
+
+
+def recorded_ops(function):
+    """The calls of the library's own ops that it makes."""
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "fa_core":
+                calls.append((op, args, kwargs or {}))
+            return op(*args, **kwargs or {})
+
+    with Recorder():
+        function()
+    return calls
 
 
 def forget():

@@ -9,7 +9,7 @@ import fa_core as fa
 from fa_core.backend import Call, Problem
 from fa_core.backend.call import FEATURES, FIELDS
 
-from .helpers import FakeBackend, dense, int32
+from .helpers import FakeBackend, dense, fp8, int32
 
 # For each keyword, a value that is not its default, and the feature that this needs.
 SAMPLES = {
@@ -27,27 +27,29 @@ SAMPLES = {
     "num_splits": (3, None),
     "page_table": (int32(0).view(1, 1), "paged"),
 }
-NOT_OPTIONS = {"return_lse", "max_seqlen_q", "max_seqlen_k", "k", "v", "cu_seqlens_q"}
+SCALES = ("q_scale", "k_scale", "v_scale")  # which only calls in FP8 take
+NOT_OPTIONS = {"return_lse", "out", "max_seqlen_q", "max_seqlen_k", "k", "v", "cu_seqlens_q"}
 
 
-def on_dense(**options):
-    return fa.attention(*dense(batch=1), **options)
+def on_dense(cast=list, **options):
+    return fa.attention(*cast(dense(batch=1)), **options)
 
 
-def on_packed(**options):
+def on_packed(cast=list, **options):
     if "key_range" in options:
         options["key_range"] = options["key_range"][0]
-    rows = (x[0] for x in dense(batch=1))
+    rows = (x[0] for x in cast(dense(batch=1)))
     return fa.attention_varlen(*rows, int32(0, 5), int32(0, 7), **options)
 
 
-def on_cache(**options):
-    return fa.attention_with_kvcache(*dense(batch=1), int32(6), **options)
+def on_cache(cast=list, **options):
+    return fa.attention_with_kvcache(*cast(dense(batch=1)), int32(6), **options)
 
 
 def keywords(function):
     parameters = inspect.signature(function).parameters.values()
-    return [x.name for x in parameters if x.kind is x.KEYWORD_ONLY and x.name not in NOT_OPTIONS]
+    names = [x.name for x in parameters if x.kind is x.KEYWORD_ONLY]
+    return [name for name in names if name not in (*NOT_OPTIONS, *SCALES)]
 
 
 FUNCTIONS = {
@@ -64,6 +66,26 @@ def test_every_keyword_changes_what_the_plan_gets(spy, call, name):
         call(**options)
     plain, repeat, changed = (repr(given[3:]) for given in spy.forwards)
     assert plain == repeat != changed
+
+
+@pytest.mark.parametrize("call", FUNCTIONS)
+@pytest.mark.parametrize("name", SCALES)
+def test_every_scale_reaches_its_own_fields(spy, call, name):
+    tensor = torch.tensor([2.0, 3.0])
+    for scale in (None, None, 2.0, 3.0, tensor):
+        call(fp8, **{name: scale})
+    for other in SCALES:
+        got = [(getattr(x, other), getattr(x, f"{other[0]}_factor")) for x in spy.forwards]
+        changed = [(None, 2.0), (None, 3.0), (tensor, 1.0)] if other == name else [(None, 1.0)] * 3
+        assert got == [(None, 1.0)] * 2 + changed
+
+
+@pytest.mark.parametrize("call", FUNCTIONS)
+@pytest.mark.parametrize("feature", ["fp8_q", "fp8_kv"])
+def test_fp8_needs_its_feature_even_without_a_scale(install, on_hopper, call, feature):
+    install("old", FakeBackend()).features = FEATURES - {feature}
+    with pytest.raises(ValueError, match=f"FP8.*\n +old: it does not support {feature}\n"):
+        call(fp8 if feature == "fp8_q" else lambda qkv: [qkv[0], *fp8(qkv[1:])])
 
 
 @pytest.mark.parametrize(("call", "name"), [case for case in CASES if SAMPLES[case[1]][1]])
@@ -91,6 +113,7 @@ def test_the_fields_that_exported_programs_hold_keep_their_places():
         "q k v scale window_left window_right needs_grad deterministic backend cu_seqlens_q "
         "cu_seqlens_k cache_seqlens page_table new_k new_v num_splits key_range softcap sinks bias "
         "alibi_slopes bias_needs_grad dropout_p dropout_seed "
+        "q_scale k_scale v_scale q_factor k_factor v_factor out_dtype "
     )
     assert (" ".join(Call._fields) + " ").startswith(released)
 

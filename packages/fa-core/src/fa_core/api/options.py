@@ -14,8 +14,6 @@ from fa_core.backend.checks import check_flag, finite_float, is_integer
 Window = Sequence[int | None]
 Scale = float | Tensor | None
 
-_UNSCALED = (None, 1.0)
-
 
 class SharedKeywords(TypedDict, total=False):
     """For the overloads, which tell a type checker what `return_lse` does."""
@@ -91,9 +89,10 @@ def make_call(
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a string or None, got {type(backend).__name__}")
     left, right = (OPEN_SIDE, OPEN_SIDE) if window is None else _window_sides(window)
-    q_tensor, q_factor = _UNSCALED if q_scale is None else _tensor_and_factor("q", q, q_scale)
-    k_tensor, k_factor = _UNSCALED if k_scale is None else _tensor_and_factor("k", k, k_scale)
-    v_tensor, v_factor = _UNSCALED if v_scale is None else _tensor_and_factor("v", v, v_scale)
+    # Literals: under `dynamic=True`, reading a global float makes Dynamo trace twice.
+    q_tensor, q_factor = (None, 1.0) if q_scale is None else _tensor_and_factor("q", q, q_scale)
+    k_tensor, k_factor = (None, 1.0) if k_scale is None else _tensor_and_factor("k", k, k_scale)
+    v_tensor, v_factor = (None, 1.0) if v_scale is None else _tensor_and_factor("v", v, v_scale)
     out_dtype = None
     if isinstance(q, Tensor) and q.dtype == FP8:
         out_dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16

@@ -90,6 +90,8 @@ def forward_rotated(call: Call, rotary: Rotary) -> Results:
 
 
 def backward(call: Call, results: Results, dout: Tensor, dlse: Tensor | None) -> Gradients:
+    if call.k.dtype == FP8:  # the api refuses this, but an exported program has no checks
+        raise RuntimeError("attention with FP8 tensors has no gradients: dequantise the tensors")
     if not call.needs_grad:  # a graph that was traced for inference is being trained
         call = call._replace(needs_grad=True)
     call = operands.for_plan(call)
