@@ -127,7 +127,7 @@ def serving_step():
         **{"q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v},
         **{"cache_seqlens": int32(5, 2), "cu_seqlens_q": int32(0, 1, 3)},
         **{"page_table": torch.randperm(4).int().view(2, 2), "sinks": torch.randn(4)},
-        **{"key_range": int32(1, 7).repeat(3, 1), "bias": torch.randn(1, 4, 3, 8)},
+        "key_range": int32(1, 7).repeat(3, 1),
         **{"k_scale": torch.rand(2, 2) + 1, "v_scale": torch.rand(2) + 1},
         "out": torch.empty(3, 4, 6),
     }
@@ -169,7 +169,7 @@ def test_a_repeated_packed_call_is_prepared_once_and_reads_its_own_boundaries(pr
     [
         *({"causal": True}, {"window": (1, 0)}, {"scale": 2.0}, {"softcap": 0.5}),
         *({"k_scale": 0.5}, {"v_scale": None}, {"num_splits": 2}, {"deterministic": True}),
-        *({"sinks": None}, {"key_range": None}, {"bias": None}, {"k": None, "v": None}),
+        *({"sinks": None}, {"key_range": None}, {"k": None, "v": None}),
     ],
     ids=str,
 )
