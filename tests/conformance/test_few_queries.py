@@ -19,7 +19,7 @@ from .harness import (
     with_sinks,
 )
 
-pytestmark = [pytest.mark.needs("cuda"), pytest.mark.needs("kv_cache")]
+pytestmark = pytest.mark.needs("cuda")
 
 
 @pytest.fixture

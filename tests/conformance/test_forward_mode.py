@@ -36,7 +36,6 @@ def test_packed_attention_with_alibi(backend):
     assert_refuses_tangents("attention", function, tensors)
 
 
-@pytest.mark.needs("kv_cache")
 def test_a_kv_cache(backend):
     inputs = cache_inputs(backend, [5, 3])
     function = functools.partial(

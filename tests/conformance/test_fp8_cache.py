@@ -32,8 +32,6 @@ from .test_dispatch import loaded_kernel_count
 from .test_kvcache import LENGTHS, RAGGED, dense_or_paged
 from .test_kvcache_graphs import capture
 
-pytestmark = pytest.mark.needs("kv_cache")
-
 # A small call reaches a backend's prefill kernel only if its keys may not be split.
 DECODE, PREFILL = (2, {"num_splits": 3}), (150, {"num_splits": 1})
 decode_or_prefill = pytest.mark.parametrize(

@@ -30,8 +30,6 @@ from .harness.oracle import naive_attention
 from .test_fp8_cache import step
 from .test_kvcache import LENGTHS, RAGGED
 
-pytestmark = pytest.mark.needs("kv_cache")
-
 both_routes = pytest.mark.parametrize("deterministic", [False, True], ids=["split", "whole"])
 
 

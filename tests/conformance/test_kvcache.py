@@ -18,8 +18,6 @@ from .harness.kvcache import (
     with_cache_key_range,
 )
 
-pytestmark = pytest.mark.needs("kv_cache")
-
 LENGTHS = [0, 1, 127, 128, 300, 1025]
 RAGGED = [200, 1, 0, 5, 129, 1]
 

@@ -13,8 +13,6 @@ from .harness.kvcache import (
     run_cache,
 )
 
-pytestmark = pytest.mark.needs("kv_cache")
-
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 dense_or_paged = pytest.mark.parametrize("page_size", [None, 16], ids=["dense", "paged"])

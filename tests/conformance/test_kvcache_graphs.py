@@ -18,8 +18,6 @@ from .test_compile import CustomOpCalls
 from .test_dispatch import loaded_kernel_count
 from .test_streams import overwrite, synchronising_is_an_error
 
-pytestmark = pytest.mark.needs("kv_cache")
-
 CAUSAL = {"causal": True, "deterministic": True}
 
 

@@ -9,8 +9,6 @@ from .harness import KEY_RANGES, LAYOUTS, with_sinks
 from .harness.kvcache import CACHES, cache_inputs, check_cache, with_cache_key_range
 from .test_random import SEEDED, Features, bands, lengths
 
-pytestmark = pytest.mark.needs("kv_cache")
-
 # Other tests compile these too.
 FEATURES = [
     Features(64, 64, "key_range"),

@@ -265,7 +265,6 @@ def test_each_replay_of_a_cuda_graph_drops_other_weights(backend):
     assert torch.equal(replays[0], replays[2]) and not torch.equal(replays[0], replays[1])
 
 
-@pytest.mark.needs("kv_cache")
 @pytest.mark.parametrize("seq_q", [2, [1, 70, 3]], ids=["dense", "packed"])
 def test_bias_and_alibi_on_a_kv_cache(backend, seq_q):
     cache = cache_inputs(backend, [600, 90, 0], seq_q, page_size=16)

@@ -48,7 +48,7 @@ def mixed_step(backend, **shape):
     return cache_inputs(backend, [70, 0, 1500], [150, 0, 1], page_size=16, dim=128, **shape)
 
 
-ON_A_CACHE = [pytest.param(x, marks=pytest.mark.needs("kv_cache")) for x in (decode, mixed_step)]
+ON_A_CACHE = [decode, mixed_step]
 every_case = pytest.mark.parametrize("make_case", [dense, few_queries, packed, *ON_A_CACHE])
 
 
@@ -121,7 +121,7 @@ def test_without_keys_out_becomes_zero(backend):
     [
         ("inductor", dense),
         ("aot_eager", packed),
-        pytest.param("aot_eager", mixed_step, marks=pytest.mark.needs("kv_cache")),
+        ("aot_eager", mixed_step),
     ],
 )
 def test_compiled(backend, compiler, make_case):

@@ -16,8 +16,6 @@ from .harness.kvcache import assert_cache_matches, assert_same_tensors, cache_in
 from .harness.memory import fill_free_memory_with_nan
 from .test_kvcache import LENGTHS, RAGGED
 
-pytestmark = pytest.mark.needs("kv_cache")
-
 both_pairings = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
 
 

@@ -61,7 +61,6 @@ def test_a_backward_in_several_launches(backend, monkeypatch, packed, modified):
     assert_identical(run(backend, inputs, deterministic=True, **options), whole)
 
 
-@pytest.mark.needs("kv_cache")
 def test_deterministic_decoding_of_a_large_batch(backend):
     q = torch.randn(1024, 4, 64, 128, dtype=torch.bfloat16, device=backend.device)
     cache = q.new_zeros(1, 8192, 8, 128).expand(1024, -1, -1, -1)
@@ -72,7 +71,6 @@ def test_deterministic_decoding_of_a_large_batch(backend):
 
 
 @pytest.mark.memcheck
-@pytest.mark.needs("kv_cache")
 @pytest.mark.parametrize("round_rows", [20, 100, 300])
 @pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
 def test_decoding_in_several_rounds(backend, monkeypatch, packed, round_rows):

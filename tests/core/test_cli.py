@@ -73,6 +73,14 @@ def test_precompile_for_a_kv_cache(backend, flags, paged):
     assert not any(problem.has("backward") for problem in backend.problems)
 
 
+@pytest.mark.parametrize(
+    ("flag", "features"), [("--fp8-kv", {"fp8_kv"}), ("--fp8-q", {"fp8_kv", "fp8_q"})]
+)
+def test_precompile_for_fp8(backend, flag, features):
+    assert main([*PRECOMPILE, flag, "--layout", "dense", "--mask", "full"]) == 0
+    assert backend.problems == [Problem(torch.bfloat16, 128, 128, frozenset(features))]
+
+
 def test_precompile_writes_ptx_for_cached_kernels_too(backend, tmp_path):
     main(PRECOMPILE)
     assert main([*PRECOMPILE, "--ptx-dir", str(tmp_path / "new" / "ptx")]) == 0

@@ -8,6 +8,7 @@ import torch
 
 import fa_core as fa
 from fa_core import reference
+from fa_core.backend import Problem
 from fa_core.cli import main, selftest_cases
 from fa_core.dispatch import selftest
 from fa_core.dispatch.selftest import Outcome, Suite
@@ -128,6 +129,12 @@ def test_declining_every_case_is_no_pass(install):
     install("idle", FakeBackend(decline=lambda problem, device: "no"))
     for suite in Suite:
         assert selftest_cases.main("idle", "cpu", suite.value) == selftest.DECLINED_STATUS
+
+
+def test_fp8_has_a_suite_of_its_own():
+    for on_cache in (False, True):
+        problem = Problem.of(torch.bfloat16, 64, 64, kv_cache=on_cache, fp8_kv=True)
+        assert Suite.covering(problem) is Suite.FP8
 
 
 def test_an_interpreter_that_cannot_start(monkeypatch, tmp_path):

@@ -43,7 +43,6 @@ class Backend:
         return {
             "cuda": lambda: on_gpu,
             "two_gpus": lambda: on_gpu and torch.cuda.device_count() > 1,
-            "kv_cache": lambda: True,
             "first_choice": lambda: self is next(rivals),
         }[trait]()
 
@@ -63,7 +62,6 @@ def _sm100(name):
 
 # They lend sm100 the portable backward above head dim 128, and off Blackwell they run its twin.
 _SM100_PATCHES = (_sm100("decline"), _sm100("plan"))
-
 
 
 def _always_prefill(package):
@@ -88,7 +86,14 @@ BACKENDS = (
             _always_prefill("fa_sm90"),
         ),
     ),
-    Backend("sm100", "fa_sm100", "cuda", {(9, 0)}.__contains__, "twin", (*_SM100_PATCHES, _always_prefill("fa_sm100"))),
+    Backend(
+        "sm100",
+        "fa_sm100",
+        "cuda",
+        {(9, 0)}.__contains__,
+        "twin",
+        (*_SM100_PATCHES, _always_prefill("fa_sm100")),
+    ),
     Backend("sm120", "fa_sm120", "cuda", lambda capability: capability >= (9, 0), "tma"),
     Backend(
         "sm120",

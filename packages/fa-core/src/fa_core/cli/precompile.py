@@ -45,6 +45,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--forward-only", action="store_true", help="leave out the backward")
     add("--kv-cache", action="store_true", help="for attention_with_kvcache, on a dense cache")
     add("--paged", action="store_true", help="the same, on a paged cache")
+    add("--fp8-kv", action="store_true", help="for FP8 keys and values")
+    add("--fp8-q", action="store_true", help="for FP8 queries too; --dtype is then the output's")
     add("--backend", help="default: the one that a call on the target would use")
     add("--ptx-dir", type=Path, metavar="DIR", help="also write each kernel's PTX here")
 
@@ -69,9 +71,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _problems(options: argparse.Namespace) -> Iterator[Problem]:
-    kv_cache = options.kv_cache or options.paged
+    kv_cache, fp8_kv = options.kv_cache or options.paged, options.fp8_kv or options.fp8_q
+    only_infers = kv_cache or fp8_kv
     bias = _BIASES.get(options.bias)
-    gradients = [False] if options.forward_only or kv_cache else [False, True]
+    gradients = [False] if options.forward_only or only_infers else [False, True]
     for dtype, head_dim, layout, mask, needs_grad in itertools.product(
         options.dtype, options.head_dim, options.layout, options.mask, gradients
     ):
@@ -91,7 +94,9 @@ def _problems(options: argparse.Namespace) -> Iterator[Problem]:
             bias=bias if bias in (None, torch.bool, _DTYPES[dtype]) else torch.float32,
             alibi=options.alibi,
             bias_grad=needs_grad and options.bias_grad and bias not in (None, torch.bool),
-            dropout=options.dropout and not kv_cache,
+            dropout=options.dropout and not only_infers,
+            fp8_kv=fp8_kv,
+            fp8_q=options.fp8_q,
         )
 
 

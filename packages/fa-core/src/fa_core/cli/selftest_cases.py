@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fa_core.api.attention import attention, attention_varlen, attention_with_kvcache, explain
+from fa_core.backend import FP8
 from fa_core.dispatch.registry import REFERENCE
 from fa_core.dispatch.selftest import DECLINED_STATUS, MISMATCH_STATUS, Suite
 
@@ -20,6 +21,8 @@ from fa_core.dispatch.selftest import DECLINED_STATUS, MISMATCH_STATUS, Suite
 _TOLERANCE = 0.01
 _CACHES = ("k_cache", "v_cache")  # an append is a copy, so these must be exact
 _HEADS, _KV_HEADS = 6, 2
+_SCALES = {"k_scale": 0.5, "v_scale": 0.25}  # division by these is exact in any precision
+_PREFILL = {"causal": True, "deterministic": True}  # only then does so small a one count as such
 
 Tensors = dict[str, Tensor]
 Arguments = dict[str, Any]
@@ -88,9 +91,15 @@ class Case:
 
 @dataclass(frozen=True)
 class CacheCase(Case):
-    """Three sequences that append a key for each query. `switches` may also hold "paged"."""
+    """Three sequences that append a key for each query."""
 
     seq_q: int = 1  # unless packed
+    page_size: int = 0  # for a dense cache
+    fp8: tuple[str, ...] = ()  # the names of those tensors
+
+    def __str__(self) -> str:
+        pages = [f"pages of {self.page_size}"] if self.page_size else []
+        return ", ".join((super().__str__(), *pages, *(f"FP8 {name}" for name in self.fp8)))
 
     def tensors(self) -> Tensors:
         rows = (160,) if "packed" in self.switches else (3, self.seq_q)
@@ -98,11 +107,13 @@ class CacheCase(Case):
         tensors["cache_seqlens"] = torch.tensor([1500, 0, 207])
         if "packed" in self.switches:
             tensors["cu_seqlens_q"] = torch.tensor([0, 1, 150, 155])
-        if "paged" not in self.switches:
-            return tensors | self._keys("k_cache", "v_cache", (3, 1600))
-        tensors["page_table"] = torch.randperm(300).view(3, 100)
-        tensors["page_table"][2, 1] = -1  # reads as zeros
-        return tensors | self._keys("k_cache", "v_cache", (300, 16))
+        slots = (3, 1600)
+        if self.page_size:
+            slots = (3 * 1600 // self.page_size, self.page_size)
+            tensors["page_table"] = torch.randperm(slots[0]).view(3, -1)
+            tensors["page_table"][2, 1] = -1  # reads as zeros
+        tensors |= self._keys("k_cache", "v_cache", slots)
+        return tensors | {name: tensors[name].to(FP8) for name in self.fp8}
 
     def results(self, tensors: Tensors, backend: str) -> Tensors:
         arguments: Arguments = {**tensors, **self.options, "backend": backend}
@@ -133,11 +144,22 @@ CASES: dict[Suite, tuple[Case, ...]] = {
             torch.float16,
             64,
             64,
-            ("packed", "paged", "sinks", "bias", "alibi_slopes"),
+            ("packed", "sinks", "bias", "alibi_slopes"),
             {"window": (100, 0), "softcap": 5.0},
+            page_size=16,
         ),
-        CacheCase(torch.bfloat16, 104, 104, ("packed",), {"causal": True, "deterministic": True}),
-        CacheCase(torch.bfloat16, 256, 256, ("paged", "key_range"), {"num_splits": 3}, seq_q=4),
+        CacheCase(torch.bfloat16, 256, 256, ("key_range",), {"num_splits": 3}, 4, page_size=16),
+        *(
+            CacheCase(torch.bfloat16, 104, 104, ("packed",), _PREFILL, page_size=n)
+            for n in (0, 5, 16)
+        ),
+    ),
+    Suite.FP8: (
+        CacheCase(torch.float16, 64, 64, (), _SCALES, fp8=_CACHES),
+        CacheCase(
+            torch.bfloat16, 128, 128, ("packed",), _SCALES | _PREFILL, page_size=16, fp8=_CACHES
+        ),
+        CacheCase(torch.bfloat16, 256, 256, (), _SCALES, 4, fp8=("q", "k", "v", *_CACHES)),
     ),
 }
 
@@ -158,9 +180,13 @@ def errors(case: Case, backend: str, device: str) -> dict[str, float]:
     actual = case.results({name: x.to(device, copy=True) for name, x in tensors.items()}, backend)
     if not actual:
         return {}
-    exact = {name: x.double() if x.is_floating_point() else x for name, x in tensors.items()}
+    exact = {name: _in_float64(x) for name, x in tensors.items()}
     expected = case.results(exact, REFERENCE)
-    return {name: _distance(name, x.cpu().double(), expected[name]) for name, x in actual.items()}
+    return {x: _distance(x, actual[x].cpu().double(), expected[x].double()) for x in actual}
+
+
+def _in_float64(x: Tensor) -> Tensor:
+    return x.double() if x.is_floating_point() and x.dtype != FP8 else x
 
 
 def _distance(name: str, actual: Tensor, expected: Tensor) -> float:

@@ -27,8 +27,7 @@ class Gate:
         self, problem: Problem, device: Device, gpu: torch.device, *, may_test: bool
     ) -> None:
         self._problem, self._device, self._gpu, self._may_test = problem, device, gpu, may_test
-        plain = Suite.MODIFIERS if problem.modified else Suite.ATTENTION
-        self._suite = Suite.KV_CACHE if problem.has("kv_cache") else plain
+        self._suite = Suite.covering(problem)
         self.failures: dict[str, str] = {}
         self.status = ""  # of the backend that was let through, as `Explanation.selftest`
 

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+from fa_core.backend import Problem
+
 TIME_LIMIT = 300.0  # seconds for one suite, compiling included
 
 # Python itself exits with 1 or 2.
@@ -19,6 +21,15 @@ class Suite(enum.Enum):
     ATTENTION = "attention"
     MODIFIERS = "modifiers"
     KV_CACHE = "kv-cache"
+    FP8 = "fp8"
+
+    @staticmethod
+    def covering(problem: Problem) -> Suite:
+        if problem.has("fp8_kv"):
+            return Suite.FP8
+        if problem.has("kv_cache"):
+            return Suite.KV_CACHE
+        return Suite.MODIFIERS if problem.modified else Suite.ATTENTION
 
 
 class Outcome(enum.Enum):
