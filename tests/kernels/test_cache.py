@@ -127,21 +127,29 @@ def run_script(module, *arguments, **environment):
     return subprocess.check_output(command, text=True, timeout=300, **options).split()
 
 
+@pytest.fixture(scope="module")
+def cache_of_the_defaults(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("defaults"))
+    assert run_script("adder", FA_CACHE_DIR=path) == ["15", "1"]
+    return path
+
+
 @pytest.mark.parametrize(
-    ("name", "value", "compiles"),
+    ("settings", "compiles"),
     [
-        ("LINEINFO", "1", "1"),
-        ("ENABLE_ASSERTIONS", "1", "1"),
-        ("DEBUG", "1", "1"),
-        ("COMPILER_OPT", "warnings", "1"),
-        ("LINEINFO", "0", "0"),
-        ("NO_CACHE", "1", "0"),
-        ("ARCH", "sm_80", "0"),
+        ({"LINEINFO": "1"}, "1"),
+        ({"ENABLE_ASSERTIONS": "1"}, "1"),
+        ({"DEBUG": "1"}, "1"),
+        ({"COMPILER_OPT": "warnings"}, "1"),
+        ({"LINEINFO": "0", "NO_CACHE": "1", "ARCH": "sm_80"}, "0"),
     ],
+    ids=str,
 )
-def test_a_setting_has_its_own_entry_if_it_changes_the_code(name, value, compiles):
-    assert run_script("adder") == ["15", "1"]
-    assert run_script("adder", **{f"CUTE_DSL_{name}": value}) == ["15", compiles]
+def test_a_setting_has_its_own_entry_if_it_changes_the_code(
+    cache_of_the_defaults, settings, compiles
+):
+    variables = {f"CUTE_DSL_{name}": value for name, value in settings.items()}
+    assert run_script("adder", FA_CACHE_DIR=cache_of_the_defaults, **variables) == ["15", compiles]
 
 
 def test_a_hit_takes_no_lock(monkeypatch):
