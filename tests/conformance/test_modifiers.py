@@ -154,7 +154,7 @@ def test_dropout_drops_the_same_weights_in_both_directions(backend, packed, dim)
 
 
 @pytest.mark.memcheck
-@pytest.mark.parametrize("dim", [104, 192])
+@pytest.mark.parametrize("dim", [104, 192, 256])
 def test_every_option(backend, dim):
     inputs = some_inputs(backend, packed=True, dim=dim, dtype=torch.float16)
     inputs = with_slopes(with_bias(inputs, dtype=torch.float32), 3, 4)

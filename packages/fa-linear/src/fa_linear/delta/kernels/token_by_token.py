@@ -55,7 +55,7 @@ class TokenByToken:
         v, out = (row_address(t, chunk.inputs, row, self.head) for t in (problem.v, self.out))
         columns = [Int64(2 * (self.column + value_column(half))) for half in range(2)]
 
-        fragment.scale_rows(state, 2 * [exp2(gate - last_gate)])
+        self._decay(exp2(gate - last_gate))
         v_new = [
             (Float32(load(v + column, dtype)[0]) - key_norm * k_state) * beta * key_norm
             for column, k_state in zip(columns, self._project(k), strict=True)
@@ -67,6 +67,12 @@ class TokenByToken:
         result = select(half == 0, *results) * query_norm
         store(out + select(half == 0, *columns), [result.to(dtype)])
         return gate
+
+    @cute.jit
+    def _decay(self, factor: Float32) -> None:
+        """Behind a branch, ptxas scales in place. Otherwise a wide state is copied, and spills."""
+        if factor != 1.0:
+            fragment.scale_rows(self.state, [factor, factor])
 
     def _project(self, token: Int64) -> list[Float32]:
         sums = [Float32(0), Float32(0)]
