@@ -11,14 +11,15 @@ from ..primitives import async_copy
 from ..primitives.channel import Channel
 from ..primitives.fp8 import WideningTile
 from ..primitives.memory import address_of, registers
-from ..primitives.scalar import ptx, select, thread_index
+from ..primitives.scalar import lane_index, ptx, select, thread_index
 from ..primitives.sequences import Span
 from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from ..primitives.tile import Tile
 from .plan import KvCacheVariant
 
 THREADS = 128
-_ROWS_AT_ONCE = THREADS // 8  # a thread copies one chunk of each panel of its rows
+# Eight threads share up to eight rows. Each looks up one, and copies a chunk of each panel of all.
+_ROWS_AT_ONCE = THREADS // 8
 
 _HINTED_COPY = "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, {$r2}, {$r3};"
 # From SM90 on, CUDA 12's ptxas leaves the descriptor of such a copy unset: an illegal instruction.
@@ -35,8 +36,7 @@ class CacheLoader:
     head: Int32
     run: Interval
     policy: Int64  # of the L2 cache
-    pages: cute.Tensor  # of this thread's rows of the next tile: fetched a step ahead of their use
-    rows: cute.Tensor
+    slot: cute.Tensor  # of this thread's key of the next tile: fetched a step ahead of its use
 
     @staticmethod
     def open(
@@ -47,9 +47,8 @@ class CacheLoader:
         run: Interval,
         evicts_first: Boolean,
     ) -> "CacheLoader":
-        slots = (registers(variant.keys // _ROWS_AT_ONCE, Int32) for _ in range(2))
         policy = select(evicts_first, _l2_policy("evict_first"), _l2_policy("evict_normal"))
-        loader = CacheLoader(variant, cache, keys, head, run, policy, *slots)
+        loader = CacheLoader(variant, cache, keys, head, run, policy, registers(2, Int32))
         loader._look_up(Int32(0))
         for step in range(variant.stages - 1):
             loader._load(Int32(step))
@@ -70,28 +69,30 @@ class CacheLoader:
         async_copy.commit()
 
     def _look_up(self, step: Int32) -> None:
-        for i, key in enumerate(self._own_keys(step)):
-            self.pages[i], self.rows[i] = self.cache.slot(self.keys, key)
+        self.slot[0], self.slot[1] = self.cache.slot(self.keys, self._own_key(step))
 
     def _copy(self, target: Tile, tensor: cute.Tensor, step: Int32) -> None:
         dim, row, chunk = tensor.shape[3], thread_index() >> 3, thread_index() & 7
-        for i, key in enumerate(self._own_keys(step)):
-            slot = CacheSlot(self.pages[i], self.rows[i])
-            source = address_of(tensor, slot.page, slot.row, self.head) + Int64(16 * chunk)
+        slot = CacheSlot(self.slot[0], self.slot[1])
+        has_key = (self._own_key(step) < self.run.hi) & self.cache.has(slot)
+        own = select(has_key, address_of(tensor, *slot, self.head), 0)
+        for i in range(self.variant.keys // _ROWS_AT_ONCE):
+            start = Int64(cute.arch.shuffle_sync(own, (lane_index() & ~7) + i))
             for panel in range(panel_count(dim)):
-                exists = (key < self.run.hi) & self.cache.has(slot)
+                exists = start != 0
                 if (panel + 1) * PANEL_COLUMNS > dim:
                     exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
                 place = target.view(row=i * _ROWS_AT_ONCE, panel=panel).chunk(row, chunk)
-                operands = (place, source + 2 * panel * PANEL_COLUMNS, select(exists, Int32(16), 0))
+                source = start + Int64(16 * chunk) + 2 * panel * PANEL_COLUMNS
+                operands = (place, source, select(exists, Int32(16), 0))
                 if _TAKES_HINTS:
                     ptx(_HINTED_COPY, *operands, self.policy)
                 else:
                     async_copy.copy_chunk(*operands)
 
-    def _own_keys(self, step: Int32) -> list[Int32]:
-        first = self.run.lo + step * self.variant.keys + (thread_index() >> 3)
-        return [first + ahead for ahead in range(0, self.variant.keys, _ROWS_AT_ONCE)]
+    def _own_key(self, step: Int32) -> Int32:
+        turn = thread_index() & (self.variant.keys // _ROWS_AT_ONCE - 1)
+        return self.run.lo + step * self.variant.keys + turn * _ROWS_AT_ONCE + (thread_index() >> 3)
 
     def _tile(self, name: str, step: Int32) -> Tile:
         address = Channel.of(self.variant.memory, name, readers=0).buffer(step)
