@@ -28,7 +28,7 @@ MODEL = {"heads": 32, "kv_heads": 8, "dim": 128}
 
 @pytest.fixture
 def routed(backend, monkeypatch):
-    """A function that says, for each request of the last call, whether the forward kernel had it."""
+    """A function that says which requests of the last call the forward kernel had."""
     toolkit = f"{backend.package}._toolkit.decode"
     plan_type = importlib.import_module(f"{toolkit}.plan").KvCachePlan
     layout = importlib.import_module(f"{toolkit}.split_kv").RequestTable

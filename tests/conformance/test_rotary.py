@@ -12,8 +12,9 @@ from fa_core.compat import fa2, fa3
 
 from .harness import LAYOUTS
 from .harness.fp8 import FP8, assert_fp8_cache_matches, quantised
-from .harness.kvcache import assert_cache_matches, assert_same_tensors, cache_inputs, int32
+from .harness.kvcache import CACHES, assert_cache_matches, assert_same_tensors, cache_inputs, int32
 from .harness.memory import fill_free_memory_with_nan
+from .test_compile import CustomOpCalls
 from .test_kvcache import LENGTHS, RAGGED
 
 both_pairings = pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
@@ -145,3 +146,13 @@ def test_layouts_of_the_rows(backend, fused, layout):
 def test_tables_that_a_kernel_cannot_read(backend, interleaved, rotary_dim, layout):
     inputs = cache_inputs(backend, [3, 150], 2, dim=128)
     check_rotary(inputs, *map(LAYOUTS[layout], tables(inputs, rotary_dim)), interleaved)
+
+
+def test_opcheck(backend):
+    inputs = cache_inputs(backend, [3, 150], 2, dim=128).map(torch.nan_to_num, CACHES)
+    cos, sin = tables(inputs, 64)
+    with CustomOpCalls() as recorder:
+        call(fa3, inputs, {}, rotary_cos=cos, rotary_sin=sin)
+    ((op, args, kwargs),) = recorder.calls
+    assert op is torch.ops.fa_core.rotate_and_attend.default
+    assert set(torch.library.opcheck(op, args, kwargs).values()) == {"SUCCESS"}

@@ -124,11 +124,18 @@ def serving_step():
     q, k, v = packed(3, 3)
     k_cache, v_cache = fp8(dense(seq_k=4, batch=5)[1:])
     return {
-        "q": q, "k_cache": k_cache, "v_cache": v_cache, "k": k, "v": v,
-        "cache_seqlens": int32(5, 2), "cu_seqlens_q": int32(0, 1, 3),
-        "page_table": torch.randperm(4).int().view(2, 2), "sinks": torch.randn(4),
+        "q": q,
+        "k_cache": k_cache,
+        "v_cache": v_cache,
+        "k": k,
+        "v": v,
+        "cache_seqlens": int32(5, 2),
+        "cu_seqlens_q": int32(0, 1, 3),
+        "page_table": torch.randperm(4).int().view(2, 2),
+        "sinks": torch.randn(4),
         "key_range": int32(1, 7).repeat(3, 1),
-        "k_scale": torch.rand(2, 2) + 1, "v_scale": torch.rand(2) + 1,
+        "k_scale": torch.rand(2, 2) + 1,
+        "v_scale": torch.rand(2) + 1,
         "out": torch.empty(3, 4, 6),
     }
 

@@ -232,7 +232,10 @@ every_op = pytest.mark.parametrize(
 def test_opcheck(op, function, make_step):
     ((called, args, kwargs),) = recorded_ops(lambda: function(**make_step()))
     assert called is getattr(torch.ops.fa_core, op).default
-    assert set(torch.library.opcheck(called, args, kwargs).values()) == {"SUCCESS"}
+    # PyTorch's check of the schema cannot compare FP8 tensors. It runs on 16-bit ones elsewhere.
+    checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
+    results = torch.library.opcheck(called, args, kwargs, test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
 
 
 @every_op
