@@ -142,7 +142,8 @@ def _high_bytes_to_fp16(word: Int32) -> Int32:
     sizes = (word >> 1) & 0x3F803F80
     nans = (sizes + 0x00800080) & 0x40004000
     small = sizes | nans | (word & (0x80008000 - 2**32))  # by 2 ** 8, the difference of the biases
-    return ptx("mul.rn.f16x2 {$w0}, {$r0}, {$r1};", small, Int32(0x5C005C00), results=(Int32,))
+    code = "{ .reg .b32 by; mov.b32 by, 0x5C005C00; mul.rn.f16x2 {$w0}, {$r0}, by; }"
+    return ptx(code, small, results=(Int32,))
 
 
 def _to_bf16(pair: Int32) -> Int32:
