@@ -88,7 +88,7 @@ SERVING = (
     _step("prefill", 64, 16, (8, 2048, 0), values="trained"),
     *(_step("chunked", 128, page_size, _CHUNKS) for page_size in (1, 16, 64)),
     *(_step("chunked", dim, 128, _CHUNKS) for dim in (64, 256)),
-    _step("chunked", 128, 16, (1, 512, 32_256)),
+    *(_step("chunked", 128, 16, (1, new, 32_768 - new)) for new in (512, 1024)),
     _step("chunked", 64, 16, (16, 512, 1536), values="trained"),
     *(_step("mixed", dim, 16, *_MIX) for dim in (64, 128, 256)),
     _step("mixed", 128, 1, *_MIX),
