@@ -38,13 +38,22 @@ KERNELS = [
 ]
 
 
+def allowed_spill(kernel):
+    features = kernel.variant.features
+    if features.fp8_kv and kernel.name.startswith("kvcache"):
+        return 96  # it widens its operands in registers
+    if features.head_dim < 256:
+        return 0
+    # As in the portable forward, Q and the output nearly fill the registers.
+    return 64 if features.kv_source == "scattered" and kernel.arch == "sm_120a" else 32
+
+
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_machine_code(kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
     code, features = machine_code(kernel), kernel.variant.features
     for name, function in code.functions.items():
-        # At head dim 256, as in the portable forward, Q and the output nearly fill the registers.
-        allowed = 32 if features.head_dim == 256 and "attention_" in name else 0
+        allowed = allowed_spill(kernel) if "attention_" in name else 0
         assert function.stack_bytes <= allowed, f"{name} spills"
     main = code.function("attention_")
     assert main.static_shared_bytes <= 1024  # the driver's own

@@ -99,9 +99,10 @@ class GatheringSource:
     def gather(self, tile: Tile, run: KeyRun, first_row: Int32, rows: Constexpr[int]) -> None:
         """Start copying some rows of the tile. A warp calls this."""
         at_once = 32 if cutlass.const_expr(rows % 32 == 0) else min(rows, 16)
+        unroll = 2 if cutlass.const_expr(self.cache.k.shape[3] <= 128) else 1  # for registers
         for first in cutlass.range(first_row, first_row + rows, at_once, unroll=1):
             address = self._address(run, run.first + first + lane_index())
-            for ahead in cutlass.range(0, at_once, _ROWS_AT_ONCE, unroll=2):
+            for ahead in cutlass.range(0, at_once, _ROWS_AT_ONCE, unroll=unroll):
                 own = ahead + (lane_index() >> 3)
                 self._copy(tile, first + own, Int64(cute.arch.shuffle_sync(address, own)))
 

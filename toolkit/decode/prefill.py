@@ -115,8 +115,11 @@ def forward_or_prefill_program(
         forward = PrefillPass(
             *(shared.out, shared.lse, inputs.sinks),
             TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors),
-            *(IntervalMask.of(inputs), shared.score, shared.modifiers, shared.scales),
-            *(key_multiple, requests, outputs),
+            IntervalMask.of(inputs),
+            *(shared.score, shared.modifiers, shared.scales),
+            key_multiple=key_multiple,
+            requests=requests,
+            outputs=outputs,
         )
         launch(variant, inputs, forward, multiprocessors, stream)
         merge.launch_if(max_splits > 1, requests, outputs, False, stream)
