@@ -11,6 +11,7 @@ from .harness.kvcache import (
     check_cache,
     int32,
     run_cache,
+    with_caches_spread,
 )
 
 INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
@@ -154,13 +155,6 @@ def test_the_same_bits_whatever_the_width_of_the_page_table(backend):
 def test_large_offsets(backend, page_size):
     """The caches are views that spread a few sequences or pages past 2^31 elements."""
     inputs = cache_inputs(backend, [300, 77, 290], 2, page_size=page_size, dim=128)
-    count, size = len(inputs.k_cache), inputs.k_cache[0].numel()
-    stride = (backend.size(2**32, cpu=2**21) // (count - 1) // 64 + 1) * 64
-    pool = inputs.q.new_empty((count - 1) * stride + 2 * size)
-    k_cache, v_cache = (
-        pool.as_strided(x.shape, (stride, *x.stride()[1:]), offset).copy_(x)
-        for x, offset in ((inputs.k_cache, 0), (inputs.v_cache, size))
-    )
-    spread = inputs._replace(k_cache=k_cache, v_cache=v_cache)
+    spread = with_caches_spread(inputs, backend.size(2**32, cpu=2**21))
     results = run_cache(backend, spread, causal=True)
     assert_cache_matches(results, inputs, spread, causal=True)

@@ -18,6 +18,7 @@ from .harness.kvcache import (
     int32,
     run_cache,
     with_cache_key_range,
+    with_caches_spread,
 )
 from .test_kvcache_graphs import capture
 
@@ -116,6 +117,16 @@ def test_peaked_scores(backend, routed, factor):
 def test_head_dims(backend, routed, dim, dim_v, page_size):
     shape = {**MODEL, "dim": dim, "dim_v": dim_v, "page_size": page_size}
     check_cache(backend, cache_inputs(backend, [0, 777], 350, **shape), causal=True)
+    assert routed(2) == [True] * 2
+
+
+@pytest.mark.usefixtures("most_of_the_gpu")
+@pytest.mark.parametrize("page_size", [7, 16])
+def test_pages_beyond_16_gb(backend, routed, page_size):
+    """From there on, an offset takes two of TMA's coordinates."""
+    inputs = cache_inputs(backend, [300, 77], 200, page_size=page_size, **MODEL)
+    spread = with_caches_spread(inputs, 5 * 2**31)
+    assert_cache_matches(run_cache(backend, spread, causal=True), inputs, spread, causal=True)
     assert routed(2) == [True] * 2
 
 

@@ -110,6 +110,18 @@ def _with_nan_in_unused_slots(inputs):
     return inputs.map(lambda x: x.masked_fill_(unused[..., None, None], torch.nan), CACHES)
 
 
+def with_caches_spread(inputs, elements):
+    """The caches as views whose sequences or pages lie far apart, over so many elements."""
+    count, size = len(inputs.k_cache), inputs.k_cache[0].numel()
+    stride = (elements // (count - 1) // 64 + 1) * 64
+    pool = inputs.q.new_empty((count - 1) * stride + 2 * size)
+    k_cache, v_cache = (
+        pool.as_strided(x.shape, (stride, *x.stride()[1:]), offset).copy_(x)
+        for x, offset in ((inputs.k_cache, 0), (inputs.v_cache, size))
+    )
+    return inputs._replace(k_cache=k_cache, v_cache=v_cache)
+
+
 def with_cache_key_range(inputs, pattern, seed=0):
     plain = _as_packed(inputs, _append(inputs.cloned()))
     key_range = with_key_range(plain, pattern, seed).key_range
