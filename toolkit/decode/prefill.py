@@ -51,8 +51,9 @@ def forward_or_prefill_program(
         forward = ForwardPass(
             *(shared.out, shared.lse, inputs.sinks),
             TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors),
-            *(IntervalMask.of(inputs), shared.score, shared.modifiers, shared.scales),
-            key_multiple,
+            IntervalMask.of(inputs),
+            *(shared.score, shared.modifiers, shared.scales),
+            key_multiple=key_multiple,
         )
         launch(variant, inputs, forward, multiprocessors, stream)
 
