@@ -45,7 +45,8 @@ def allowed_spill(kernel):
     if features.head_dim < 256:
         return 0
     # As in the portable forward, Q and the output nearly fill the registers.
-    return 64 if features.kv_source == "scattered" and kernel.arch == "sm_120a" else 32
+    is_portable_prefill = kernel.name.startswith("forward") and kernel.arch == "sm_120a"
+    return 64 if is_portable_prefill else 32
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
