@@ -48,8 +48,7 @@ def mixed_step(backend, **shape):
     return cache_inputs(backend, [70, 0, 1500], [150, 0, 1], page_size=16, dim=128, **shape)
 
 
-ON_A_CACHE = [decode, mixed_step]
-every_case = pytest.mark.parametrize("make_case", [dense, few_queries, packed, *ON_A_CACHE])
+every_case = pytest.mark.parametrize("make_case", [dense, few_queries, packed, decode, mixed_step])
 
 
 def unwritten(inputs, layout="contiguous"):

@@ -7,7 +7,6 @@ from importlib import metadata
 from types import SimpleNamespace
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fa_core import dispatch, reference
 from fa_core.backend import API_VERSION, FP8, Backend, Device, Plan, Problem
@@ -42,21 +41,6 @@ def cache_call(dtype=torch.float32):
     q, k_cache, v_cache, k, v = (torch.randn(2, *x, generator=generator).to(dtype) for x in shapes)
     caches = {"k_cache": k_cache, "v_cache": v_cache, "cache_seqlens": int32(3, 5)}
     return {"q": q, **caches, "k": k, "v": v}
-
-
-def recorded_ops(function):
-    """The calls of the library's own ops that it makes."""
-    calls = []
-
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if op.namespace == "fa_core":
-                calls.append((op, args, kwargs or {}))
-            return op(*args, **kwargs or {})
-
-    with Recorder():
-        function()
-    return calls
 
 
 def forget():

@@ -8,7 +8,8 @@ import fa_core as fa
 from fa_core.backend import FP8
 from fa_core.compat import fa3
 
-from .helpers import cache_call, dense, fp8, int32, packed, recorded_ops
+from ..conformance.test_compile import CustomOpCalls
+from .helpers import cache_call, dense, fp8, int32, packed
 
 SCALES = ("q_scale", "k_scale", "v_scale")
 CU_Q, CU_K = int32(0, 5, 12), int32(0, 8, 14)
@@ -230,7 +231,9 @@ every_op = pytest.mark.parametrize(
 
 @every_op
 def test_opcheck(op, function, make_step):
-    ((called, args, kwargs),) = recorded_ops(lambda: function(**make_step()))
+    with CustomOpCalls() as recorder:
+        function(**make_step())
+    ((called, args, kwargs),) = recorder.calls
     assert called is getattr(torch.ops.fa_core, op).default
     # PyTorch's check of the schema cannot compare FP8 tensors. It runs on 16-bit ones elsewhere.
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
