@@ -59,8 +59,6 @@ _SOFTCAP_ROWS = {1: 96, 2: 48, 3: 64, 4: 64}
 _SOFTCAP_DQ = {**_DQ, 1: (128, 96, 3, 2, 3), 2: (128, 96, 2, 2, 2)}
 
 # Not tuned: small enough to leave registers for a bias, ALiBi and dropout.
-_MODIFIED_KEYS = {1: 64, 2: 64, 3: 64, 4: 64}
-_MODIFIED_SOFTCAP_KEYS = {**_MODIFIED_KEYS, 4: 48}
 _MODIFIED_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
 _MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 
@@ -68,8 +66,8 @@ _MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 def forward_variant(problem: Problem) -> Sm90ForwardVariant:
     features = Features.of(problem)
     if features.modified:
-        keys = _MODIFIED_SOFTCAP_KEYS if features.softcap else _MODIFIED_KEYS
-        return Sm90ForwardVariant(features, rows=128, keys=keys[features.panels])
+        keys = 48 if features.softcap and features.panels == 4 else 64  # more would spill
+        return Sm90ForwardVariant(features, rows=128, keys=keys)
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
     return Sm90ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
 
