@@ -28,12 +28,12 @@ MODEL = {"heads": 32, "kv_heads": 8, "dim": 128}
 
 
 @pytest.fixture
-def routed(backend, monkeypatch):
-    """A function that says which requests of the last call the forward kernel had."""
+def planned(backend, monkeypatch):
+    """A function that gives a column of the last call's table of requests."""
     toolkit = f"{backend.package}._toolkit.decode"
     plan_type = importlib.import_module(f"{toolkit}.plan").KvCachePlan
     layout = importlib.import_module(f"{toolkit}.split_kv").RequestTable
-    column = importlib.import_module(f"{toolkit}.call").RequestRow._fields.index("tiles")
+    columns = importlib.import_module(f"{toolkit}.call").RequestRow._fields
     load, tables = plan_type.load, []
 
     def recording(plan, variant):
@@ -43,12 +43,18 @@ def routed(backend, monkeypatch):
 
         return launch
 
-    def read(requests):
+    def read(column, requests):
         rows = tables[-1][layout.row(0) : layout.row(requests)].view(torch.int32)
-        return (rows.view(requests, -1)[:, column] > 0).tolist()
+        return rows.view(requests, -1)[:, columns.index(column)].tolist()
 
     monkeypatch.setattr(plan_type, "load", recording)
     return read
+
+
+@pytest.fixture
+def routed(planned):
+    """A function that says which requests of the last call the forward kernel had."""
+    return lambda requests: [tiles > 0 for tiles in planned("tiles", requests)]
 
 
 @pytest.mark.memcheck
@@ -68,6 +74,25 @@ def test_a_mixed_batch(backend, routed, page_size):
     results = check_cache(backend, inputs, causal=True)
     assert [routed(7)[i] for i in (0, 1, 4, 5)] == [False, True, False, True]
     assert_identical(results, run_cache(backend, zero_filled, causal=True))
+
+
+@pytest.mark.parametrize("page_size", [None, 1, 16])
+@pytest.mark.parametrize("factor", [1.0, 5.0], ids=["flat", "peaked"])
+def test_a_chunk_after_many_keys_is_split(backend, planned, page_size, factor):
+    inputs = cache_inputs(backend, [9001], 301, page_size=page_size, **MODEL)
+    inputs = inputs._replace(q=inputs.q * factor)
+    check_cache(backend, inputs, causal=True)
+    assert planned("tiles", 1) > [0] and planned("splits", 1) > [1]
+    check_cache(backend, inputs, causal=True, num_splits=1)
+    assert planned("splits", 1) == [1]
+
+
+def test_split_chunks_beside_decodes(backend, planned):
+    lengths, tokens = [20_000, 30_000, 100, 0, 50], [280, 1, 1, 20, 0]
+    inputs = cache_inputs(backend, lengths, tokens, page_size=16, **MODEL)
+    check_cache(backend, inputs, causal=True)
+    assert [tiles > 0 for tiles in planned("tiles", 2)] == [True, False]
+    assert min(planned("splits", 2)) > 1
 
 
 @pytest.mark.parametrize("page_size", [1, 16])

@@ -44,7 +44,7 @@ class ForwardWork(NamedTuple):
     kv_head: Int32
     queries: Span
     keys: Span
-    is_padding: Int32
+    split: Int32  # of the keys. Only split 0 counts the sink, so rows of padding have 1
 
     @staticmethod
     def stop() -> "ForwardWork":
@@ -172,7 +172,7 @@ class ForwardPass:
         """The steps that a run of the tile's fragments needs: at least one."""
         keys = self.scheduler.sequences.tile_rows[KEYS]
         rows = self._rows_of(work.first_fragment + first, count)
-        reached = self.mask.hull_of_run(rows, count * FRAGMENT_ROWS, work.queries, work.keys.length)
+        reached = self._keys_reached(work, rows, count * FRAGMENT_ROWS)
         is_idle = reached.is_empty | (rows.lo >= work.queries.length)
         lo, hi = (bound - work.first_key for bound in reached)
         needed = Interval(divide(lo, keys)[0], ceil_div(hi, keys))
@@ -193,7 +193,7 @@ class ForwardPass:
         seen = [self.mask.keys_of(row, work.queries, work.keys.length) for row in own]
         sink = None
         if self.sinks is not None:
-            sink = select(work.is_padding == 0, self.sinks[head], -Float32.inf)
+            sink = select(work.split == 0, self.sinks[head], -Float32.inf)
         score = self.score
         if self.scales is not None:  # the sign is left to the kernel
             score = score.times(cute.math.absf(self.score_factor(work)))
@@ -226,11 +226,17 @@ class ForwardPass:
     def store_out(
         self, work: ForwardWork, rows: QueryFragment, output: cute.Tensor, factors: Any
     ) -> None:
-        span = work.queries
         fragment.scale_rows(output, factors)
+        self._store_rows(work, rows, output)
+
+    def _store_rows(self, work: ForwardWork, rows: QueryFragment, output: cute.Tensor) -> None:
+        span = work.queries
         fragment.store_rows(
             output, self.out, span.batch, span.start + rows.first, rows.head, span.end
         )
+
+    def _keys_reached(self, work: ForwardWork, rows: Interval, most_rows: int) -> Interval:
+        return self.mask.hull_of_run(rows, most_rows, work.queries, work.keys.length)
 
     def _rows_of(self, first_fragment: Int32, fragments: int) -> Interval:
         return Interval(

@@ -20,7 +20,7 @@ _FEWEST_LATE_RANKS = 24
 
 class TileCoords(NamedTuple):
     sequence: Sequence
-    head: Int32
+    head: Int32  # each split of the keys counts as one
     rank: Int32  # 0 for the tile of this head that is handed out first: the longest, if causal
     tiles: Int32  # of this head
 
@@ -87,7 +87,8 @@ class TileScheduler:
             sequence = sequences.holding(side, divide(number, self.heads)[0])
             tiles = sequences.tiles_in(side, (sequence.queries, sequence.keys)[side].length)
             number -= sequence.first_tiles[side] * self.heads
-            return TileCoords(sequence, *self._order(number, self.heads, tiles), tiles)
+            heads = self.heads * sequences.splits_of(sequence)
+            return TileCoords(sequence, *self._order(number, heads, tiles), tiles)
         tiles = sequences.tiles_in(side, sequences.rows[side])
         order = self._order_in_two_parts if self.ends_on_last_ranks else self._order
         batch_head, rank = order(number, sequences.count * self.heads, tiles)

@@ -24,20 +24,36 @@ class Routing(NamedTuple):
 
     tile_rows: Any = 0
     min_tokens: Any = 0  # that all prefills must have together
-    # Short requests join them, up to their share of the work among so many. 0 if none may.
-    shared_among: Any = 0
+    blocks: Any = 0  # that run at once
+    join_share: Any = 0  # short requests join them, up to this many percent of a block's work
+    max_splits: Any = 0
+    tile_cost: Any = 0  # in keys
 
     @staticmethod
     def of(call: Call, tile_rows: int, multiprocessors: int, may_join: bool) -> Routing:
         *batch, seq, heads, _ = call.q.shape
-        group, min_tokens = heads // call.k.shape[-2], 1
+        group, tokens = heads // call.k.shape[-2], call.q.shape[:-2].numel()
+        min_tokens, splits, tile_cost = 1, 1, split_kv.PREFILL_TILE_COST
         # A deterministic request goes by its own size alone.
         if not (call.deterministic or call.num_splits == 1):
             min_tokens = busy_tokens(heads, tile_rows, multiprocessors)
-        if not split_kv.is_prefill(seq, group) or call.q.shape[:-2].numel() < min_tokens:
+            splits = min(split_kv.PREFILL_MAX_SPLITS, call.num_splits or OPEN_SIDE)
+        if not split_kv.is_prefill(seq, group) or tokens < min_tokens:
             return Routing()
+        room = split_kv.PREFILL_MAX_WAVES * multiprocessors * tile_rows
+        is_short = capacity(call) < split_kv.PREFILL_MERGE_COST * tile_cost
+        if is_short or (batch and 2 * tokens * heads > room):
+            splits = 1
         joins = may_join and not (batch or call.deterministic) and 16 * group <= tile_rows
-        return Routing(tile_rows, min_tokens, multiprocessors if joins else 0)
+        share = split_kv.JOIN_SHARE if joins else 0
+        return Routing(tile_rows, min_tokens, multiprocessors, share, splits, tile_cost)
+
+    def partial_rows(self, call: Call) -> int:
+        """To allocate, beside those of the split-KV kernel."""
+        if self.max_splits <= 1:
+            return 0
+        room = split_kv.PREFILL_MAX_WAVES * self.blocks * self.tile_rows
+        return min(call.q.shape[:-1].numel() * self.max_splits, room)
 
 
 def busy_tokens(heads: int, tile_rows: int, multiprocessors: int) -> int:

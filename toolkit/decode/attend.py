@@ -13,7 +13,7 @@ from ..attention.forward_pass import QueryFragment
 from ..attention.kv_cache import KvCache
 from ..attention.mask import Interval, IntervalMask, warp_intersection
 from ..attention.scales import value_of
-from ..attention.softmax import OnlineSoftmax, ScoreTransform, sum_across_quad
+from ..attention.softmax import OnlineSoftmax, ScoreTransform
 from ..primitives import fp8, fragment, mma
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import address_of, registers, store_if
@@ -133,11 +133,7 @@ class DecodePass:
         for half in range(2):
             token, head, exists = self.place(work, half)
             row = self.outputs.partial(work.request, token, head, work.split)
-            own = row + Int64(4 * fragment.own_column())
-            for i in fragment.row_elements(output, half)[::2]:
-                store_if(exists, own + 4 * fragment.column(i), [output[i], output[i + 1]])
-            sums = [softmax.row_max[half], sum_across_quad(softmax.row_sum[half])]
-            store_if(exists & ((lane_index() & 3) == 0), row + self.outputs.layout.sums, sums)
+            self.outputs.store_partial(row, exists, half, output, softmax)
 
 
 def launch(

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from cutlass import Boolean, Constexpr, Int32, Int64, cute
 
+from ..attention.softmax import OnlineSoftmax, sum_across_quad
+from ..primitives import fragment
 from ..primitives.memory import load, store_if
-from ..primitives.scalar import divide, larger
+from ..primitives.scalar import divide, lane_index, larger
 from ..primitives.sequences import Span, search
 from .split_kv import Partials, RequestTable
 
@@ -24,7 +26,7 @@ class RequestRow(NamedTuple):
     steps: Int32  # key tiles that its queries reach, as far as the window tells
     first_key: Int32  # its row, if the keys are packed
     first_tile: Int32  # of the forward kernel, counted over the whole call for one KV head
-    tiles: Int32  # if any, that kernel serves the request, which then has no items
+    tiles: Int32  # over all splits. If any, that kernel serves the request, which has no items
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,16 @@ class DecodeOutputs:
         row = (token * self.out.shape[2] + head) * request.splits + split
         row += request.first_partial - self.first_row
         return self.partials + self.layout.offset(Int64(row))
+
+    def store_partial(
+        self, row: Int64, exists: Boolean, half: int, output: cute.Tensor, softmax: OnlineSoftmax
+    ) -> None:
+        """One of this thread's two rows of a fragment, whose output is normalised."""
+        own = row + Int64(4 * fragment.own_column())
+        for i in fragment.row_elements(output, half)[::2]:
+            store_if(exists, own + 4 * fragment.column(i), [output[i], output[i + 1]])
+        sums = [softmax.row_max[half], sum_across_quad(softmax.row_sum[half])]
+        store_if(exists & ((lane_index() & 3) == 0), row + self.layout.sums, sums)
 
     def is_in_round(self, request: RequestRow) -> Boolean:
         row = request.first_partial - self.first_row

@@ -9,7 +9,7 @@ import operator
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, Uint32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from ..attention.softmax import LOWEST_ROW_MAX, natural_lse, normaliser
 from ..primitives.memory import address_of, load, registers, store
@@ -32,7 +32,19 @@ _LOADS_AT_ONCE = 10
 _ENOUGH_BLOCKS = 4096  # heads get blocks of their own up to this many
 
 
-def launch(
+@cute.jit
+def launch_if(
+    wanted: Boolean,
+    requests: Requests,
+    outputs: DecodeOutputs,
+    overlaps_launches: Constexpr[bool],
+    stream: Any,
+) -> None:
+    if wanted:
+        _launch(requests, outputs, overlaps_launches, stream)
+
+
+def _launch(
     requests: Requests, outputs: DecodeOutputs, overlaps_launches: bool, stream: Any
 ) -> None:
     batch, tokens, heads, dim = outputs.out.shape

@@ -115,10 +115,11 @@ class KvCachePlan(LaunchingPlan):
         split, prefill = self.load(self.variant), self._prefill_launcher(call)
         routing = self._routing(call, blocks)
         limits = self._limits(call, routes=bool(routing.tile_rows))
-        scratch_size = RequestTable.size(limits.requests)
-        scratch_size += Partials(features.head_dim_v).offset(limits.partial_rows)
+        table_size = RequestTable.size(limits.requests)
+        partial_rows = limits.partial_rows + routing.partial_rows(call)
+        scratch_size = table_size + Partials(features.head_dim_v).offset(partial_rows)
         new = (*NewRows.of(call.new_k), *RowStrides.of(call.new_k), *RowStrides.of(call.new_v))
-        constants = (RequestTable.size(limits.requests), *limits, *routing, *new, *rotary)
+        constants = (table_size, *limits, *routing, *new, *rotary)
         allocate, device = result_allocator(call, features), call.q.device
         inputs_of = _inputs_reader(call, features)
 
@@ -128,7 +129,7 @@ class KvCachePlan(LaunchingPlan):
             shared = (*inputs_of(call), out, lse, scratch)
             split(*shared, *_addresses(call), *constants)
             if routing.tile_rows:
-                prefill(*shared, limits.requests, blocks)
+                prefill(*shared, table_size, limits.requests, routing.max_splits, blocks)
             return Results(out, lse)
 
         return forward

@@ -3,17 +3,27 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import Int32, Int64, cute
 
 from ..attention.features import PAGE_BOX_ROWS, PAGED
-from ..attention.forward_pass import ForwardLaunch, ForwardPass, forward_program
-from ..attention.mask import IntervalMask
+from ..attention.forward_pass import (
+    ForwardLaunch,
+    ForwardPass,
+    ForwardWork,
+    QueryFragment,
+    forward_program,
+)
+from ..attention.mask import Interval, IntervalMask
 from ..attention.scheduler import TileScheduler
 from ..attention.variants import TiledVariant
-from ..primitives.sequences import QUERIES, Sequence, Sequences, search
+from ..primitives import fragment
+from ..primitives.scalar import ceil_div, divide, larger, select, smaller
+from ..primitives.sequences import KEYS, QUERIES, Sequence, Sequences, search
 from ..primitives.symbolic import current_stream
-from .call import Requests
+from . import merge
+from .call import DecodeOutputs, RequestRow, Requests
 from .shared_arguments import SharedArguments
+from .split_kv import PREFILL_MAX_WAVES
 
 
 @dataclass(frozen=True)
@@ -21,9 +31,16 @@ class RoutedSequences(Sequences):
     """The table of requests, read as that of a packed call. Only queries have tiles."""
 
     requests: Requests
+    most_split_tiles: Int32  # for one KV head
+
+    def most_tiles(self, side: int) -> Int32:
+        return super().most_tiles(side) + self.most_split_tiles
 
     def total_tiles(self, side: int) -> Int32:
         return self.requests.read(self.count).first_tile
+
+    def splits_of(self, sequence: Sequence) -> Int32:
+        return self.requests.read(sequence.number).splits
 
     def holding(self, side: int, tile: Int32) -> Sequence:
         requests, zero = self.requests, Int32(0)
@@ -31,6 +48,49 @@ class RoutedSequences(Sequences):
         request = requests.read(number)
         spans = requests.queries(number, request), requests.keys(number, request)
         return Sequence(number, *spans, (request.first_tile, zero), zero)
+
+
+@dataclass(frozen=True)
+class PrefillPass(ForwardPass):
+    """A tile takes one split of its keys. If there are several, it leaves partial results."""
+
+    requests: Any = None
+    outputs: Any = None
+
+    def describe(self, number: Int32) -> ForwardWork:
+        whole, keys = super().describe(number), self.scheduler.sequences.tile_rows[KEYS]
+        splits = self.requests.read(whole.keys.batch).splits
+        kv_head, split = divide(whole.kv_head, splits)
+        first, end = (divide(whole.steps * (split + i), splits)[0] for i in range(2))
+        # An empty split takes one step past the keys that the tile sees.
+        first_key = whole.first_key + keys * select(first < end, first, whole.steps)
+        steps = larger(end - first, 1)
+        return whole._replace(steps=steps, first_key=first_key, kv_head=kv_head, split=split)
+
+    @cute.jit
+    def store_out(
+        self, work: ForwardWork, rows: QueryFragment, output: cute.Tensor, factors: Any
+    ) -> None:
+        """The merge also overwrites the lse of a split."""
+        request = self.requests.read(work.keys.batch)
+        fragment.scale_rows(output, factors)
+        if request.splits == 1:
+            self._store_rows(work, rows, output)
+        else:
+            self._store_partial(work, request, rows, output)
+
+    def _store_partial(
+        self, work: ForwardWork, request: RequestRow, rows: QueryFragment, output: cute.Tensor
+    ) -> None:
+        for half in range(2):
+            token = rows.first + fragment.own_row(half)
+            row = self.outputs.partial(request, token, rows.head, work.split)
+            self.outputs.store_partial(row, token < work.queries.length, half, output, rows.softmax)
+
+    def _keys_reached(self, work: ForwardWork, rows: Interval, most_rows: int) -> Interval:
+        lo, hi = super()._keys_reached(work, rows, most_rows)
+        end = work.first_key + work.steps * self.scheduler.sequences.tile_rows[KEYS]
+        return Interval(larger(lo, work.first_key), smaller(hi, end))
 
 
 def forward_or_prefill_program(
@@ -44,18 +104,26 @@ def forward_or_prefill_program(
     @cute.jit
     def prefill(*arguments: Any) -> None:
         shared, rest = SharedArguments.split(features, arguments)
-        inputs, (count, multiprocessors, stream) = shared.inputs, tuple(rest)
-        rows = (inputs.q.shape[0] * inputs.q.shape[1], Int32(0))
+        inputs, (table_size, count, max_splits, multiprocessors, stream) = shared.inputs, rest
+        requests, zero = shared.requests(count), Int32(0)
+        outputs = DecodeOutputs(shared.out, shared.lse, shared.table + table_size, zero, zero)
+        rows = (inputs.q.shape[0] * inputs.q.shape[1], zero)
         tiles = (Int32(inputs.group), (variant.rows, variant.keys))
-        sequences = RoutedSequences(shared.table, count, rows, *tiles, True, shared.requests(count))
-        forward = ForwardPass(
+        room = select(max_splits > 1, PREFILL_MAX_WAVES * multiprocessors, 0)
+        split_tiles = ceil_div(room, inputs.k.shape[2])
+        sequences = RoutedSequences(shared.table, count, rows, *tiles, True, requests, split_tiles)
+        forward = PrefillPass(
             *(shared.out, shared.lse, inputs.sinks),
             TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors),
             IntervalMask.of(inputs),
             *(shared.score, shared.modifiers, shared.scales),
             key_multiple=key_multiple,
+            requests=requests,
+            outputs=outputs,
         )
         launch(variant, inputs, forward, multiprocessors, stream)
+        merge.launch_if(max_splits > 1, requests, outputs, False, stream)
 
     key_multiple = PAGE_BOX_ROWS if features.kv_source == PAGED else 1
-    return prefill, (*SharedArguments.declared(features), Int32(0), Int32(0), current_stream())
+    numbers = (Int64(0), Int32(0), Int32(0), Int32(0))
+    return prefill, (*SharedArguments.declared(features), *numbers, current_stream())

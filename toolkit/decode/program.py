@@ -72,7 +72,8 @@ def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
             attend.launch(
                 variant, attention, L2Prefetcher.of(cache, planner), limits.blocks, stream
             )
-            merge.launch(requests, outputs, overlaps, stream)
+            # Where prefills may be split, one merge follows them.
+            merge.launch_if(routing.max_splits <= 1, requests, outputs, overlaps, stream)
 
         _repeat(limits.rounds, launch_round)
 

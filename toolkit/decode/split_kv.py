@@ -26,6 +26,13 @@ ROUND_BYTES = 256 << 20
 PREFILL_MIN_TOKENS = 8
 # With less than one part in this many of the GPU at work, splitting the keys is the faster.
 PREFILL_IDLE_FACTOR = 3
+# Percent of a block's share of the prefills. A longer decode could end after them, and is split.
+JOIN_SHARE = 50
+# Few long tiles fill the GPU unevenly, so the forward kernel splits keys too.
+PREFILL_MAX_SPLITS = 4
+PREFILL_MAX_WAVES = 4  # of split tiles, which bounds the scratch memory
+PREFILL_TILE_COST = 256  # of starting and ending one, in keys
+PREFILL_MERGE_COST = 8  # of merging a tile's splits, as a multiple of that
 
 
 def is_prefill(tokens: Count, group: Count) -> Any:

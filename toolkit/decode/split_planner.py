@@ -5,7 +5,7 @@ It clamps the boundaries and the lengths, so later kernels can trust what they r
 
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint64, cute
@@ -20,8 +20,15 @@ from .arguments import Routing, SplitLimits
 from .call import RequestRow, Requests, follow_previous_kernel
 
 _MAX_STEPS = (1 << 30) - 1  # a total that reaches this stays there, and nothing is split
+_LONGEST_STEPS = 1 << 14  # of a tile, as far as `prefill_splits` tells
 
 Pair = tuple[Int32, Int32]
+
+
+class PrefillTotals(NamedTuple):
+    tokens: Int32
+    tiles: Int32  # of all heads
+    steps: Int32
 
 
 @dataclass(frozen=True)
@@ -84,12 +91,27 @@ class SplitPlanner:
         limits = self.limits
         share = Uint64(request.steps) * Uint64(limits.resident_blocks)
         share = share // Uint64(larger(total_steps, 1))
-        is_split = (total_steps < _MAX_STEPS) & (request.tokens > 0) & (request.tiles == 0)
+        is_split = (total_steps < _MAX_STEPS) & (request.tokens > 0)
         balanced = select(is_split, Int32(share), 1)
         balanced = smaller(balanced, divide(request.steps, split_kv.MIN_STEPS)[0])
         alone = divide(request.steps, split_kv.DETERMINISTIC_MIN_STEPS)[0]
         alone = select(request.tokens <= split_kv.DETERMINISTIC_MAX_TOKENS, alone, 1)
-        return clamp(select(limits.deterministic != 0, alone, balanced), 1, limits.max_splits)
+        own = clamp(select(limits.deterministic != 0, alone, balanced), 1, limits.max_splits)
+        return select(request.tiles == 0, own, request.splits)
+
+    def prefill_splits(self, prefills: PrefillTotals) -> Int32:
+        """The number with which the last wave ends soonest, if the tiles are all alike."""
+        routing, most_tiles = self.routing, split_kv.PREFILL_MAX_WAVES * self.routing.blocks
+        tiles = clamp(prefills.tiles, 1, most_tiles)
+        keys = smaller(divide(prefills.steps, tiles)[0], _LONGEST_STEPS) * self.tile_keys
+        merge = divide(split_kv.PREFILL_MERGE_COST * routing.tile_cost * tiles, routing.blocks)[0]
+        best, least = Int32(1), ceil_div(tiles, routing.blocks) * (keys + routing.tile_cost)
+        for splits in range(2, split_kv.PREFILL_MAX_SPLITS + 1):
+            waves = ceil_div(splits * tiles, routing.blocks)
+            time = waves * (divide(keys, splits)[0] + routing.tile_cost) + merge
+            wins = (splits <= routing.max_splits) & (splits * tiles <= most_tiles) & (time < least)
+            best, least = select(wins, Int32(splits), best), select(wins, time, least)
+        return best
 
     def read(self, number: Int32) -> RequestRow:
         # Threads past the end read the last row, which has no tokens whatever is written to it.
@@ -147,37 +169,39 @@ def _measure(
 def _route_all(planner: SplitPlanner, rows: Int32) -> Int32:
     """Give the forward kernel its requests, and return the steps of the others."""
     store_if(thread_index() == 0, planner.requests.table + SequenceTable.COUNTER, [Int32(0)])
-    prefills = (Int32(0), Int32(0))
+    prefills = PrefillTotals(Int32(0), Int32(0), Int32(0))
     for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
-        prefills = _add_prefill(planner, first + thread_index(), *prefills)
+        prefills = _add_prefill(planner, first + thread_index(), prefills)
     totals = (Int32(0), Int32(0))
     for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
         totals = _route(planner, first + thread_index(), prefills, *totals)
     return totals[1]
 
 
-def _add_prefill(planner: SplitPlanner, number: Int32, tokens: Int32, steps: Int32) -> Pair:
+def _add_prefill(planner: SplitPlanner, number: Int32, totals: PrefillTotals) -> PrefillTotals:
     request = planner.read(number)
     request = request._replace(tokens=select(planner.is_prefill(request), request.tokens, 0))
-    tokens = scan.exclusive(request.tokens, tokens, operator.add)[1]
-    return tokens, _add_cost(steps, planner.prefill_tiles(request) * planner.kv_heads, request)
+    tiles = planner.prefill_tiles(request) * planner.kv_heads
+    return PrefillTotals(
+        scan.exclusive(request.tokens, totals.tokens, operator.add)[1],
+        scan.exclusive(tiles, totals.tiles, operator.add)[1],
+        _add_cost(totals.steps, tiles, request),
+    )
 
 
 def _route(
-    planner: SplitPlanner, number: Int32, prefills: Pair, tiles: Int32, steps: Int32
+    planner: SplitPlanner, number: Int32, prefills: PrefillTotals, tiles: Int32, steps: Int32
 ) -> Pair:
     """A short request beside the prefills reads its keys while they compute."""
-    request, routing, (prefill_tokens, prefill_steps) = (
-        planner.read(number),
-        planner.routing,
-        prefills,
-    )
-    longest = divide(prefill_steps, 2 * larger(routing.shared_among, 1))[0]
-    joins = (routing.shared_among != 0) & (request.steps <= longest)
-    is_routed = (prefill_tokens >= routing.min_tokens) & (planner.is_prefill(request) | joins)
-    own_tiles = select(is_routed, planner.prefill_tiles(request), 0)
+    request, routing = planner.read(number), planner.routing
+    longest = divide(prefills.steps, 100)[0] * routing.join_share
+    joins = (routing.join_share != 0) & (request.steps <= divide(longest, routing.blocks)[0])
+    is_prefill = planner.is_prefill(request)
+    is_routed = (prefills.tokens >= routing.min_tokens) & (is_prefill | joins)
+    splits = select(is_prefill, clamp(request.steps, 1, planner.prefill_splits(prefills)), 1)
+    own_tiles = select(is_routed, planner.prefill_tiles(request) * splits, 0)
     first_tile, tiles = scan.exclusive(own_tiles, tiles, operator.add)
-    request = request._replace(first_tile=first_tile, tiles=own_tiles)
+    request = request._replace(first_tile=first_tile, tiles=own_tiles, splits=splits)
     planner.requests.write(number, request)
     return tiles, _add_cost(steps, planner.tiles(request), request)
 

@@ -61,6 +61,10 @@ class Sequences:
         fragments = ceil_div(length, FRAGMENT_ROWS) * (self.heads_in_tile if side == QUERIES else 1)
         return ceil_div(fragments, self.tile_rows[side] // FRAGMENT_ROWS)
 
+    def splits_of(self, sequence: Sequence) -> Int32 | int:
+        """Into how many runs its keys are cut. `total_tiles` counts a tile once for each."""
+        return 1
+
     def total_tiles(self, side: int) -> Int32:
         if self.packed:
             return self._boundary(self.count)[2 + side]

@@ -69,6 +69,11 @@ def _always_prefill(package):
     return f"{package}._toolkit.decode.split_kv.PREFILL_IDLE_FACTOR", 2**30
 
 
+def _split_prefills(package):
+    """Unpatched, only long ones are split."""
+    return f"{package}._toolkit.decode.split_kv.PREFILL_TILE_COST", 0
+
+
 # In the order in which the dispatcher should prefer them.
 BACKENDS = (
     Backend("sm100", "fa_sm100", "cuda", {(10, 0), (10, 3)}.__contains__, "", _SM100_PATCHES),
@@ -84,6 +89,7 @@ BACKENDS = (
             ("fa_sm90.plan.MAX_SHORT_KEYS", -1),
             ("fa_sm90.plan.MAX_GATED_KEYS", 2**31),
             _always_prefill("fa_sm90"),
+            _split_prefills("fa_sm90"),
         ),
     ),
     Backend(
@@ -105,6 +111,7 @@ BACKENDS = (
             ("fa_sm120.tiles.has_bulk_instructions", lambda device: False),
             ("fa_sm120._toolkit.decode.plan.converts_fp8", lambda device: False),
             _always_prefill("fa_sm120"),
+            _split_prefills("fa_sm120"),
         ),
     ),
     Backend("reference", "fa_core", "cpu"),
