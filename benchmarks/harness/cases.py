@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import NamedTuple
 
 import torch
 
+from harness.masks import MASK_RULES
+
 PASSES = ("forward", "backward")
 CONV_WIDTH = 4
 SMOKE_DIVISOR = 256
-
-# Masks that are not one interval a row: (row's position, key's position, seq_k) -> visible.
-MASK_RULES = {
-    "first-keys-and-window": lambda row, key, n: (key < n // 16) | (row - key < n // 8),
-}
+COUNTED_SCORES = 1 << 25  # beyond, a mask's area is estimated from evenly spread rows
 
 Lengths = int | tuple[int, ...]
 
@@ -43,6 +42,7 @@ class AttentionCase(NamedTuple):
     dtype: str = "bfloat16"
     window: int = 0  # how many keys a causal row sees, if not all
     mask: str = ""  # one of MASK_RULES, on top of `causal` and `window`
+    modifier: str = ""  # "alibi", "bias", "dropout", or "gaps": a boolean bias over the keys
     cache: str = ""  # "dense" or "paged": a forward only, replayed as a CUDA graph
     page_size: int = 16
     append: bool = False  # the call itself writes each sequence's last seq_q keys to the cache
@@ -61,7 +61,7 @@ class AttentionCase(NamedTuple):
             self.label,
             f"d{self.dim}/{self.dim_v}" if self.dim_v else f"d{self.dim}",
             f"h{self.heads}/{self.kv_heads}",
-            _joined(mask, self.mask, rows, keys and f"k{keys}"),
+            _joined(mask, self.mask, self.modifier, rows, keys and f"k{keys}"),
             self.cache and f"b{len(self.lengths_q)}",
             f"paged{self.page_size}" if self.cache == "paged" else self.cache,
             self.append and "append",
@@ -94,7 +94,9 @@ class AttentionCase(NamedTuple):
         """Equal for cases that are likely to run the same kernels."""
         sizes = {"heads": self.heads // self.kv_heads, "kv_heads": 1, "batch": 1, "seq_k": 0}
         rows = self.cache and min(max(self.lengths_q), 128)  # few rows have kernels of their own
-        return self._replace(**sizes, seq_q=(self.uneven, rows), values="", label="")
+        return self._replace(
+            **sizes, seq_q=(self.uneven, rows), mask=bool(self.mask), values="", label=""
+        )
 
     def for_compiling(self) -> AttentionCase:
         """Many processes compile at once, and their caches must fit on the GPU together."""
@@ -106,11 +108,15 @@ class AttentionCase(NamedTuple):
 
     def visible(self, seq_q: int, seq_k: int, device: torch.device | str = "cpu") -> torch.Tensor:
         """The mask of one sequence, whose last row sits at its last key."""
-        key = torch.arange(seq_k, device=device)
-        row = torch.arange(seq_k - seq_q, seq_k, device=device)[:, None]
+        rows = torch.arange(seq_k - seq_q, seq_k, device=device)
+        return self.sees(rows[:, None], torch.arange(seq_k, device=device), seq_k)
+
+    def sees(self, row: torch.Tensor, key: torch.Tensor, seq_k: int) -> torch.Tensor:
+        if self.mask and not self.causal:
+            return MASK_RULES[self.mask](row, key, seq_k)
         visible = (key <= row) | (not self.causal)
         if self.window:
-            visible &= key > row - self.window
+            visible = visible & (key > row - self.window)
         return visible & MASK_RULES[self.mask](row, key, seq_k) if self.mask else visible
 
     def flops(self, pass_name: str) -> float:
@@ -128,9 +134,12 @@ class AttentionCase(NamedTuple):
         row = self.kv_heads * (self.dim + (self.dim_v or self.dim)) * itemsize
         return sum(self.lengths_k) * row * (1 if pass_name == "forward" else 2)
 
+    @functools.cache  # noqa: B019 (cases are few and small)
     def _area(self, seq_q: int, seq_k: int) -> float:
         if self.mask:
-            return int(self.visible(seq_q, seq_k).sum())
+            rows = torch.arange(seq_k - seq_q, seq_k, seq_q * seq_k // COUNTED_SCORES | 1).int()
+            seen = self.sees(rows[:, None], torch.arange(seq_k).int(), seq_k).count_nonzero()
+            return int(seen) * seq_q / len(rows)
         if not self.causal:
             return seq_q * seq_k
 

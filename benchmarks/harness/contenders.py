@@ -20,7 +20,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from harness.cases import PASSES, AttentionCase, BenchmarkCase, LinearCase
 from harness.fp8 import dequantised, quantised
-from harness.inputs import boundaries, key_range, kv_cache, linear_options, rows_to_append
+from harness.inputs import (
+    boundaries,
+    key_range,
+    kv_cache,
+    linear_options,
+    mask_arguments,
+    modifier_options,
+    rows_to_append,
+)
 
 OURS, BASELINE = "fa", "baseline"
 
@@ -69,7 +77,8 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
     options |= scales
     if case.mask:
         _decline(mask_rule_with_uneven_lengths=case.uneven)
-        options["bias"] = case.visible(q.shape[1], k.shape[1], q.device)
+        options["mask"] = fa.block_mask(*mask_arguments(case), device=q.device)
+    options |= modifier_options(case, q)
     bounds_q, bounds_k = (boundaries(x, q.device) for x in (case.lengths_q, case.lengths_k))
     if case.cache:
         *cache, table = kv_cache(case, k, v)
@@ -97,7 +106,13 @@ def _bind_key_range(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> Bou
     import fa_core as fa
 
     _decline(linear_attention=isinstance(case, LinearCase))
-    _decline(cache=case.cache, mask_rule=case.mask, other_key_length=case.seq_k, FP8=case.fp8)
+    _decline(
+        cache=case.cache,
+        mask_rule=case.mask,
+        modifier=case.modifier,
+        other_key_length=case.seq_k,
+        FP8=case.fp8,
+    )
     ranges = key_range(case, inputs[0].device)
     return BoundCall(partial(fa.attention, *inputs, key_range=ranges, **options))
 
@@ -106,6 +121,14 @@ def _bind_unpaged(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> Bound
     """`attention` or `attention_varlen` on the keys that the cache would hold."""
     _decline(linear_attention=isinstance(case, LinearCase))
     return _bind_fa(case._replace(cache="", append=False), *inputs, **options)
+
+
+def _bind_plain(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
+    """Without the modifier, or with `causal=True` for a causal rule. Only its time compares."""
+    _decline(linear_attention=isinstance(case, LinearCase))
+    _decline(other_mask_rule=case.mask not in ("", "causal"))
+    plain = case._replace(modifier="", mask="", causal=case.causal or bool(case.mask))
+    return _bind_fa(plain, *inputs, **options)
 
 
 def _bind_16_bit(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
@@ -119,6 +142,7 @@ def _bind_baseline(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> Boun
 
     known = inspect.signature(fa.attention).parameters
     _decline(FP8=any(f"{name}_scale" not in known for name in getattr(case, "fp8", "")))
+    _decline(mask_rule=getattr(case, "mask", "") and "mask" not in known)
     return _bind_fa(case, *inputs, **options)
 
 
@@ -142,7 +166,7 @@ def _load_fa4(_: WorkerSettings) -> Loaded:
 
     def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
         _decline(linear_attention=isinstance(case, LinearCase))
-        _decline(boolean_mask=case.mask, append=case.append)
+        _decline(boolean_mask=case.mask, modifier=case.modifier, append=case.append)
         _decline(FP8=case.fp8)  # it has that only on Blackwell
         q, k, v = inputs
         window = (case.window - 1, 0) if case.window else (None, None)
@@ -177,7 +201,10 @@ def _bind_sdpa(case: BenchmarkCase, *inputs: Tensor, takes_masks: bool = True) -
     q, k, v = (x.transpose(1, 2) for x in inputs)
     mask = case.visible(q.shape[2], k.shape[2], q.device) if case.mask else None
     options = {"is_causal": case.causal and mask is None, "enable_gqa": case.heads != case.kv_heads}
-    call = partial(scaled_dot_product_attention, q, k, v, mask, **options)
+    given = modifier_options(case, inputs[0])
+    _decline(ALiBi="alibi_slopes" in given, bias="bias" in given and (case.causal or case.mask))
+    options["dropout_p"] = given.get("dropout_p", 0.0)
+    call = partial(scaled_dot_product_attention, q, k, v, given.get("bias", mask), **options)
     return BoundCall(call, lambda out: (out.transpose(1, 2),))
 
 
@@ -190,6 +217,24 @@ def _load_sdpa(_: WorkerSettings, only: str | None = None) -> Loaded:
     if (number := torch.backends.cudnn.version()) is None:
         raise RuntimeError("this PyTorch has no cuDNN")
     return _bind_sdpa, f"{number // 10000}.{number // 100 % 100}.{number % 100}"
+
+
+def _load_flex(_: WorkerSettings) -> Loaded:
+    import torch._functorch.config
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
+        _decline(linear_attention=isinstance(case, LinearCase))
+        _decline(uneven_lengths=case.uneven, cache=case.cache, modifier=case.modifier, FP8=case.fp8)
+        torch.compiler.reset()  # each case gets kernels for its own shapes and rule
+        q, k, v = (x.transpose(1, 2) for x in inputs)
+        mask = torch.compile(create_block_mask)(*mask_arguments(case), device=q.device)
+        options = {"block_mask": mask, "enable_gqa": case.heads != case.kv_heads}
+        call = partial(torch.compile(flex_attention, dynamic=False), q, k, v, **options)
+        return BoundCall(call, lambda out: (out.transpose(1, 2),))
+
+    torch._functorch.config.donated_buffer = False  # the backward is repeated
+    return bind, f"in PyTorch {torch.__version__}"
 
 
 def _load_fla(_: WorkerSettings) -> Loaded:
@@ -218,6 +263,7 @@ def bind_float64(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
     """The definition, for small cases. For fa-linear that is its reference on the CPU."""
     if isinstance(case, LinearCase):
         return _bind_fa_linear(case, *(x.cpu().double() for x in inputs))
+    _decline(modifier=case.modifier)
     if case.fp8:
         inputs = tuple(dequantised(case, *(x.double() for x in inputs)))
 
@@ -242,6 +288,8 @@ CONTENDERS = {
     "det": Contender("fa, deterministic", partial(_load_fa, deterministic=True), True),
     "unpaged": Contender("fa without a cache", partial(_load_fa, bind=_bind_unpaged), True),
     "fa16": Contender("fa in 16 bits", partial(_load_fa, bind=_bind_16_bit), True),
+    "plain": Contender("fa without it", partial(_load_fa, bind=_bind_plain), True),
+    "flex": Contender("FlexAttention", _load_flex, caches_on_disk=True),
     "fa4": Contender("FlashAttention-4", _load_fa4, caches_on_disk=True),
     "cudnn": Contender("cuDNN", partial(_load_sdpa, only="cudnn")),
     "fa2": Contender("FlashAttention-2", partial(_load_sdpa, only="flash")),

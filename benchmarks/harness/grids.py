@@ -59,6 +59,23 @@ MASKS = (
     AttentionCase(128, 16, 16, True, _documents(TOKENS)),
     _training(128, 16, 16, True, 16384)._replace(window=1024),
 )
+BLOCK_MASKS = tuple(
+    _training(dim, 2048 // dim, 2048 // dim, False, seq)._replace(
+        mask=mask, batch=TOKENS // seq or 1
+    )
+    for dim in (64, 128)
+    for mask, seq in (
+        *(("causal", 4096), ("causal", 16_384), ("first-keys-and-window", 8192)),
+        *(("first-keys-and-window", 65_536), ("shared-prompt", 8192), ("global-and-window", 4096)),
+        *(("dilated-window", 8192), ("neighbourhood", 4096), ("video-tiles", 32_768)),
+        *(("block-diffusion", 8192), ("random-quarter", 16_384)),
+    )
+)
+MODIFIERS = tuple(
+    _training(dim, 2048 // dim, 2048 // dim, causal, 4096)._replace(modifier=modifier)
+    for dim in (64, 128)
+    for modifier, causal in (("gaps", True), ("alibi", True), ("bias", False), ("dropout", True))
+)
 TRAINED = AttentionCase(64, 6, 2, True, 2048, values="trained")
 SCORES = (
     *(
@@ -158,6 +175,8 @@ HOST = (
 GRIDS = {
     "training": BenchmarkGrid(TRAINING),
     "masks": BenchmarkGrid(MASKS),
+    "block-masks": BenchmarkGrid(BLOCK_MASKS, ("fa", "flex", "plain")),
+    "modifiers": BenchmarkGrid(MODIFIERS, ("fa", "cudnn", "plain")),
     "long": BenchmarkGrid([AttentionCase(128, 16, 16, True, 131_072)]),
     "scores": BenchmarkGrid(SCORES),
     "kinds": BenchmarkGrid(KINDS),

@@ -82,6 +82,25 @@ def _linear(case: LinearCase, randn: Callable[..., Tensor]) -> dict[str, Tensor]
     return inputs | {"dout": randn(*v.shape)}
 
 
+def mask_arguments(case: AttentionCase) -> tuple[object, ...]:
+    """Those that `fa.block_mask` and FlexAttention's `create_block_mask` begin with."""
+    seq_q, seq_k = case.lengths_q[0], case.lengths_k[0]
+    return lambda b, h, i, j: case.sees(i + seq_k - seq_q, j, seq_k), None, None, seq_q, seq_k
+
+
+def modifier_options(case: AttentionCase, q: Tensor) -> dict[str, object]:
+    draw, seq_k = torch.Generator(q.device).manual_seed(1), case.lengths_k[0]
+    if case.modifier == "alibi":
+        heads = torch.arange(1, case.heads + 1, device=q.device)
+        return {"alibi_slopes": 2 ** (-8 * heads / case.heads)}
+    if case.modifier == "bias":  # of relative positions, so the same for the whole batch
+        return {"bias": q.new_empty(1, case.heads, case.seq_q, seq_k).normal_(generator=draw)}
+    if case.modifier == "gaps":  # turns of a chat, each padded: a tenth of the keys, in runs of 20
+        runs = torch.rand(case.batch, 1, 1, seq_k // 20 + 1, generator=draw, device=q.device)
+        return {"bias": (runs > 0.1).repeat_interleave(20, -1)[..., :seq_k].contiguous()}
+    return {"dropout_p": 0.1} if case.modifier == "dropout" else {}
+
+
 def boundaries(lengths: list[int], device: torch.device) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 

@@ -93,7 +93,10 @@ def measure(
 
     finished = [name for name in entered if name not in record["errors"]]
     record["results"] = {name: series[name] for name in finished}
-    record["differences"] = differences({name: entered[name]["samples"] for name in finished})
+    # Each library drops other weights, and "plain" leaves the modifier out.
+    modifier = getattr(case, "modifier", "")
+    alike = [x for x in finished if modifier != "dropout" and not (modifier and x == "plain")]
+    record["differences"] = differences({name: entered[name]["samples"] for name in alike})
 
 
 def record_errors(worker: Worker, records: dict[BenchmarkCase, CaseRecord]) -> None:

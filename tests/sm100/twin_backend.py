@@ -115,7 +115,7 @@ def plan(problem, device, fault=""):
         from fa_sm120 import tiles  # not above: the twin's compile checks run without it
 
         backward = tiles.backward_variant(problem, device)
-    fields = (forward, backward, device.arch, problem.has("backward"))
+    fields = (forward, backward, device.arch, problem.has("backward"), chosen.packs_bias)
     if isinstance(chosen, InferencePlan):
         return TwinInferencePlan(*fields, chosen.kv_cache)
     return TwinPlan(*fields)

@@ -15,7 +15,7 @@ MAX_HEAD_DIM = 256
 # Spelt out, so that an option that a later core adds is declined.
 TRAINING_FEATURES = frozenset(
     {"backward", "packed", "window", "key_range", "softcap", "sinks", "deterministic"}
-    | {"bias", "bias_grad", "alibi", "dropout"}
+    | {"bias", "bias_grad", "alibi", "dropout", "block_mask"}
 )
 SERVING_FEATURES = frozenset({"kv_cache", "paged", "fp8_kv", "fp8_q"})
 
@@ -35,6 +35,8 @@ class KernelBackend(Backend):
             return f"the GPU has compute capability {given}, but must have {self.capabilities}"
         if problem.dtype not in (torch.bfloat16, torch.float16):
             return f"the dtype of q, k and v is {problem.dtype}, but must be bfloat16 or float16"
+        if problem.features >= {"block_mask", "fp8_kv"}:
+            return "no kernel takes a mask beside FP8 keys and values"
         for name, dim in (("q and k", problem.head_dim), ("v", problem.head_dim_v)):
             if not 1 <= dim <= MAX_HEAD_DIM:
                 return f"the head dim of {name} is {dim}, but must be from 1 to {MAX_HEAD_DIM}"

@@ -37,7 +37,9 @@ class BackwardSlice(NamedTuple):
         def cut(tensor: torch.Tensor | None) -> Any:
             return None if tensor is None else tensor[first:end]
 
-        call, names = self.call, ("q", "k", "v", "key_range")
+        call, names = self.call, ["q", "k", "v", "key_range"]
+        if call.mask_cells is not None and len(call.mask_cells) > 1:
+            names.append("mask_cells")
         call = call._replace(**{name: cut(getattr(call, name)) for name in names})
         modifiers = self.modifiers and self.modifiers.of_batch(slice(first, end), call.q.shape[1])
         return BackwardSlice(call, modifiers, tuple(map(cut, self.by_row)))

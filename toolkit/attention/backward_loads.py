@@ -11,7 +11,7 @@ from ..primitives.channel import Channel
 from ..primitives.tile import Tile
 from ..primitives.tma import RowSource
 from ..primitives.warp_roles import WorkQueue
-from .backward_pass import BackwardPass, BackwardWork
+from .backward_pass import BackwardPass, BackwardStep, BackwardWork
 from .inputs import AttentionInputs
 from .variants import TiledVariant
 
@@ -64,10 +64,13 @@ class BackwardLoads:
             self.queue.report_progress(tile_index, Int32(0), work.steps)
         for index in cutlass.range(work.steps, unroll=1):
             self.queue.report_progress(tile_index, index, work.steps)
-            self._load_queries(work, index, first + index)
+            self.load_queries(work, index, first + index)
 
-    def _load_queries(self, work: BackwardWork, index: Int32, item: Int32) -> None:
-        step, record_bytes = self.backward.step(work, index), self.record.stage_bytes
+    def load_queries(self, work: BackwardWork, index: Int32, item: Int32) -> None:
+        self.load_step(work, self.backward.step(work, index), item)
+
+    def load_step(self, work: BackwardWork, step: BackwardStep, item: Int32) -> None:
+        record_bytes = self.record.stage_bytes
         place = (work.queries, step.head, step.first_row)
         tile = self.query_tile(self.q.acquire(item))
         self.q.expect(item, self.q.stage_bytes + record_bytes)

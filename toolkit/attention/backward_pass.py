@@ -59,6 +59,7 @@ class FragmentCoords(NamedTuple):
     first_key: Int32
     first_row: Any = 0  # within the step
     fetched: Mapping[str, Any] = {}  # parts of the record that are in registers already
+    bits: Any = None  # of a block mask, if the kernel has staged them
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,14 @@ class Semaphore:
     """A key tile's place in the order of additions to a tile of dQ. One thread waits for it."""
 
     counter: Int64
+    turn: Int32  # the counter's value when this key tile may add
     number: Int32
     exists: Boolean  # a key tile that the rows do not reach has only zeros to add
 
     @cute.jit
     def wait(self) -> None:
         current = Int32(-1)
-        while current != self.number:
+        while current != self.turn:
             current = load_acquire(self.counter)
 
     def release(self) -> None:
@@ -130,12 +132,12 @@ class BackwardPass:
         )
         return Interval(lo, select(keys.is_empty, lo, larger(lo, hi)))
 
-    def semaphore(self, work: BackwardWork, step: BackwardStep, queue: Int32 | int) -> Semaphore:
-        layout = self.workspace.record
+    def semaphore(self, work: BackwardWork, index: Int32, queue: Int32 | int) -> Semaphore:
+        layout, step = self.workspace.record, self.step(work, index)
         reached = Interval(*load(step.record + layout.reached_keys, Int32, 2))
         counter = step.record + Int64(layout.semaphores + 4 * queue)
         number = divide(work.first_key, self._keys)[0]
-        return Semaphore(counter, number, reached.meets(work.first_key, self._keys))
+        return Semaphore(counter, number, number, reached.meets(work.first_key, self._keys))
 
     def fetch(self, coords: FragmentCoords, scores: cute.Tensor, *names: str) -> FragmentCoords:
         """Read parts of the record early. Behind a product's own reads, they would wait long."""

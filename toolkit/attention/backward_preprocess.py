@@ -97,10 +97,11 @@ def _write_rows(
     (lse,), (dlse,) = (load(address_of(t, *at), Float32) for t in (outputs.lse, outputs.dlse))
     delta -= select(outputs.has_dlse != 0, dlse, 0.0)
     keys = mask.keys_of(row, queries, coords.sequence.visible_keys)
+    is_blind = mask.sees_nothing(keys, lse)
     # An lse of +inf makes every probability of the row 0.
     values = {
-        "lse": select(keys.is_empty, Float32(Float32.inf), lse * LOG2_E),
-        "delta": select(keys.is_empty, Float32(0), delta),
+        "lse": select(is_blind, Float32(Float32.inf), lse * LOG2_E),
+        "delta": select(is_blind, Float32(0), delta),
         "lo": keys.lo,
         "count": larger(keys.hi - keys.lo, 0),
     }
@@ -109,7 +110,7 @@ def _write_rows(
         # With one rounding, the lse of a row that one key dominates is mostly that key's q . k.
         unscaled = Float32(Float64(lse) * LOG2_E / Float64(outputs.to_exponent))
         del values["lse"]
-        terms = _terms(select(keys.is_empty, Float32(Float32.inf), unscaled))
+        terms = _terms(select(is_blind, Float32(Float32.inf), unscaled))
         terms += _terms(values.pop("delta"))
         own = Int64(record.FOLDED_BYTES * index)
         store_if(wanted, address + own + record.array("folded"), terms)

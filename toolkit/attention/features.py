@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -34,9 +34,16 @@ class Features:
     fp8_kv: bool = False
     fp8_q: bool = False
     kv_source: str = ""
+    block_mask: bool = False
 
     @staticmethod
     def of(problem: Problem) -> Features:
+        """For the forward and backward kernels."""
+        features = Features.as_given(problem)
+        return replace(features, bias="", block_mask=True) if packs_bias(problem) else features
+
+    @staticmethod
+    def as_given(problem: Problem) -> Features:
         multiple = FP8_DIM_MULTIPLE if problem.has("fp8_kv") else DIM_MULTIPLE
         return Features(
             _name(problem.dtype),
@@ -52,6 +59,7 @@ class Features:
             problem.has("bias_grad"),
             problem.has("fp8_kv"),
             problem.has("fp8_q"),
+            block_mask=problem.has("block_mask"),
         )
 
     @property
@@ -88,6 +96,12 @@ class Features:
         switches += [f"{self.bias}_bias"] if self.bias else []
         switches += [f"{self.kv_source}_kv"] if self.kv_source else []
         return "-".join([self.dtype, f"d{self.head_dim}", f"v{self.head_dim_v}", *switches])
+
+
+def packs_bias(problem: Problem) -> bool:
+    """Whether its bias becomes a block mask."""
+    others = {"packed", "kv_cache", "fp8_kv", "block_mask"}
+    return problem.bias_dtype == torch.bool and not problem.features & others
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -14,7 +14,7 @@ from ..primitives.warp_roles import PRODUCER_WARP, WorkQueue
 from .features import SCATTERED
 from .forward_pass import ForwardPass, ForwardWork
 from .inputs import AttentionInputs
-from .kv_sources import KvSource, kv_sources
+from .kv_sources import KeyRun, KvSource, kv_sources
 from .variants import TileShape
 
 _VALUES_WARP = 3
@@ -106,16 +106,17 @@ class ForwardLoads:
     def _produce(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         for step in cutlass.range(work.steps, unroll=1):
             self.queue.report_progress(tile_index, step, work.steps)
-            self._fill(0, work, step, first + step)
+            run = self.forward.key_run(work, step)
+            self._fill(0, run, first + step)
             if cutlass.const_expr(producer_warps(self.variant) == 1):
-                self._fill(1, work, step, first + step)
+                self._fill(1, run, first + step)
 
     @cute.jit
     def _produce_values(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         for step in cutlass.range(work.steps, unroll=1):
-            self._fill(1, work, step, first + step)
+            self._fill(1, self.forward.key_run(work, step), first + step)
 
-    def _fill(self, which: int, work: ForwardWork, step: Int32, item: Int32) -> None:
+    def _fill(self, which: int, run: KeyRun, item: Int32) -> None:
         channel, source = self.loaded[which], (self.sources.k, self.sources.v)[which]
         tile = self.tile(channel.buffer(item), self.variant.keys)
-        source.fill(channel, item, tile, work.key_run(step, self.variant.keys))
+        source.fill(channel, item, tile, run)

@@ -4,7 +4,6 @@ A tile of queries is a run of fragments, each 16 tokens of one query head, numbe
 of a KV group innermost. So one kernel packs any group.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -22,19 +21,13 @@ from ..primitives.scalar import (
     smaller,
     thread_index,
 )
-from ..primitives.sequence_index import index_sequences
-from ..primitives.sequence_table import Padding
 from ..primitives.sequences import KEYS, QUERIES, Span
-from ..primitives.symbolic import current_stream, scratch_bytes
-from . import symbolic
-from .inputs import AttentionInputs, batched
 from .kv_sources import KeyRun
 from .mask import Interval, IntervalMask, mask_by_row, warp_intersection
-from .modifiers import Modifiers, ScoreIndex
+from .modifiers import ScoreIndex
 from .scales import value_of
 from .scheduler import TileScheduler
 from .softmax import OnlineSoftmax, ScoreTransform
-from .variants import TiledVariant, TileShape
 
 
 class ForwardWork(NamedTuple):
@@ -51,9 +44,6 @@ class ForwardWork(NamedTuple):
         zero = Int32(0)
         return ForwardWork(Int32(-1), zero, zero, zero, Span.empty(), Span.empty(), zero)
 
-    def key_run(self, step: Int32, tile_keys: int) -> KeyRun:
-        return KeyRun(self.keys, self.kv_head, self.first_key + step * tile_keys)
-
 
 @dataclass(frozen=True)
 class QueryFragment:
@@ -68,6 +58,7 @@ class QueryFragment:
     queries: Any = None  # this thread's two rows, as the modifiers know them
     keys: Any = None
     stash: Any = None  # where `seen` is, if in shared memory
+    bits: Any = None  # of a block mask, for one step
 
     def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.softmax.score.cap(scores)
@@ -75,8 +66,16 @@ class QueryFragment:
             self.modifiers.to_exponents(scores, self.indices(scores, first_key))
         self.mask(scores, first_key)
 
-    @cute.jit
     def mask(self, scores: cute.Tensor, first_key: Int32) -> None:
+        self._mask_intervals(scores, first_key)
+        self.mask_bits(scores)
+
+    def mask_bits(self, scores: cute.Tensor) -> None:
+        if self.bits is not None:
+            self.bits.hide_keys(scores)
+
+    @cute.jit
+    def _mask_intervals(self, scores: cute.Tensor, first_key: Int32) -> None:
         if not self.common.covers(first_key, 2 * cute.size(scores)):
             mask_by_row(scores, self.seen_keys(), first_key)
 
@@ -132,27 +131,6 @@ class ForwardPass:
     scales: Any = None
     key_multiple: Constexpr[int] = 1  # at which a tile of keys must start
 
-    @staticmethod
-    def start(
-        variant: TileShape,
-        inputs: AttentionInputs,
-        results: tuple[cute.Tensor, cute.Tensor],
-        scores: tuple[ScoreTransform, Any],
-        launch_arguments: tuple[cute.Tensor, Int32, Any],
-        starts_early: bool,
-        padding: Padding | None = None,
-    ) -> "ForwardPass":
-        """Index the sequences, given `out` and `lse`, the score and its modifiers, and the
-        sequence table, the number of multiprocessors and the stream.
-        """
-        table, multiprocessors, stream = launch_arguments
-        sequences = inputs.sequences(table, (variant.rows, variant.keys), inputs.group)
-        index_sequences(
-            inputs.cu_seqlens, sequences, stream, release_early=starts_early, padding=padding
-        )
-        order = TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
-        return ForwardPass(*results, inputs.sinks, order, IntervalMask.of(inputs), *scores)
-
     def describe(self, number: Int32) -> ForwardWork:
         """The tile with this number in the schedule. A whole warp calls this."""
         coords, tile_rows = self.scheduler.tile_coords(number), self.scheduler.sequences.tile_rows
@@ -167,6 +145,16 @@ class ForwardPass:
         return ForwardWork(
             steps, first_key, first_fragment, coords.head, queries, keys, sequence.is_padding
         )
+
+    def key_run(self, work: ForwardWork, step: Int32) -> KeyRun:
+        first_key = work.first_key + step * self.scheduler.sequences.tile_rows[KEYS]
+        return KeyRun(work.keys, work.kv_head, first_key)
+
+    def at_step(
+        self, work: ForwardWork, rows: QueryFragment, step: Int32
+    ) -> tuple[QueryFragment, Int32]:
+        """The fragment with the step's mask, and the step's first key."""
+        return rows, self.key_run(work, step).first
 
     def steps_of_fragments(self, work: ForwardWork, first: Int32, count: int) -> Interval:
         """The steps that a run of the tile's fragments needs: at least one."""
@@ -247,41 +235,3 @@ class ForwardPass:
     @property
     def _group(self) -> Int32:
         return self.scheduler.sequences.heads_in_tile
-
-
-ForwardLaunch = Callable[[Any, AttentionInputs, ForwardPass, Int32, Any], None]
-
-
-def forward_program(
-    variant: TiledVariant, launch: ForwardLaunch, *, starts_early: bool = False
-) -> tuple[Any, tuple[Any, ...]]:
-    """The function that `KernelPlan.forward` calls, and symbolic arguments for it.
-
-    `launch` gets the variant, the inputs, the pass, the number of multiprocessors and the stream.
-    A kernel that `starts_early` is a programmatic dependent of the one that indexes the sequences.
-    """
-    features = variant.features
-
-    @cute.jit
-    def forward(*arguments: Any) -> None:
-        inputs, rest = AttentionInputs.split(arguments)
-        score, modifiers, rest = Modifiers.split(inputs, features, rest)
-        out, lse, table, multiprocessors, stream = rest
-        results, launch_arguments = (
-            (batched(out, 4), batched(lse, 3)),
-            (table, multiprocessors, stream),
-        )
-        shared = ForwardPass.start(
-            variant, inputs, results, (score, modifiers), launch_arguments, starts_early
-        )
-        launch(variant, inputs, shared, multiprocessors, stream)
-
-    return forward, (
-        *symbolic.call(features),
-        *symbolic.modifiers(features),
-        symbolic.rows(features, features.head_dim_v),
-        symbolic.lse(features),
-        scratch_bytes(),
-        Int32(0),
-        current_stream(),
-    )

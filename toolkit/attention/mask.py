@@ -1,4 +1,4 @@
-"""Every mask is an interval: row `i` of a sequence sees its keys `[lo(i), hi(i))`."""
+"""Causality, windows and `key_range`: row `i` of a sequence sees its keys `[lo(i), hi(i))`."""
 
 import functools
 from dataclasses import dataclass
@@ -68,10 +68,14 @@ class IntervalMask:
     left: Int32
     right: Int32
     key_range: Any
+    has_gaps: Constexpr[bool]  # a block mask may hide any of these keys
 
     @staticmethod
-    def of(inputs: AttentionInputs) -> "IntervalMask":
-        return IntervalMask(inputs.window_left, inputs.window_right, inputs.key_range)
+    def of(inputs: AttentionInputs, has_gaps: bool = False) -> "IntervalMask":
+        return IntervalMask(inputs.window_left, inputs.window_right, inputs.key_range, has_gaps)
+
+    def sees_nothing(self, keys: Interval, lse: Float32) -> Boolean:
+        return keys.is_empty | (lse == -Float32.inf) if self.has_gaps else keys.is_empty
 
     def keys_of(self, row: Int32, queries: Span, key_count: Int32) -> Interval:
         """What a row of a sequence with at least one row sees. Rows past its end see nothing."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,7 +18,14 @@ from . import arguments
 from .arguments import prepared, result_allocator, scratch, table_sequences
 from .backward_launches import BackwardSlice, allocate_workspace, head_split_count, max_sequences
 from .features import Features
-from .variants import Gating, TiledBackwardVariant, TiledVariant
+from .mask_arguments import (
+    BiasPackingVariant,
+    backward_lists_size,
+    forward_lists_size,
+    mask_tensors,
+    with_packed_bias,
+)
+from .variants import Gating, TiledBackwardVariant, TiledVariant, TileShape
 
 
 class LaunchingPlan(Plan):
@@ -59,9 +67,11 @@ class KernelPlan(LaunchingPlan):
     backward_variant: TiledBackwardVariant
     arch: str
     needs_grad: bool
+    packs_bias: bool  # into a block mask
 
     def kernels(self) -> list[Kernel]:
-        return [Kernel(variant, self.arch) for variant in self._variants]
+        packing: list[Any] = [BiasPackingVariant()] * self.packs_bias
+        return [Kernel(variant, self.arch) for variant in self._variants + packing]
 
     def describe(self) -> str:
         return ", ".join(variant.name for variant in self._variants)
@@ -70,17 +80,28 @@ class KernelPlan(LaunchingPlan):
     def features(self) -> Features:
         return self.forward_variant.features
 
+    def prepare(self, call: Call, out: torch.Tensor | None) -> PreparedForward | None:
+        return None if self.packs_bias else super().prepare(call, out)
+
     def launcher_for(self, call: Call) -> PreparedForward:
+        if not self.packs_bias:
+            return self._launcher_for(call)
+        packed = with_packed_bias(call, self.arch)
+        return lambda _, out: self._launcher_for(packed)(packed, out)
+
+    def _launcher_for(self, call: Call) -> PreparedForward:
         launch, modified, numbers = self._forward, self.features.modified, arguments.numbers(call)
         allocate, device = result_allocator(call, self.features), call.q.device
-        table_size, blocks = _table_size(call), multiprocessors(call.q.get_device())
+        table_size = _table_size(call, self.forward_variant)
+        blocks = multiprocessors(call.q.get_device())
 
         def forward(call: Call, out: torch.Tensor | None) -> Results:
             out, lse = allocate(out)
             table = torch.empty(table_size, dtype=torch.uint8, device=device)
             statistics = lse.new_empty((*lse.shape, 2)) if modified else None
             modifiers = arguments.modifiers(call, statistics) if modified else ()
-            launch(*arguments.tensors(call), *numbers, *modifiers, out, lse, table, blocks)
+            options = (*numbers, *modifiers, *mask_tensors(call))
+            launch(*arguments.tensors(call), *options, out, lse, table, blocks)
             return Results(out, lse, statistics)
 
         return forward
@@ -90,7 +111,7 @@ class KernelPlan(LaunchingPlan):
     ) -> Gradients:
         variant, given = self.backward_variant, call
         features = variant.features
-        call = prepared(call, features)
+        call = prepared(with_packed_bias(call, self.arch) if self.packs_bias else call, features)
         out, dout = (readable(tensor, features.head_dim_v) for tensor in (results.out, dout))
         lse = results.lse.contiguous()
         head_splits = head_split_count(call, variant.keys)
@@ -106,11 +127,12 @@ class KernelPlan(LaunchingPlan):
         )
         gating = tuple(map(int, self.gating(call)))
         for part in BackwardSlice(call, modifiers, by_row).divided(max_sequences(call, variant)):
+            table = scratch(call, _backward_table_size(part.call, variant, dk.shape[-2]))
             self._backward(
                 *arguments.inputs(part.call),
-                *(*part.modifiers, *part.by_row, int(dlse is not None)),
+                *(*part.modifiers, *mask_tensors(part.call), *part.by_row, int(dlse is not None)),
                 *allocate_workspace(part.call, variant),
-                *(*gating, *part.padding, scratch(part.call, _table_size(part.call))),
+                *(*gating, *part.padding, table),
                 multiprocessors(call.q.get_device()),
             )
         if call.scale != given.scale:  # its sign was moved into q
@@ -140,5 +162,16 @@ class KernelPlan(LaunchingPlan):
         return Kernel(self.backward_variant, self.arch).launcher()
 
 
-def _table_size(call: Call) -> int:
+def _backward_table_size(call: Call, variant: TiledBackwardVariant, head_splits: int) -> int:
+    """A pass for dQ uses the same memory before."""
+    if call.mask_cells is None:
+        return _table_size(call, variant)
+    is_ordered, apart = variant.deterministic and variant.sums_dq, variant.dq_variant
+    size = backward_lists_size(call, variant, head_splits, is_ordered)
+    return size if apart is None else max(size, forward_lists_size(call, apart))
+
+
+def _table_size(call: Call, tile: TileShape) -> int:
+    if call.mask_cells is not None:
+        return forward_lists_size(call, tile)
     return SequenceTable.size(0 if call.cu_seqlens_q is None else table_sequences(call))

@@ -83,7 +83,8 @@ class QueryGradientPass:
             exists = rows.first + fragment.own_row(half) < work.queries.length
             store_if(exists & ((lane_index() & 3) == 0), self.workspace.product_of(*at), [product])
             # An lse of +inf makes every probability of the row 0.
-            lses.append(select(seen.is_empty, Float32(Float32.inf), lse * LOG2_E))
+            is_blind = self.forward.mask.sees_nothing(seen, lse)
+            lses.append(select(is_blind, Float32(Float32.inf), lse * LOG2_E))
             deltas.append(product - select(outputs.has_dlse != 0, dlse, 0.0))
         return DqFragment(rows, lses, deltas)
 

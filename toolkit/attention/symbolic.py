@@ -6,6 +6,8 @@ import cutlass
 from cutlass import Float32, Int32, cute
 from cutlass.cute.runtime import make_fake_tensor
 
+from fa_core.backend.cells import CELL
+
 from ..primitives.symbolic import element_type, vector
 from .arguments import KernelModifiers
 from .features import Features
@@ -30,8 +32,8 @@ def modifiers(features: Features, *, backward: bool = False, cache: bool = False
     if not features.modified:
         return ()
     return KernelModifiers(
-        _tensor(element_type(features.bias), 3, cute.sym_int32()) if features.bias else None,
-        _tensor(Float32, 3, cute.sym_int32()) if features.dbias and backward else None,
+        scores(element_type(features.bias)) if features.bias else None,
+        scores(Float32) if features.dbias and backward else None,
         _tensor(Float32, 2, cute.sym_int32()) if features.alibi else None,
         vector(Int32) if features.dropout else None,
         None if cache else _tensor(Float32, 3, 2, multiple=2),
@@ -39,6 +41,14 @@ def modifiers(features: Features, *, backward: bool = False, cache: bool = False
         Float32(1),
         Int32(0),
     )
+
+
+def scores(dtype: Any) -> cute.Tensor:
+    return _tensor(dtype, 3, cute.sym_int32())
+
+
+def block_mask() -> tuple[cute.Tensor, cute.Tensor]:
+    return scores(Int32), _tensor(Int32, 2, CELL, multiple=4)
 
 
 def rows(features: Features, dim: int) -> cute.Tensor:

@@ -36,6 +36,10 @@ class TiledBackwardVariant(TiledVariant, Protocol):
     def sums_dq(self) -> bool:
         """Whether key tiles add dQ to sums in memory. If not, dQ has a pass of its own."""
 
+    @property
+    def dq_variant(self) -> TileShape | None:
+        """That pass's tiles."""
+
 
 class Gating(NamedTuple):
     """For a kernel whose sums of dQ have gates."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fa_core.backend import Call, Device, Kernel, Plan, PreparedForward, Problem
 
 from ..attention.arguments import sequence_count
+from ..attention.features import packs_bias
 from ..attention.plan import KernelPlan
 from ..attention.variants import TiledBackwardVariant, TiledVariant
 from ..primitives.sizes import multiprocessors
@@ -27,12 +28,10 @@ def kernel_plan(
         return KvCachePlan.of(problem, device)
     if problem.has("kv_cache"):
         return KvCachePlan.of(problem, device, forward)
-    fields = (forward, backward, device.arch, problem.has("backward"))
+    fields = (forward, backward, device.arch, problem.has("backward"), packs_bias(problem))
     # A deterministic result must not depend on the other sequences of a packed call.
-    if problem.features & {"backward", "dropout"} or problem.features >= {
-        "packed",
-        "deterministic",
-    }:
+    is_independent = problem.features >= {"packed", "deterministic"}
+    if is_independent or problem.features & {"backward", "dropout", "block_mask"}:
         return KernelPlan(*fields)
     return InferencePlan(*fields, KvCachePlan.of(problem, device))
 

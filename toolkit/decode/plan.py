@@ -84,7 +84,7 @@ class KvCachePlan(LaunchingPlan):
     def of(problem: Problem, device: Device, prefill: TiledVariant | None = None) -> KvCachePlan:
         has_packed_keys = problem.has("packed") and not problem.has("kv_cache")
         source = PAGED if problem.has("paged") else PACKED if has_packed_keys else DENSE
-        features = replace(Features.of(problem), kv_source=source)
+        features = replace(Features.as_given(problem), kv_source=source)
         tile = (_FP8_TILES if features.fp8_kv else _TILES)[features.panels]
         abilities = device.capability >= (9, 0), features.fp8_kv and converts_fp8(device)
         return KvCachePlan(KvCacheVariant(features, *abilities, *tile), device.arch, prefill)

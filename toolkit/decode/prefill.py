@@ -6,13 +6,8 @@ from typing import Any
 from cutlass import Int32, Int64, cute
 
 from ..attention.features import PAGE_BOX_ROWS, PAGED
-from ..attention.forward_pass import (
-    ForwardLaunch,
-    ForwardPass,
-    ForwardWork,
-    QueryFragment,
-    forward_program,
-)
+from ..attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from ..attention.forward_program import ForwardLaunch, forward_program
 from ..attention.mask import Interval, IntervalMask
 from ..attention.scheduler import TileScheduler
 from ..attention.variants import TiledVariant

@@ -75,8 +75,12 @@ class Channel:
 
     def publish_copies(self, item: Int32) -> None:
         """Publish the item once this warp's cp.async have landed."""
-        ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", Int32(self.full(item).toint()))
+        self.await_copies(item)
         self.publish(item)
+
+    def await_copies(self, item: Int32) -> None:
+        """Before the item is published: make readers wait for this warp's cp.async too."""
+        ptx("cp.async.mbarrier.arrive.shared.b64 [{$r0}];", Int32(self.full(item).toint()))
 
     def wait(self, item: Int32) -> Int32:
         cute.arch.mbarrier_wait(self.full(item), self._phase(item))

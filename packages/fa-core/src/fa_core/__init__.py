@@ -5,16 +5,19 @@ from typing import TYPE_CHECKING
 
 from fa_core import linear_package
 from fa_core.api.attention import attention, attention_varlen, attention_with_kvcache, explain
+from fa_core.api.block_mask import BlockMask, block_mask
 from fa_core.api.merge import merge_attention
 from fa_core.dispatch.explanation import Explanation
 from fa_core.version import __version__
 
 __all__ = [
+    "BlockMask",
     "Explanation",
     "__version__",
     "attention",
     "attention_varlen",
     "attention_with_kvcache",
+    "block_mask",
     "explain",
     "merge_attention",
 ]

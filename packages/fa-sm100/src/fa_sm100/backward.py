@@ -12,7 +12,6 @@ from cutlass import Boolean, Constexpr, Int32, cute
 from fa_sm100._toolkit.attention.backward_loads import BackwardLoads, BackwardSources
 from fa_sm100._toolkit.attention.backward_pass import (
     BackwardPass,
-    BackwardStep,
     BackwardWork,
     FragmentCoords,
 )
@@ -223,14 +222,15 @@ class DqReduceWarp:
     @cute.jit
     def add_tile(self, work: BackwardWork, tile_index: Int32, first: Int32) -> None:
         for index in cutlass.range(work.steps, unroll=1):
-            self._add_step(work, self.block.backward.step(work, index), first + index)
+            self._add_step(work, index, first + index)
 
     @cute.jit
-    def _add_step(self, work: BackwardWork, step: BackwardStep, item: Int32) -> None:
+    def _add_step(self, work: BackwardWork, index: Int32, item: Int32) -> None:
         backward, variant = self.block.backward, self.block.variant
+        step = backward.step(work, index)
         fragments = self._take(item)
         if cutlass.const_expr(variant.deterministic):
-            semaphore = backward.semaphore(work, step, warp_index() & 3)
+            semaphore = backward.semaphore(work, index, warp_index() & 3)
             keeps_order = semaphore.exists & (lane_index() == 0)
             if keeps_order:
                 semaphore.wait()

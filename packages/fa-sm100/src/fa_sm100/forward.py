@@ -161,7 +161,7 @@ class SoftmaxWarp:
         forward, variant = self.block.forward, self.block.variant
         rows = forward.rows(work, FRAGMENTS * self.tile + self.index)
         for step in cutlass.range(work.steps, unroll=1):
-            self._step(rows, work.first_key + step * variant.keys, first + step, step > 0)
+            self._step(*forward.at_step(work, rows, step), first + step, step > 0)
         factors = forward.store_lse(work, rows)
         output = fragment.accumulator(variant.features.head_dim_v)
         self.block.probs(self.tile).acquire(first + work.steps)

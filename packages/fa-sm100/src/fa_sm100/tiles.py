@@ -12,10 +12,12 @@ MAX_BACKWARD_DIM = 128
 
 def forward_variant(problem: Problem) -> Sm100ForwardVariant:
     """Two tiles of queries come first, since they halve the traffic of K and V from L2."""
+    features = Features.of(problem)
+    sizes = (64,) if features.modified else (128, 64) if features.block_mask else (128, 96, 80, 64)
     candidates = (
-        Sm100ForwardVariant(Features.of(problem), rows, keys, stages, q_stages)
+        Sm100ForwardVariant(features, rows, keys, stages, q_stages)
         for rows in (256, 128)
-        for keys in ((64,) if problem.modified else (128, 96, 80, 64))
+        for keys in sizes
         for stages, q_stages in ((4, 2), (3, 1), (2, 1))
     )
     return next(variant for variant in candidates if variant.fits)

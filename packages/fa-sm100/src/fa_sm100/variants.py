@@ -107,6 +107,10 @@ class Sm100BackwardVariant:
         return True
 
     @property
+    def dq_variant(self) -> None:
+        return None
+
+    @property
     def name(self) -> str:
         order = "-deterministic" if self.deterministic else ""
         return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}"

@@ -67,7 +67,7 @@ class Sm120BackwardBlock:
         """With one stage, the next queries arrive while dQ is computed, which needs none."""
         step = self.backward.step(self.work, index)
         if cutlass.const_expr(self.variant.deterministic):
-            semaphore = self.backward.semaphore(self.work, step, 0)
+            semaphore = self.backward.semaphore(self.work, index, 0)
             keeps_order = semaphore.exists & (thread_index() == 0)
             if keeps_order:
                 semaphore.wait()

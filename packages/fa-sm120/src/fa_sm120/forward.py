@@ -44,7 +44,7 @@ def attention_forward(
     number = cute.arch.block_idx()[0]
     if number < forward.scheduler.size():
         work = forward.describe(number)
-        loader = _open_loader(variant, sources, work, q.element_type)
+        loader = _open_loader(variant, sources, forward, work)
         span, rows = work.queries, forward.rows(work, warp_index())
         queries = fragment.load_rows(q, span.batch, span.start + rows.first, rows.head, span.end)
         output = fragment.accumulator(variant.features.head_dim_v, 0.0)
@@ -54,10 +54,11 @@ def attention_forward(
 
 
 def _open_loader(
-    variant: Sm120ForwardVariant, sources: Any, work: ForwardWork, dtype: Any
+    variant: Sm120ForwardVariant, sources: Any, forward: ForwardPass, work: ForwardWork
 ) -> KvLoader:
     tma = variant.tma and variant.features.kv_source != SCATTERED
-    loader = (TmaKvLoader if tma else AsyncCopyKvLoader)(variant, sources, work, dtype)
+    kind = TmaKvLoader if tma else AsyncCopyKvLoader
+    loader = kind(variant, sources, forward, work, forward.out.element_type)
     loader.open()
     return loader
 
@@ -70,7 +71,7 @@ def _attend(
 
     mma.multiply([scores], [queries], loader.take(K, step), loader.variant.features.head_dim)
     loader.release(K, step)
-    first_key = loader.work.first_key + step * keys
+    rows, first_key = loader.forward.at_step(loader.work, rows, step)
     rows.cap_and_mask(scores, first_key)
     factor = rows.softmax.update_row_max(scores)
     rows.softmax.rescale(output)

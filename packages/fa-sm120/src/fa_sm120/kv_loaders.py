@@ -10,7 +10,7 @@ from typing import Any
 
 from cutlass import Constexpr, Int32, cute
 
-from fa_sm120._toolkit.attention.forward_pass import ForwardWork
+from fa_sm120._toolkit.attention.forward_pass import ForwardPass, ForwardWork
 from fa_sm120._toolkit.attention.kv_sources import GatheringSource, KeyRun
 from fa_sm120._toolkit.primitives import async_copy
 from fa_sm120._toolkit.primitives.channel import Channel, open_channels
@@ -25,6 +25,7 @@ K, V = 0, 1
 class KvLoader(ABC):
     variant: Sm120ForwardVariant
     sources: tuple[Any, Any]
+    forward: ForwardPass
     work: ForwardWork
     dtype: Any
 
@@ -53,7 +54,7 @@ class KvLoader(ABC):
         return Channel.of(self.variant.memory, "kv"[which], readers=WARPS)
 
     def _run(self, step: Int32) -> KeyRun:
-        return self.work.key_run(step, self.variant.keys)
+        return self.forward.key_run(self.work, step)
 
     @abstractmethod
     def _start(self, which: int, step: Int32) -> None: ...

@@ -24,6 +24,8 @@ _TMA_FORWARD = {
 }
 # The addresses of cp.async leave too few registers for a second block.
 _ASYNC_COPY_FORWARD = {**_TMA_FORWARD, 1: [(128, 3, 1, True)]}
+# A block mask needs keys that suit its cells.
+_MASKED_FORWARD = {**_ASYNC_COPY_FORWARD, 2: [(64, 3, 1, True)]}
 # rows, keys, stages, rows at once
 _BACKWARD = {
     1: [(64, 128, 2, 64)],
@@ -45,6 +47,7 @@ def has_bulk_instructions(device: Device) -> bool:
 def forward_variant(problem: Problem, device: Device) -> Sm120ForwardVariant:
     features, tma = Features.of(problem), has_bulk_instructions(device)
     table = _TMA_FORWARD if tma else _ASYNC_COPY_FORWARD
+    table = _MASKED_FORWARD if features.block_mask else table
     configs = (_MODIFIED_FORWARD if features.modified else table)[features.panels]
     return _first_fit(Sm120ForwardVariant(features, tma, *config) for config in configs)
 

@@ -62,6 +62,10 @@ class Sm120BackwardVariant:
         return True
 
     @property
+    def dq_variant(self) -> None:
+        return None
+
+    @property
     def name(self) -> str:
         order = "-deterministic" if self.deterministic else ""
         config = f"cp.async-{self.stages}stage"

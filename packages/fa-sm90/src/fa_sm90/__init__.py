@@ -27,10 +27,12 @@ class _Hopper(KernelBackend):
             return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)
         # Two kernels would cap or modify every score twice, which costs more than the sums.
-        if not (problem.has("backward") and backward.sums_dq and backward.folded):
+        # And the host does not know how many keys a block mask leaves.
+        has_choice = backward.sums_dq and backward.folded and not backward.features.block_mask
+        if not (problem.has("backward") and has_choice):
             return kernel_plan(problem, device, forward, backward)
-        short = KernelPlan(forward, two_kernel_variant(problem), device.arch, True)
-        return TwoWayPlan(forward, backward, device.arch, True, short)
+        short = KernelPlan(forward, two_kernel_variant(problem), device.arch, True, False)
+        return TwoWayPlan(forward, backward, device.arch, True, False, short)
 
 
 backend = _Hopper()

@@ -5,12 +5,15 @@ from typing import Any, NamedTuple
 
 from cutlass import Int32
 
+from fa_core.backend.cells import CELL
 from fa_sm90._toolkit.attention.backward_loads import BackwardLoads, BackwardSources
 from fa_sm90._toolkit.attention.backward_pass import BackwardPass, BackwardWork, FragmentCoords
+from fa_sm90._toolkit.attention.block_mask import StepBits
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm90._toolkit.primitives.tma import RowTarget
 from fa_sm90._toolkit.primitives.warp_roles import WARPS, WorkQueue
+from fa_sm90.mask_stage import FetchedStep, MaskStage
 from fa_sm90.variants import Sm90BackwardVariant
 
 
@@ -83,6 +86,28 @@ class Sm90BackwardBlock(BackwardLoads):
     def coords(
         self, work: BackwardWork, fragment: Int32, step: Int32, item: Int32
     ) -> FragmentCoords:
-        return FragmentCoords(
-            work, step, self.record.buffer(item), work.first_key + FRAGMENT_ROWS * fragment
-        )
+        """Once q has arrived."""
+        first_key = work.first_key + FRAGMENT_ROWS * fragment
+        coords = FragmentCoords(work, step, self.record.buffer(item), first_key)
+        if not self.variant.features.block_mask:
+            return coords
+        stage, band = self._stage(item), fragment >> 2
+        row = stage.start() & CELL - 1 if self.variant.rows < CELL else Int32(0)
+        cells, key = stage.bits_of_band(band), FRAGMENT_ROWS * fragment
+        return coords._replace(bits=StepBits(stage.entry().is_partial(band), cells, row, key))
+
+    def load_queries(self, work: BackwardWork, index: Int32, item: Int32) -> None:
+        if self.variant.features.block_mask:
+            listed: Any = self.backward
+            step, entry = listed.step(work, index), listed.entry(work, index)
+            place = (listed.tile(work), entry, step.head, step.first_row)
+            fetched = FetchedStep.of(listed.lists, *place)
+            self.q.acquire(item)
+            self._stage(item).fill(listed.lists, fetched, self.q, item)
+            self.load_step(work, step, item)
+        else:
+            super().load_queries(work, index, item)
+
+    def _stage(self, item: Int32) -> MaskStage:
+        listed: Any = self.backward
+        return MaskStage.of(listed.lists, Channel.of(self.variant.memory, "mask", 0), item)

@@ -71,10 +71,10 @@ class KeySplitConsumer:
         """S and dP."""
         block, rows, features = self.block, self.block.variant.rows, self.block.variant.features
         scores, dprobs = fragment.accumulator(rows), fragment.accumulator(rows)
-        coords = block.coords(keys.work, self.index, step, item)
         k, v = (tile.view(row=self._warpgroup * wgmma.ROWS) for tile in (keys.k, keys.v))
 
         q = block.query_tile(block.q.wait(item))
+        coords = block.coords(keys.work, self.index, step, item)
         coords = block.backward.fetch(coords, scores, "common_keys")
         if block.variant.reads_ahead:
             coords = block.backward.fetch(coords, scores, "lse")

@@ -39,9 +39,10 @@ class DvConsumer:
         item: Int32,
     ) -> None:
         block, rows = self.block, self.block.variant.rows
-        scores, coords = fragment.accumulator(rows), block.coords(work, self.index, step, item)
+        scores = fragment.accumulator(rows)
 
         q = block.query_tile(block.q.wait(item))
+        coords = block.coords(work, self.index, step, item)
         if block.variant.reads_ahead:
             coords = block.backward.fetch(coords, scores, "common_keys", "lse")
         wgmma.multiply(scores, k, q, block.variant.features.head_dim)
@@ -86,11 +87,11 @@ class DkConsumer:
     ) -> None:
         block, rows = self.block, self.block.variant.rows
         scaled_probs, dprobs = fragment.accumulator(rows), fragment.accumulator(rows)
-        coords = block.coords(work, self.index, step, item)
 
         dout = block.query_tile(block.dout.wait(item))
         wgmma.multiply(dprobs, v, dout, block.variant.features.head_dim_v)
         q = block.query_tile(block.q.wait(item))
+        coords = block.coords(work, self.index, step, item)
         if block.variant.reads_ahead:
             coords = block.backward.fetch(coords, scaled_probs, "delta")
         fragment.from_shared(scaled_probs, block.scaled_probs.wait(item))

@@ -106,6 +106,7 @@ class Sm90ForwardBlock(QueryBlock):
         if cutlass.const_expr(rows.modifiers is None):
             if may_speculate & rows.common.covers(first_key, self.variant.keys):
                 rows.softmax.score.cap(scores)
+                rows.mask_bits(scores)
                 outcome = rows.softmax.speculate(scores)
                 if outcome == LOST:
                     self._score_again(scores, q, k)

@@ -89,6 +89,12 @@ class QueryBlock(ForwardLoads):
         stash = shared_base() + self.variant.memory.buffers["seen"]
         return self.forward.rows(work, warp).stashed(stash)
 
+    def at_item(
+        self, rows: QueryFragment, item: Int32, first_key: Int32
+    ) -> tuple[QueryFragment, Int32]:
+        """As `ForwardPass.at_step`, once K has arrived. `first_key` is that of unlisted steps."""
+        return rows, first_key
+
     @cute.jit
     def _take_tile(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         """Along a diagonal or past the last row, a warpgroup needs only some steps."""

@@ -17,6 +17,7 @@ from fa_sm90._toolkit.primitives.shared_memory import tile_bytes
 from fa_sm90._toolkit.primitives.tile import Tile, Transposed
 from fa_sm90._toolkit.primitives.tma import RowSource
 from fa_sm90.query_block import QueryBlock, launch_blocks
+from fa_sm90.query_block_masked import MaskedQueryBlock
 from fa_sm90.variants import QueryGradientVariant
 
 
@@ -42,7 +43,8 @@ def query_gradients(
     dout: RowSource,
     gradients: QueryGradientPass,
 ) -> None:
-    Sm90DqBlock.of(variant, sources, gradients.forward, out, dout, gradients).run()
+    kind = MaskedDqBlock if cutlass.const_expr(variant.features.block_mask) else Sm90DqBlock
+    kind.of(variant, sources, gradients.forward, out, dout, gradients).run()
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,8 @@ class Sm90DqBlock(QueryBlock):
         item: Int32,
         first_key: Int32,
     ) -> None:
-        gradients = self.gradients.gradients(queries, scores, first_key)
+        rows, first_key = self.at_item(queries.rows, item, first_key)
+        gradients = self.gradients.gradients(queries._replace(rows=rows), scores, first_key)
         wgmma.wait(pending=1)
         gradients.probs(scores)
         self.v.wait(item)  # ends a basic block, or ptxas would hoist the wait above P
@@ -139,3 +142,8 @@ class Sm90DqBlock(QueryBlock):
 
     def _operands(self, buffer: Int32, warp: Int32) -> list[Tile]:
         return [tile.view(row=(warp >> 2) * wgmma.ROWS) for _, tile in self.resident(buffer)]
+
+
+@dataclass(frozen=True)
+class MaskedDqBlock(Sm90DqBlock, MaskedQueryBlock):
+    """Every warpgroup takes every step."""

@@ -62,12 +62,24 @@ _SOFTCAP_DQ = {**_DQ, 1: (128, 96, 3, 2, 3), 2: (128, 96, 2, 2, 2)}
 _MODIFIED_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
 _MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 
+# Under a block mask, tiles suit its cells.
+_MASKED_FORWARD = {1: (192, 128, 4, 2), 2: (128, 128, 2, 2), 3: (128, 64, 3, 1), 4: (128, 64, 2, 1)}
+_MASKED_SUMMING = {
+    **_SUMMING,
+    1: {"rows": 64, "keys": 128, "staged": True, "q_stages": 4, "dout_stages": 4},
+}
+_MASKED_DQ = {**_DQ, 1: (128, 128, 3, 2, 3), 2: (128, 64, 4, 1, 4)}
+_MASKED_SOFTCAP_ROWS = {1: 64, 2: 32, 3: 64, 4: 64}
+
 
 def forward_variant(problem: Problem) -> Sm90ForwardVariant:
     features = Features.of(problem)
     if features.modified:
-        keys = 48 if features.softcap and features.panels == 4 else 64  # more would spill
+        fewer = 32 if features.block_mask else 48  # as more would spill
+        keys = fewer if features.softcap and features.panels == 4 else 64
         return Sm90ForwardVariant(features, rows=128, keys=keys)
+    if features.block_mask:
+        return Sm90ForwardVariant(features, *_MASKED_FORWARD[features.panels])
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
     return Sm90ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
 
@@ -83,12 +95,14 @@ def backward_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
     if problem.has("deterministic") or features.panels not in _SUMMING:
         return two_kernel_variant(problem)
-    return _suited(Sm90BackwardVariant(features, **_SUMMING[features.panels]))
+    table = _MASKED_SUMMING if features.block_mask else _SUMMING
+    return _suited(Sm90BackwardVariant(features, **table[features.panels]))
 
 
 def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
-    dq = _MODIFIED_DQ if features.modified else _SOFTCAP_DQ if features.softcap else _DQ
+    dq = _MASKED_DQ if features.block_mask else _SOFTCAP_DQ if features.softcap else _DQ
+    dq = _MODIFIED_DQ if features.modified else dq
     panels, repeats = features.panels, problem.has("deterministic") or not features.dbias
     return _suited(
         Sm90BackwardVariant(
@@ -101,6 +115,7 @@ def _suited(variant: Sm90BackwardVariant) -> Sm90BackwardVariant:
     """Fit a table's entry to what is done to the scores."""
     features = variant.features
     if features.modified or features.softcap:
-        rows = _MODIFIED_ROWS if features.modified else _SOFTCAP_ROWS
+        capped = _MASKED_SOFTCAP_ROWS if features.block_mask else _SOFTCAP_ROWS
+        rows = _MODIFIED_ROWS if features.modified else capped
         return replace(variant, rows=rows[features.panels])
     return replace(variant, folded=variant.splits_keys)

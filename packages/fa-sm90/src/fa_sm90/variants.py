@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from fa_sm90._toolkit.attention.features import Features
+from fa_sm90._toolkit.attention.list_layout import CELL_BYTES, cells_across
+from fa_sm90._toolkit.attention.variants import TileShape
 from fa_sm90._toolkit.attention.workspace import OCTET_BYTES, OCTET_ROWS, RowRecord
 from fa_sm90._toolkit.primitives.shared_memory import (
     WORK_QUEUE,
@@ -15,6 +17,13 @@ from fa_sm90._toolkit.primitives.shared_memory import (
 )
 
 SHARED_MEMORY_LIMIT = 227 * 1024
+
+
+def _mask_ring(tile: TileShape, stages: int) -> dict[str, tuple[int, int]]:
+    """That of `MaskStage`."""
+    if not tile.features.block_mask:
+        return {}
+    return {"mask": (stages, cells_across(tile.rows) * cells_across(tile.keys) * CELL_BYTES + 16)}
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class QueryTiles:
     @property
     def registers(self) -> tuple[int, int]:
         """Of a producer's and of a consumer's thread."""
-        return (24, 240) if self.warpgroups == 2 else (32, 160)
+        return {2: (24, 240), 3: (32, 160), 4: (32, 112)}[self.warpgroups]
 
     @property
     def memory(self) -> SharedMemory:
@@ -55,8 +64,9 @@ class QueryTiles:
 
     @property
     def _small_rings(self) -> dict[str, tuple[int, int]]:
+        mask = _mask_ring(self, self.stages)
         # `seen` is for `QueryFragment.stashed`: 32 quads a warpgroup.
-        return {"seen": (1, 16 * 32 * (1 + self.warpgroups)), **WORK_QUEUE}
+        return {"seen": (1, 16 * 32 * (1 + self.warpgroups)), **mask, **WORK_QUEUE}
 
 
 @dataclass(frozen=True)
@@ -66,9 +76,10 @@ class Sm90ForwardVariant(QueryTiles):
         return f"forward-{self.features.name}-{self.rows}x{self.keys}"
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_sm90 import forward, forward_masked
         from fa_sm90._toolkit.decode.prefill import forward_or_prefill_program
-        from fa_sm90.forward import launch
 
+        launch = (forward_masked if self.features.block_mask else forward).launch
         return forward_or_prefill_program(self, launch, starts_early=True)
 
 
@@ -210,6 +221,7 @@ class Sm90BackwardVariant:
             # A product reads the folded array twice. compute-sanitizer takes it for twice as long.
             margin=(int(self.folded), RowRecord.FOLDED_BYTES * self.rows),
             results=(2, 0),
+            **_mask_ring(self, self.q_stages),
             **WORK_QUEUE,
         )
 

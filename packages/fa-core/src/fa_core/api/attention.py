@@ -9,6 +9,7 @@ from typing_extensions import Unpack
 
 from fa_core import dispatch, ops
 from fa_core.api import cache_checks, checks
+from fa_core.api.block_mask import BlockMask
 from fa_core.api.options import (
     CacheKeywords,
     DenseKeywords,
@@ -47,6 +48,7 @@ def attention(
     causal: bool = False,
     window: Window | None = None,
     key_range: Tensor | None = None,
+    mask: BlockMask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -71,6 +73,7 @@ def attention(
         window: `(left, right)`, how many keys a row sees before and after its position.
             None or a negative number leaves a side open.
         key_range: Integer `(batch, seq_q, 2)`. Each row sees only the keys in its `[lo, hi)`.
+        mask: From `block_mask`. A row sees only the keys that this and the other masks all leave.
         scale: The factor on the dot products; `dim ** -0.5` by default.
         softcap: Replaces each scaled score `x` with `softcap * tanh(x / softcap)`.
         sinks: `(heads,)`, one logit per head that joins the softmax's denominator.
@@ -111,6 +114,7 @@ def attention(
         deterministic,
         backend,
         dropout_p=dropout_p,
+        mask=mask,
     )
     out, lse = ops.check_and_attend(call, out, checks.checked)
     return (out, lse) if return_lse else out
@@ -343,6 +347,7 @@ def explain(
     causal: bool = False,
     window: Window | None = None,
     key_range: Tensor | None = None,
+    mask: BlockMask | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -386,6 +391,7 @@ def explain(
         page_table=page_table,
         num_splits=num_splits,
         dropout_p=dropout_p,
+        mask=mask,
     )
     if cache_seqlens is None:
         if page_table is not None or num_splits is not None:

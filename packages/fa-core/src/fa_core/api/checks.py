@@ -79,6 +79,8 @@ def check_options(call: Call) -> None:
         _check_bias(call, call.bias)
     if call.alibi_slopes is not None:
         _check_slopes(call, call.alibi_slopes)
+    if call.mask_cells is not None:
+        _check_mask(call, call.mask_cells)
     if call.k.dtype == FP8:
         fp8_checks.check_options(call)
 
@@ -213,6 +215,16 @@ def _check_bias(call: Call, bias: Tensor) -> None:
     if not bias.is_floating_point() and bias.dtype != torch.bool:
         raise TypeError(f"bias must have a floating-point dtype or bool, got {bias.dtype}")
     check_broadcast("bias", bias.shape, (*batch, heads, rows, capacity(call)), "the scores' shape")
+
+
+def _check_mask(call: Call, cells: Tensor) -> None:
+    if call.cu_seqlens_q is not None or call.cache_seqlens is not None:
+        raise ValueError(
+            "mask is only for `attention`: give a packed or cached call a boolean bias"
+        )
+    check_tensor_on(call.q.device, "mask", cells)
+    check_tensor_on(call.q.device, "mask", call.mask_bits)
+    check_broadcast("mask", cells.shape[:2], (call.q.shape[0], call.q.shape[2]), "(batch, heads)")
 
 
 def _check_slopes(call: Call, slopes: Tensor) -> None:

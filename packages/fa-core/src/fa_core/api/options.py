@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
+from fa_core.api.block_mask import BlockMask
 from fa_core.backend import FP8, OPEN_SIDE, Call
 from fa_core.backend.checks import check_flag, finite_float, is_integer
 
@@ -36,9 +37,11 @@ class SharedKeywords(TypedDict, total=False):
 
 class DenseKeywords(SharedKeywords, total=False):
     dropout_p: float
+    mask: BlockMask | None
 
 
-class PackedKeywords(DenseKeywords, total=False):
+class PackedKeywords(SharedKeywords, total=False):
+    dropout_p: float
     max_seqlen_q: int | Tensor | None
     max_seqlen_k: int | Tensor | None
 
@@ -78,6 +81,7 @@ def make_call(
     new_k: Tensor | None = None,
     new_v: Tensor | None = None,
     num_splits: int | None = None,
+    mask: BlockMask | None = None,
 ) -> Call:
     """Check all but the tensors.
 
@@ -96,6 +100,7 @@ def make_call(
     out_dtype = None
     if isinstance(q, Tensor) and q.dtype == FP8:
         out_dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16
+    cells, bits = (None, None) if mask is None else _mask_tensors(mask, q, k)
     return Call(
         q,
         k,
@@ -128,7 +133,23 @@ def make_call(
         k_factor,
         v_factor,
         out_dtype,
+        cells,
+        bits,
     )
+
+
+def _mask_tensors(mask: object, q: object, k: object) -> tuple[Tensor, Tensor]:
+    # The lengths are checked here, because a call has them only in cells.
+    if not isinstance(mask, BlockMask):
+        raise TypeError(
+            f"mask must be a fa_core.BlockMask, got {type(mask).__module__}.{type(mask).__name__}: "
+            "build one with fa_core.block_mask"
+        )
+    if isinstance(q, Tensor) and isinstance(k, Tensor) and q.ndim == k.ndim == 4:
+        lengths = (q.shape[1], k.shape[1])
+        if mask.shape[2:] != lengths:
+            raise ValueError(f"mask must be for (seq_q, seq_k) = {lengths}, got {mask.shape[2:]}")
+    return mask.cells, mask.bits
 
 
 def _tensor_and_factor(name: str, scaled: object, scale: object) -> tuple[Tensor | None, float]:

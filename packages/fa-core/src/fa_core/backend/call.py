@@ -84,6 +84,10 @@ class Call(NamedTuple):
     v_factor: Annotated[float, Option("fp8_kv")] = 1.0
     # Given if and only if q is FP8.
     out_dtype: Annotated[torch.dtype | None, Option("fp8_q")] = None
+    # A dense call's block mask, as `cells` describes it. The first is (batch, heads, rows, keys) in
+    # cells, with 1 on the first two axes where it is broadcast.
+    mask_cells: Annotated[Tensor | None, Option("block_mask", indices=True)] = None
+    mask_bits: Annotated[Tensor | None, Option("block_mask", indices=True)] = None
 
 
 class Field(NamedTuple):

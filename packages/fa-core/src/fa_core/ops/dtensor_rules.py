@@ -18,6 +18,7 @@ def _forward(arguments: Arguments) -> Rule:
     leaders = {"q": f"{b}.h.", "k": b + kv, "v": b + kv, "sinks": "h"}
     followers = {"cu_seqlens_q": ".", "cu_seqlens_k": ".", "key_range": f"{b}.."}
     followers |= _scales(arguments, b)
+    followers |= {"mask_bits": "..."}
     statistics = f"{b}h.." if keeps_statistics(_call(arguments)) else "."
     results = [f"{b}.h.", f"{b}h.", statistics, "."]
     return Rule(leaders, followers | _modifiers(arguments, b), results)
@@ -62,7 +63,8 @@ def _scales(arguments: Arguments, b: str) -> dict[str, str]:
 def _modifiers(arguments: Arguments, b: str) -> dict[str, str]:
     """These broadcast, so they lack the letter of any axis that is absent or of size 1."""
     axes = {}
-    for name, full in (("bias", f"{b}h.."), ("alibi_slopes", f"{b or '.'}h")):
+    scores = f"{b}h.."
+    for name, full in (("bias", scores), ("mask_cells", scores), ("alibi_slopes", f"{b or '.'}h")):
         if arguments[name] is not None:
             shape = arguments[name].shape
             pairs = zip(shape, full[len(full) - len(shape) :], strict=True)

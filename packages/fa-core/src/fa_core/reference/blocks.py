@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import Call, Gradients, is_modified
+from fa_core.reference import sparsity
 from fa_core.reference.groups import BLOCK_ROWS, SequenceGroup
 from fa_core.reference.modifiers import BlockModifiers
 
@@ -40,6 +41,7 @@ class BlockedAttention:
         self.q = self._split_heads(group.queries.take(call.q))
         self.k = group.keys.take(call.k).to(dtype).transpose(1, 2).contiguous()
         self.v = group.keys.take(call.v).to(dtype).transpose(1, 2).contiguous()
+        self.key = torch.arange(self.k.shape[-2], device=self.k.device)
         self.lo, self.hi = self._key_intervals()
         no_sinks = self.q.new_full((call.q.shape[-2],), -math.inf)
         self.sinks = (no_sinks if call.sinks is None else call.sinks).view(self.kv_heads, -1, 1, 1)
@@ -102,7 +104,7 @@ class BlockedAttention:
         hi = hi.masked_fill(row >= group.seq_q, 0)
         return lo[:, None, None, :, None], hi[:, None, None, :, None]
 
-    def _blocks(self) -> Iterator[tuple[slice, slice]]:
+    def _blocks(self) -> Iterator[tuple[slice, slice | Tensor]]:
         """Each block's rows, and the keys that the masks leave them."""
         seq_q, seq_k = self.q.shape[-2], self.k.shape[-2]
         for first in range(0, seq_q, BLOCK_ROWS):
@@ -112,29 +114,33 @@ class BlockedAttention:
             rows = slice(first, end)
             # Off the CPU, to read the ranges would wait for the device.
             ranged = self.call.key_range is not None and self.q.is_cpu
-            yield rows, self._keys_seen(rows) if ranged else slice(lo, hi)
+            keys = self._keys_seen(rows) if ranged else slice(lo, hi)
+            kept = sparsity.kept_keys(self.call, self.group, rows, self.key[keys])
+            yield rows, keys if len(kept) == keys.stop - keys.start else kept
 
     def _keys_seen(self, rows: slice) -> slice:
         lo, hi = self.lo[..., rows, :], self.hi[..., rows, :]
         sees = lo < hi
         return slice(int(lo[sees].min()), int(hi[sees].max())) if sees.any() else slice(0, 0)
 
-    def _softmax(self, rows: slice, keys: slice) -> _Softmax:
+    def _softmax(self, rows: slice, keys: slice | Tensor) -> _Softmax:
         scores = _per_row(self.q[..., rows, :], self.k[..., keys, :].mT).mul_(self.scale)
         tanh = None
         if self.call.softcap:
             tanh = scores.div_(self.call.softcap).tanh_()
             scores = tanh * self.call.softcap
-        key = torch.arange(keys.start, keys.stop, device=scores.device)
+        key = self.key[keys]
         hidden = (key < self.lo[..., rows, :]) | (key >= self.hi[..., rows, :])
+        if self.call.mask_cells is not None:
+            hidden = hidden | ~sparsity.visible(self.call, self.group, rows, key)
         modifiers = None
         if is_modified(self.call):
-            modifiers = BlockModifiers(self.call, self.group, rows, keys)
+            modifiers = BlockModifiers(self.call, self.group, rows, key)
             hidden = modifiers.add_to(scores, hidden)
         scores.masked_fill_(hidden, -math.inf)
 
         peak = self.sinks.expand(*scores.shape[:-1], 1)
-        if keys.stop > keys.start:
+        if len(key):
             peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
         peak = peak.masked_fill(peak == -math.inf, 0)
         weights, sink_weights = scores.sub_(peak).exp_(), (self.sinks - peak).exp()

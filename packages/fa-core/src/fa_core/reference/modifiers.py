@@ -12,11 +12,11 @@ from fa_core.reference.groups import SequenceGroup
 class BlockModifiers:
     """Its indices broadcast against scores of shape `(batch, kv_heads, group, rows, keys)`."""
 
-    def __init__(self, call: Call, group: SequenceGroup, rows: slice, keys: slice) -> None:
+    def __init__(self, call: Call, group: SequenceGroup, rows: slice, keys: Tensor) -> None:
         self.call, device = call, call.q.device
         self.token = group.queries.take(_numbered(call.q))[:, None, None, rows, None]
         self.head = torch.arange(call.q.shape[-2], device=device).view(call.k.shape[-2], -1, 1, 1)
-        self.key = torch.arange(keys.start, keys.stop, device=device)
+        self.key = keys
         row = torch.arange(rows.start, rows.stop, device=device)
         self.position = (row + group.seq_k - group.seq_q)[:, None, None, :, None]
         # A packed tensor is one entry of a batch.

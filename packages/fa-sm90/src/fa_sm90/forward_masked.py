@@ -1,0 +1,126 @@
+"""The forward kernel under a block mask. A warpgroup passes over the steps that its rows skip."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Boolean, Constexpr, Int32, cute
+
+from fa_sm90._toolkit.attention.forward_loads import ForwardSources
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from fa_sm90._toolkit.attention.inputs import AttentionInputs
+from fa_sm90._toolkit.attention.softmax import KEPT, LOST, OUTGROWN
+from fa_sm90._toolkit.attention.tile_lists import ListEntry
+from fa_sm90._toolkit.primitives import fragment, wgmma
+from fa_sm90._toolkit.primitives.channel import pass_over
+from fa_sm90._toolkit.primitives.memory import registers
+from fa_sm90._toolkit.primitives.tile import Tile
+from fa_sm90.forward import Sm90ForwardBlock
+from fa_sm90.query_block import launch_blocks
+from fa_sm90.query_block_masked import MaskedQueryBlock
+from fa_sm90.variants import Sm90ForwardVariant
+
+
+def launch(
+    variant: Sm90ForwardVariant,
+    inputs: AttentionInputs,
+    forward: ForwardPass,
+    blocks: Int32,
+    stream: Any,
+) -> None:
+    kernel = attention_forward_masked(variant, ForwardSources.of(variant, inputs), forward)
+    launch_blocks(kernel, variant, blocks, stream)
+
+
+@cute.kernel
+def attention_forward_masked(
+    variant: Constexpr[Sm90ForwardVariant], sources: ForwardSources, forward: ForwardPass
+) -> None:
+    MaskedForwardBlock.of(variant, sources, forward).run()
+
+
+@dataclass(frozen=True)
+class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
+    @cute.jit
+    def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
+        rows = self.rows(work, warp)
+        output = fragment.accumulator(self.variant.features.head_dim_v, 0.0)
+        q = self.tile(self.q.wait(tile_index), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
+        item, end = first, first + work.steps
+        while item < end:
+            entry = self._wait_for_entry(item, end)
+            if entry.keeps(self.band):
+                item = self._attend_to_run(rows, q, output, entry, item, end)
+            else:
+                pass_over((self.k, self.v), item, item + 1)
+                item += 1
+        self.q.release(tile_index)
+        self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
+
+    @cute.jit
+    def _attend_to_run(
+        self,
+        all_rows: QueryFragment,
+        q: Tile,
+        output: cute.Tensor,
+        entry: ListEntry,
+        item: Int32,
+        end: Int32,
+    ) -> Int32:
+        """The unmasked kernel's pipeline, up to the next skipped step. Returns that step's item.
+
+        It cannot reach across one: the V that it held would keep the producer from the next K.
+        """
+        features, keys = self.variant.features, self.variant.keys
+        scores = fragment.accumulator(keys)
+        probs = registers(keys // 2, self.forward.out.element_type)
+
+        wgmma.multiply(scores, q, self.tile(self.k.buffer(item), keys), features.head_dim)
+        wgmma.wait()
+        may_speculate = self._masked_step(all_rows, scores, item, entry)
+        self.k.release(item)
+        all_rows.softmax.rescale(output)
+        fragment.narrow(scores, probs)
+        self.v.wait(item)
+
+        item += 1
+        entry = self._wait_for_entry(item, end)
+        while entry.keeps(self.band):
+            k = self.tile(self.k.buffer(item), keys)
+            wgmma.multiply(scores, q, k, features.head_dim)
+            wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
+            wgmma.wait(pending=1)
+            rows, first_key = self.at_entry(all_rows, item, entry)
+            outcome = self._speculate(rows, may_speculate, scores, first_key, q, k)
+            if outcome == LOST:
+                may_speculate = self._masked_step(all_rows, scores, item, entry)
+            elif outcome == OUTGROWN:
+                all_rows.softmax.raise_row_max(scores)
+            self.k.release(item)
+            self.v.wait(item)
+            wgmma.wait()
+            self.v.release(item - 1)
+            if outcome != KEPT:
+                all_rows.softmax.rescale(output)
+            fragment.narrow(scores, probs)
+            item += 1
+            entry = self._wait_for_entry(item, end)
+
+        wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
+        wgmma.wait()
+        self.v.release(item - 1)
+        return item
+
+    def _masked_step(
+        self, all_rows: QueryFragment, scores: cute.Tensor, item: Int32, entry: ListEntry
+    ) -> Boolean:
+        rows, first_key = self.at_entry(all_rows, item, entry)
+        return self._softmax_step(rows, scores, first_key)
+
+    @cute.jit
+    def _wait_for_entry(self, item: Int32, end: Int32) -> ListEntry:
+        """And for its K. Past the tile's end, it keeps nothing."""
+        word = Int32(0)
+        if item < end:
+            self.k.wait(item)
+            word = self.stage(item).entry().word
+        return ListEntry(word)
