@@ -78,16 +78,42 @@ class Fp8ForwardBlock(QueryBlock):
         self._start_scores(scores, q, first)
         wgmma.wait()
         first_key, last = work.first_key, first + work.steps - 1
-        for item in cutlass.range(first, last, unroll=1):
-            self.k.release(item)
-            self._softmax_step(rows, scores, probs, factor, first_key)
-            self._add_values(rows, output, probs, item, (scores, q, item + 1))
-            wgmma.wait()
-            first_key += keys
+        if cutlass.const_expr(self.variant.late):
+            self.k.release(first)
+            self._softmax_step(rows, scores, factor, first_key)
+            fp8.narrow(scores, probs)
+            part = fragment.accumulator(self.variant.features.head_dim_v)
+            self.v.wait(first)
+            for item in cutlass.range(first + 1, last + 1, unroll=1):
+                first_key += keys
+                self._take_turn()
+                self._start_scores(scores, q, item)
+                values = self.tile(self.v.buffer(item - 1), self.variant.features.head_dim_v)
+                wgmma.multiply_fp8(part, probs, values, keys)
+                self._pass_turn()
+                before = [rows.softmax.correction[0], rows.softmax.correction[1]]
+                wgmma.wait(pending=1)
+                self.k.release(item)
+                self._softmax_step(rows, scores, factor, first_key)
+                self.v.wait(item)
+                wgmma.wait()
+                self.v.release(item - 1)
+                _accumulate(output, before, part, 0)
+                fp8.narrow(scores, probs)
+            self.q.release(tile_index)
+        else:
+            for item in cutlass.range(first, last, unroll=1):
+                self.k.release(item)
+                self._softmax_step(rows, scores, factor, first_key)
+                fp8.narrow(scores, probs)
+                self._add_values(rows, output, probs, item, (scores, q, item + 1))
+                wgmma.wait()
+                first_key += keys
 
-        self.k.release(last)
-        self.q.release(tile_index)
-        self._softmax_step(rows, scores, probs, factor, first_key)
+            self.k.release(last)
+            self.q.release(tile_index)
+            self._softmax_step(rows, scores, factor, first_key)
+            fp8.narrow(scores, probs)
         self._add_values(rows, output, probs, last, None)
         self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
 
@@ -100,14 +126,27 @@ class Fp8ForwardBlock(QueryBlock):
         self,
         rows: QueryFragment,
         scores: cute.Tensor,
-        probs: cute.Tensor,
         factor: Float32,
         first_key: Int32,
     ) -> None:
         if factor < 0.0:  # the softmax has only its size
             fragment.scale_rows(scores, [Float32(-1), Float32(-1)])
         rows.softmax_step(scores, first_key)
-        fp8.narrow(scores, probs)
+
+    def _take_turn(self) -> None:
+        if self.variant.ping_pong:
+            cute.arch.barrier(barrier_id=warp_index() >> 2, number_of_threads=256)
+
+    def _pass_turn(self) -> None:
+        if self.variant.ping_pong:
+            cute.arch.barrier_arrive(barrier_id=3 - (warp_index() >> 2), number_of_threads=256)
+
+    @cute.jit
+    def _take_tile(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
+        if cutlass.const_expr(self.variant.ping_pong):
+            if (tile_index == 0) & (warp_index() >= 8):
+                self._pass_turn()
+        self.attend(work, tile_index, first, warp_index() - 4)
 
     def _add_values(
         self, rows: QueryFragment, output: cute.Tensor, probs: cute.Tensor, item: Int32, then: Any
@@ -115,18 +154,20 @@ class Fp8ForwardBlock(QueryBlock):
         """`then` has the arguments of the next step's scores, which are started on the way."""
         dim = self.variant.features.head_dim_v
         values, overlaps = self.tile(self.v.wait(item), dim), dim <= _COLUMNS_AT_ONCE
+        if then:
+            self._take_turn()
         for column in range(0, dim, _COLUMNS_AT_ONCE):
             part = fragment.accumulator(min(dim - column, _COLUMNS_AT_ONCE))
             wgmma.multiply_fp8(part, probs, values.view(row=column), self.variant.keys)
             if then and overlaps:
                 self._start_scores(*then)
+                self._pass_turn()
             wgmma.wait(pending=int(bool(then) and overlaps))
-            for i in range(cute.size(part)):
-                own, correction = column // 2 + i, rows.softmax.correction[fragment.half(i)]
-                output[own] = pinned(cute.math.fma(output[own], correction, part[i]))
+            _accumulate(output, rows.softmax.correction, part, column)
         self.v.release(item)
         if then and not overlaps:
             self._start_scores(*then)
+            self._pass_turn()
 
     @cute.jit
     def _transpose(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
@@ -140,3 +181,9 @@ class Fp8ForwardBlock(QueryBlock):
             make_visible_to_async_readers()
             self.v.publish(item)
             self.fp8_v.release(item)
+
+
+def _accumulate(output: cute.Tensor, correction: Any, part: cute.Tensor, column: int) -> None:
+    for i in range(cute.size(part)):
+        own = column // 2 + i
+        output[own] = pinned(cute.math.fma(output[own], correction[fragment.half(i)], part[i]))

@@ -95,6 +95,8 @@ class Fp8ForwardVariant(QueryTiles):
     """Its 128 keys are one panel of the transposed V."""
 
     v_stages: int = 2  # of V as it arrives, and as many of the transposed V
+    ping_pong: bool = False
+    late: bool = False
 
     @property
     def name(self) -> str:
