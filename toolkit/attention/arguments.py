@@ -11,8 +11,9 @@ from torch import Tensor
 
 from fa_core.backend import Call, capacity, dropout, is_modified, out_dtype
 
-from ..primitives.layout import readable
+from ..primitives.layout import DIM_MULTIPLE, readable
 from ..primitives.sequence_table import SequenceTable
+from ..primitives.sizes import round_up
 from .features import Features
 
 
@@ -87,14 +88,13 @@ def _scale(scale: Tensor | None, factor: float) -> tuple[Any, ...]:
 
 
 def modifiers(
-    call: Call, statistics: Tensor | None = None, dbias: Tensor | None = None
+    call: Call, features: Features, statistics: Tensor | None = None, dbias: Tensor | None = None
 ) -> KernelModifiers | tuple[()]:
     if not is_modified(call):
         return ()
     bias, shape, keys = call.bias, _scores_shape(call), capacity(call)
     if bias is not None:
-        if bias.stride(-1) != 1 or bias.shape[-1] != keys:
-            bias = bias.new_empty((*bias.shape[:-1], keys)).copy_(bias)
+        bias = with_whole_rows(bias, keys, DIM_MULTIPLE if features.aligned_bias else 1)
         bias = (bias.view(torch.uint8) if bias.dtype == torch.bool else bias).expand(shape)
     return KernelModifiers(
         bias,
@@ -106,6 +106,17 @@ def modifiers(
         1 / (1 - call.dropout_p),
         0,
     )
+
+
+def with_whole_rows(bias: Tensor, keys: int, multiple: int = 1) -> Tensor:
+    """Each row is contiguous and aligned to so many elements. What repeats gets a size of 1."""
+    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
+    sizes, strides = bias.shape[:-1], bias.stride()[:-1]
+    strides = tuple(stride if size > 1 else 0 for size, stride in zip(sizes, strides, strict=True))
+    is_aligned = not any(x % multiple for x in (bias.data_ptr() // bias.itemsize, *strides))
+    if is_aligned and bias.stride(-1) == 1 and bias.shape[-1] == keys:
+        return bias.as_strided(bias.shape, (*strides, 1))
+    return bias.new_empty((*sizes, round_up(keys, multiple)))[..., :keys].copy_(bias)
 
 
 def result_allocator(

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from ..primitives import fragment
 from ..primitives.fragment import FRAGMENT_ROWS
@@ -19,7 +19,7 @@ from ..primitives.scalar import ceil_div, clamp, divide, lane_index, larger, sel
 from ..primitives.sequences import KEYS, QUERIES, Sequence, Span
 from .gradient_workspace import GradientWorkspace, octets_within
 from .mask import Interval, IntervalMask, mask_by_column, no_keys, warp_hull
-from .modifiers import ScoreIndex
+from .modifiers import ModifierRow, Offset, ScoreIndex
 from .scheduler import TileScheduler
 from .score_gradients import ScoreGradients
 from .softmax import ScoreTransform
@@ -60,6 +60,7 @@ class FragmentCoords(NamedTuple):
     first_row: Any = 0  # within the step
     fetched: Mapping[str, Any] = {}  # parts of the record that are in registers already
     bits: Any = None  # of a block mask, if the kernel has staged them
+    bias: Any = None  # likewise
 
 
 @dataclass(frozen=True)
@@ -186,9 +187,13 @@ class BackwardPass:
     def _gradients(self, scores: cute.Tensor, coords: FragmentCoords) -> ScoreGradients:
         mask, indices = partial(self._mask, scores, coords), partial(self._indices, scores, coords)
         of_rows = partial(self._part, coords, scores)
-        return ScoreGradients(
-            self.score, self.modifiers, self.dk.element_type, mask, indices, of_rows
-        )
+        is_large = partial(self._has_large_lse, coords)
+        known = (mask, indices, of_rows, is_large, coords.bias)
+        return ScoreGradients(self.score, self.modifiers, self.dk.element_type, *known)
+
+    def _has_large_lse(self, coords: FragmentCoords) -> Boolean:
+        (flag,) = load(coords.record + self.workspace.record.modifiers, Int32)
+        return Boolean(cute.arch.vote_any_sync(flag != 0))
 
     def _part(self, coords: FragmentCoords, scores: cute.Tensor, name: str) -> Any:
         """The record's `common_keys`, or an array's value for each of this thread's scores."""
@@ -214,20 +219,30 @@ class BackwardPass:
             mask_by_column(scores, lows, counts, first_key)
 
     def _indices(self, scores: cute.Tensor, coords: FragmentCoords) -> list[ScoreIndex]:
-        work, step = coords.work, self.step(coords.work, coords.index)
-        first, elements = (
-            step.first_row + coords.first_row + fragment.own_column(),
-            range(cute.size(scores)),
-        )
-        queries = {
-            column: self.modifiers.query(work.queries, work.keys.length, step.head, first + column)
-            for column in map(fragment.column, fragment.row_elements(scores, 0))
-        }
-        keys = [coords.first_key + fragment.own_row(half) for half in range(2)]
+        columns = map(fragment.column, fragment.row_elements(scores, 0))
+        queries = {column: self._query(coords, column) for column in columns}
+        first = coords.first_key + fragment.own_row(0)
         return [
-            ScoreIndex(queries[fragment.column(i)], keys[fragment.half(i)], work.keys)
-            for i in elements
+            ScoreIndex(
+                queries[fragment.column(i)], Offset(first, 8 * fragment.half(i)), coords.work.keys
+            )
+            for i in range(cute.size(scores))
         ]
+
+    def _query(self, coords: FragmentCoords, column: int) -> ModifierRow:
+        """What the record holds is not computed again."""
+        work, step = coords.work, self.step(coords.work, coords.index)
+        layout, own = self.workspace.record, coords.first_row + fragment.own_column()
+        place = (work.queries, work.keys.length, step.head, Offset(step.first_row + own, column))
+        row = self.modifiers.query(*place)
+        if row.slope is not None:
+            (slope,) = load(coords.record + layout.modifiers + 4, Float32)
+            (position,) = load(coords.record + layout.modifiers + 8, Int32)
+            row = row._replace(slope=slope, position=Offset(position + own, column))
+        if row.bits is not None:
+            pair = load(coords.record + layout.dropout_bits + 4 * (own + (column & -2)), Uint32, 2)
+            row = row._replace(bits=pair[column & 1])
+        return row
 
     @cute.jit
     def _tiles_that_see(self, sequence: Sequence, first_key: Int32) -> Interval:

@@ -7,7 +7,7 @@ import operator
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import BFloat16, Float32, Float64, Int32, Int64, cute
+from cutlass import BFloat16, Boolean, Float32, Float64, Int32, Int64, cute
 
 from ..primitives.memory import address_of, load, store, store_if
 from ..primitives.scalar import (
@@ -15,6 +15,7 @@ from ..primitives.scalar import (
     across_lanes,
     divide,
     exp2,
+    lane_index,
     larger,
     select,
     smaller,
@@ -24,6 +25,8 @@ from ..primitives.sequences import KEYS, QUERIES
 from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from .gradient_workspace import GradientWorkspace, QueryTileCoords, octets_within
 from .mask import Interval, IntervalMask, warp_hull, warp_intersection
+from .modifiers import Offset
+from .softmax import any_is_large
 from .workspace import OCTET_BYTES
 
 _THREADS = 128
@@ -42,6 +45,7 @@ class OutputTensors(NamedTuple):
     sinks: Any
     dsinks_by_row: Any  # shaped like lse
     to_exponent: Float32  # from q . k to the units of the lse, in base 2
+    modifiers: Any
 
 
 class DqOrdering(NamedTuple):
@@ -97,7 +101,10 @@ def _write_rows(
     (lse,), (dlse,) = (load(address_of(t, *at), Float32) for t in (outputs.lse, outputs.dlse))
     delta -= select(outputs.has_dlse != 0, dlse, 0.0)
     keys = mask.keys_of(row, queries, coords.sequence.visible_keys)
-    is_blind = mask.sees_nothing(keys, lse)
+    is_blind, true_lse = mask.sees_nothing(keys, lse), lse
+    if outputs.modifiers is not None:
+        is_large = _write_modifiers(workspace, outputs, coords, index)
+        lse = select(is_large, Float32(0), lse)
     # An lse of +inf makes every probability of the row 0.
     values = {
         "lse": select(is_blind, Float32(Float32.inf), lse * LOG2_E),
@@ -117,9 +124,30 @@ def _write_rows(
     for name, value in values.items():
         store_if(wanted, address + Int64(4 * index) + record.array(name), [value])
     if outputs.sinks is not None:
-        sink_prob = exp2((outputs.sinks[coords.head] - lse) * LOG2_E)
-        dsink = select(lse == -Float32.inf, Float32(0), -sink_prob * delta)
+        sink_prob = exp2((outputs.sinks[coords.head] - true_lse) * LOG2_E)
+        dsink = select(true_lse == -Float32.inf, Float32(0), -sink_prob * delta)
         store_if(wanted & (row < queries.length), address_of(outputs.dsinks_by_row, *at), [dsink])
+
+
+def _write_modifiers(
+    workspace: GradientWorkspace, outputs: OutputTensors, coords: QueryTileCoords, index: Int32
+) -> Boolean:
+    """Every warp finds whether the tile has a large lse, and returns that."""
+    record, (_, queries, keys, *_) = workspace.record, coords.sequence
+    tokens = (queries.token(coords.first_row + i + lane_index()) for i in range(0, record.rows, 32))
+    places = (address_of(outputs.lse, queries.batch, coords.head, token) for token in tokens)
+    is_large = any_is_large([load(place, Float32)[0] for place in places])
+    row = outputs.modifiers.query(
+        queries, keys.length, coords.head, Offset(coords.first_row + index)
+    )
+    address = workspace.record_of(coords.head, coords.tile)
+    words = (Int32(is_large), row.slope, row.position.value)
+    for i, word in enumerate(words):
+        if word is not None:
+            store_if(index == 0, address + record.modifiers + 4 * i, [word])
+    if row.bits is not None:
+        store_if(index < record.rows, address + Int64(4 * index) + record.dropout_bits, [row.bits])
+    return is_large
 
 
 def _terms(value: Float32) -> list[BFloat16]:

@@ -20,6 +20,7 @@ from .mask import IntervalMask
 from .modifiers import Modifiers
 from .query_gradient_pass import QueryGradientPass
 from .scheduler import TileScheduler
+from .softmax import ScoreTransform
 from .tile_lists import ListScheduler, TileLists
 from .variants import Gating, TiledBackwardVariant, TileShape
 
@@ -62,9 +63,10 @@ def backward_program(
         workspace = GradientWorkspace.of(
             inputs, sequences, records, sums, variant.record, floats_at_once
         )
-        mask = IntervalMask.of(inputs, features.block_mask)
+        mask = IntervalMask.of(inputs, features.has_gaps)
+        to_exponent = ScoreTransform.of(inputs, features.softcap).to_exponent
         outputs = backward_preprocess.OutputTensors(
-            out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks, score.to_exponent
+            out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks, to_exponent, modifiers
         )
         heads = (dk.shape[2], inputs.q.shape[2] // dk.shape[2])  # the splits, and in each
         if not has_gates:
@@ -78,6 +80,7 @@ def backward_program(
         start = backward_preprocess.DqOrdering(Int32(is_ordered), gated) if sums_dq else None
         if block_mask is None:
             order = TileScheduler.of(inputs, sequences, KEYS, heads[0], multiprocessors, staggered)
+            order = order.sharing_bias(modifiers)
             index_sequences(inputs.cu_seqlens, sequences, stream, padding=padding)
         backward_preprocess.launch(workspace, outputs, mask, start, most_tiles, stream)
         if block_mask is not None:

@@ -67,6 +67,16 @@ class Features:
         return bool(self.bias) or self.alibi or self.dropout
 
     @property
+    def aligned_bias(self) -> bool:
+        """Whether the host aligns the bias's rows to 16 bytes, for TMA and vector loads."""
+        return self.bias == self.dtype and not (self.packed or self.kv_source or self.block_mask)
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether keys within a row's interval may be hidden."""
+        return self.block_mask or bool(self.bias)
+
+    @property
     def panels(self) -> int:
         """Of the larger head dim. Tile tables are indexed by it."""
         return panel_count(max(self.head_dim, self.head_dim_v))

@@ -24,7 +24,7 @@ from ..primitives.scalar import (
 from ..primitives.sequences import KEYS, QUERIES, Span
 from .kv_sources import KeyRun
 from .mask import Interval, IntervalMask, mask_by_row, warp_intersection
-from .modifiers import ScoreIndex
+from .modifiers import Offset, ScoreIndex
 from .scales import value_of
 from .scheduler import TileScheduler
 from .softmax import OnlineSoftmax, ScoreTransform
@@ -59,12 +59,16 @@ class QueryFragment:
     keys: Any = None
     stash: Any = None  # where `seen` is, if in shared memory
     bits: Any = None  # of a block mask, for one step
+    bias: Any = None  # one step's, if the kernel has staged it
 
     def cap_and_mask(self, scores: cute.Tensor, first_key: Int32) -> None:
+        self.cap_and_modify(scores, first_key)
+        self.mask(scores, first_key)
+
+    def cap_and_modify(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.softmax.score.cap(scores)
         if self.modifiers is not None:
-            self.modifiers.to_exponents(scores, self.indices(scores, first_key))
-        self.mask(scores, first_key)
+            self.modifiers.add_to(scores, self.indices(scores, first_key), self.bias)
 
     def mask(self, scores: cute.Tensor, first_key: Int32) -> None:
         self._mask_intervals(scores, first_key)
@@ -85,11 +89,14 @@ class QueryFragment:
 
     def exponentiate(self, scores: cute.Tensor, factor: Float32, first_key: Int32) -> None:
         self.softmax.exponentiate(scores, factor)
+        self.drop(scores, first_key)
+
+    def drop(self, probs: cute.Tensor, first_key: Int32) -> None:
         if self.modifiers is not None:
-            self.modifiers.drop(scores, self.indices(scores, first_key))
+            self.modifiers.drop(probs, self.indices(probs, first_key))
 
     def modified(
-        self, modifiers: Any, queries: Span, keys: Span, places: list[tuple[Int32, Int32]]
+        self, modifiers: Any, queries: Span, keys: Span, places: list[tuple[Int32, Offset]]
     ) -> "QueryFragment":
         """`places` holds the head and the row of each of this thread's two rows."""
         if modifiers is None:
@@ -114,7 +121,7 @@ class QueryFragment:
     def indices(self, scores: cute.Tensor, first_key: Int32) -> list[ScoreIndex]:
         first, elements = first_key + fragment.own_column(), range(cute.size(scores))
         return [
-            ScoreIndex(self.queries[fragment.half(i)], first + fragment.column(i), self.keys)
+            ScoreIndex(self.queries[fragment.half(i)], Offset(first, fragment.column(i)), self.keys)
             for i in elements
         ]
 
@@ -130,6 +137,7 @@ class ForwardPass:
     modifiers: Any
     scales: Any = None
     key_multiple: Constexpr[int] = 1  # at which a tile of keys must start
+    descends: Constexpr[bool] = False  # a tile's steps go from its last keys to its first
 
     def describe(self, number: Int32) -> ForwardWork:
         """The tile with this number in the schedule. A whole warp calls this."""
@@ -140,14 +148,21 @@ class ForwardPass:
         rows = self._rows_of(first_fragment, fragments)
         reached = self.mask.hull_of_run(rows, tile_rows[QUERIES], queries, keys.length)
         # A tile that sees nothing takes one step past the last key, where all reads as 0.
-        first_key = smaller(reached.lo, keys.length) & -self.key_multiple
+        first_key = smaller(reached.lo, keys.length + (self.key_multiple - 1)) & -self.key_multiple
         steps = ceil_div(larger(reached.hi - first_key, 1), tile_rows[KEYS])
+        if self.descends:
+            first_key += (steps - 1) * tile_rows[KEYS]
         return ForwardWork(
             steps, first_key, first_fragment, coords.head, queries, keys, sequence.is_padding
         )
 
+    @property
+    def key_stride(self) -> int:
+        """From one step's first key to the next one's."""
+        return int(self.scheduler.sequences.tile_rows[KEYS]) * (-1 if self.descends else 1)
+
     def key_run(self, work: ForwardWork, step: Int32) -> KeyRun:
-        first_key = work.first_key + step * self.scheduler.sequences.tile_rows[KEYS]
+        first_key = work.first_key + step * self.key_stride
         return KeyRun(work.keys, work.kv_head, first_key)
 
     def at_step(
@@ -163,6 +178,8 @@ class ForwardPass:
         reached = self._keys_reached(work, rows, count * FRAGMENT_ROWS)
         is_idle = reached.is_empty | (rows.lo >= work.queries.length)
         lo, hi = (bound - work.first_key for bound in reached)
+        if self.descends:
+            lo, hi = keys - hi, keys - lo
         needed = Interval(divide(lo, keys)[0], ceil_div(hi, keys))
         steps = Interval(Int32(0), Int32(1)).where(is_idle, needed)
         return Interval(*map(cute.arch.make_warp_uniform, steps))
@@ -187,7 +204,8 @@ class ForwardPass:
             score = score.times(cute.math.absf(self.score_factor(work)))
         softmax = OnlineSoftmax.start(score, sink)
         rows = QueryFragment(first, head, seen, warp_intersection(seen), softmax)
-        return rows.modified(self.modifiers, work.queries, work.keys, [(head, row) for row in own])
+        places = [(head, Offset(first + fragment.own_row(0), 8 * half)) for half in range(2)]
+        return rows.modified(self.modifiers, work.queries, work.keys, places)
 
     def score_factor(self, work: ForwardWork) -> Float32:
         """The product of the scales of FP8 queries and keys."""

@@ -43,14 +43,17 @@ def start_forward(
     """Launch what precedes the pass, given the scratch, the multiprocessors and the stream."""
     inputs, out, lse, score, modifiers, block_mask = operands
     (table, multiprocessors, stream), tile = launch_arguments, (variant.rows, variant.keys)
-    results, mask = (out, lse, inputs.sinks), IntervalMask.of(inputs, block_mask is not None)
+    features = variant.features
+    results, mask = (out, lse, inputs.sinks), IntervalMask.of(inputs, features.has_gaps)
     if block_mask is None:
         sequences = inputs.sequences(table, tile, inputs.group)
         index_sequences(
             inputs.cu_seqlens, sequences, stream, release_early=starts_early, padding=padding
         )
         order = TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
-        return ForwardPass(*results, order, mask, score, modifiers)
+        # ALiBi's largest scores are at the diagonal, so `row_max` settles at once from that end.
+        keys = {"key_multiple": 8 if features.aligned_bias else 1, "descends": features.alibi}
+        return ForwardPass(*results, order.sharing_bias(modifiers), mask, score, modifiers, **keys)
     sequences, heads = inputs.sequences(table, tile), (inputs.q.shape[2], Int32(1))
     lists = TileLists.of(
         block_mask, sequences, QUERIES, heads, has_key_range=inputs.key_range is not None

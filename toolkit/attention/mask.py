@@ -68,7 +68,7 @@ class IntervalMask:
     left: Int32
     right: Int32
     key_range: Any
-    has_gaps: Constexpr[bool]  # a block mask may hide any of these keys
+    has_gaps: Constexpr[bool]  # a block mask or a bias may hide any of these keys
 
     @staticmethod
     def of(inputs: AttentionInputs, has_gaps: bool = False) -> "IntervalMask":

@@ -11,6 +11,7 @@ from torch import Tensor
 from fa_core.backend import Call, Kernel
 from fa_core.backend.cells import CELL, FIRST_MIXED, cell_count
 
+from .arguments import with_whole_rows
 from .list_layout import ListLayout
 from .variants import TileShape
 
@@ -29,11 +30,8 @@ class BiasPackingVariant:
 
 def with_packed_bias(call: Call, arch: str) -> Call:
     """The call with a block mask in place of its boolean bias."""
-    bias, keys = call.bias, call.k.shape[1]
-    assert bias is not None
-    bias = bias[tuple(slice(None if stride else 1) for stride in bias.stride())]
-    if bias.stride(3) != 1 or bias.shape[3] != keys:
-        bias = bias.new_empty((*bias.shape[:3], keys)).copy_(bias)
+    assert call.bias is not None
+    bias = with_whole_rows(call.bias, call.k.shape[1])
     shape = (*bias.shape[:2], *map(cell_count, bias.shape[2:]))
     cells = bias.new_empty(shape, dtype=torch.int32)
     bits = cells.new_empty((FIRST_MIXED + cells.numel(), 2, CELL))

@@ -99,7 +99,7 @@ class KernelPlan(LaunchingPlan):
             out, lse = allocate(out)
             table = torch.empty(table_size, dtype=torch.uint8, device=device)
             statistics = lse.new_empty((*lse.shape, 2)) if modified else None
-            modifiers = arguments.modifiers(call, statistics) if modified else ()
+            modifiers = arguments.modifiers(call, self.features, statistics) if modified else ()
             options = (*numbers, *modifiers, *mask_tensors(call))
             launch(*arguments.tensors(call), *options, out, lse, table, blocks)
             return Results(out, lse, statistics)
@@ -122,9 +122,7 @@ class KernelPlan(LaunchingPlan):
         dsinks = None if call.sinks is None else torch.empty_like(lse)
         dbias = arguments.bias_sums(call, variant.deterministic)
         by_row = (out, dout, dq, dk, dv, lse, lse if dlse is None else dlse.contiguous(), dsinks)
-        modifiers = (
-            arguments.modifiers(call, results.statistics, dbias) if features.modified else ()
-        )
+        modifiers = arguments.modifiers(call, features, results.statistics, dbias)
         gating = tuple(map(int, self.gating(call)))
         for part in BackwardSlice(call, modifiers, by_row).divided(max_sequences(call, variant)):
             table = scratch(call, _backward_table_size(part.call, variant, dk.shape[-2]))

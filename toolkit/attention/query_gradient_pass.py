@@ -6,7 +6,7 @@ first, and leaves each row's out . dout for the pass that finds dK and dV.
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cutlass import Float32, Int32, Int64, cute
 
@@ -18,7 +18,7 @@ from .backward_preprocess import OutputTensors
 from .forward_pass import ForwardPass, ForwardWork, QueryFragment
 from .gradient_workspace import GradientWorkspace
 from .score_gradients import ScoreGradients
-from .softmax import sum_across_quad
+from .softmax import any_is_large, sum_across_quad
 
 
 class FetchedRow(NamedTuple):
@@ -33,6 +33,7 @@ class DqFragment(NamedTuple):
     rows: QueryFragment
     lse: list[Float32]
     delta: list[Float32]
+    has_large_lse: Any  # with modifiers
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class QueryGradientPass:
     ) -> DqFragment:
         """`dout` starts at the fragment's first row, and is 0 past the head dim."""
         outputs, lses, deltas = self.outputs, [], []
+        is_large = None if rows.modifiers is None else any_is_large([x.lse for x in fetched])
         for half, seen in enumerate(rows.seen_keys()):
             out, lse, dlse = fetched[half]
             at = (work.queries.batch, rows.head, _token(work, rows, half))
@@ -84,9 +86,10 @@ class QueryGradientPass:
             store_if(exists & ((lane_index() & 3) == 0), self.workspace.product_of(*at), [product])
             # An lse of +inf makes every probability of the row 0.
             is_blind = self.forward.mask.sees_nothing(seen, lse)
+            lse = lse if is_large is None else select(is_large, Float32(0), lse)
             lses.append(select(is_blind, Float32(Float32.inf), lse * LOG2_E))
             deltas.append(product - select(outputs.has_dlse != 0, dlse, 0.0))
-        return DqFragment(rows, lses, deltas)
+        return DqFragment(rows, lses, deltas, is_large)
 
     def gradients(
         self, queries: DqFragment, scores: cute.Tensor, first_key: Int32
@@ -99,8 +102,8 @@ class QueryGradientPass:
             partial(rows.mask, scores, first_key),
             partial(rows.indices, scores, first_key),
         )
-        dtype = self.dq.element_type
-        return ScoreGradients(forward.score, forward.modifiers, dtype, mask, indices, of_rows)
+        known = (mask, indices, of_rows, lambda: queries.has_large_lse)
+        return ScoreGradients(forward.score, forward.modifiers, self.dq.element_type, *known)
 
     def store(self, work: ForwardWork, rows: QueryFragment, dq: cute.Tensor) -> None:
         """A row that sees no key gets 0, even if its q or dout is NaN."""

@@ -1,6 +1,6 @@
 """The order in which blocks take tiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass import Constexpr, Int32, cute
@@ -15,6 +15,7 @@ from .inputs import AttentionInputs
 
 _LAST_SECTION_WAVES = 2
 _RUNS_IN_HEAD = 4
+_MOST_TOGETHER = 8
 _FEWEST_LATE_RANKS = 24
 
 
@@ -47,6 +48,7 @@ class TileScheduler:
     side: Constexpr[int]
     staggered: Any  # None, or 0 or 1 at run time
     ends_on_last_ranks: Constexpr[bool]
+    together: Any = None  # how many entries of the batch take each of their tiles at once
 
     @staticmethod
     def of(
@@ -64,6 +66,14 @@ class TileScheduler:
         if staggered is not None:
             section_tiles = select(staggered != 0, multiprocessors, section_tiles)
         return TileScheduler(sequences, heads, section_tiles, side, staggered, ends_on_last_ranks)
+
+    def sharing_bias(self, modifiers: Any) -> "TileScheduler":
+        """Batch entries that have the same bias read it together, and once from memory."""
+        if modifiers is None or modifiers.given.bias is None or self.sequences.packed:
+            return self
+        count, is_shared = self.sequences.count, modifiers.given.bias.stride[0] == 0
+        together = select(is_shared, smaller(count & -count, _MOST_TOGETHER), 1)
+        return replace(self, together=together, section_tiles=self.section_tiles // together)
 
     def size(self) -> Int32:
         return self.sequences.total_tiles(self.side) * self.heads
@@ -91,8 +101,11 @@ class TileScheduler:
             return TileCoords(sequence, *self._order(number, heads, tiles), tiles)
         tiles = sequences.tiles_in(side, sequences.rows[side])
         order = self._order_in_two_parts if self.ends_on_last_ranks else self._order
-        batch_head, rank = order(number, sequences.count * self.heads, tiles)
+        together = 1 if self.together is None else self.together
+        number, entry = divide(number, together)
+        batch_head, rank = order(number, divide(sequences.count, together)[0] * self.heads, tiles)
         batch, head = divide(batch_head, self.heads)
+        batch = batch * together + entry
         return TileCoords(sequences.numbered(batch), head, rank, tiles)
 
     def _order_in_two_parts(self, number: Int32, heads: Int32, tiles: Int32) -> tuple[Int32, Int32]:

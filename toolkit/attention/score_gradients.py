@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cutlass import Float32, cute
+from cutlass import Boolean, Float32, cute
 
 from ..primitives import fragment
 from ..primitives.memory import registers
@@ -20,6 +20,8 @@ class ScoreGradients(NamedTuple):
     mask: Callable[[], None]
     indices: Callable[[], list[ScoreIndex]]
     of_rows: Callable[[str], list[Float32]]  # each score's "lse" or "delta"
+    has_large_lse: Callable[[], Boolean]  # for the whole warp. Then "lse" is 0
+    staged_bias: Any = None
 
     def probs(self, scores: cute.Tensor) -> cute.Tensor:
         """P. The scores become scaled probs, for `dscores`."""
@@ -29,12 +31,13 @@ class ScoreGradients(NamedTuple):
             self.mask()
             self.score.recompute_probs(scores, self.of_rows("lse"), probs)
             return probs
-        indices, caps = self.indices(), None
+        modifiers, caps = self.modifiers, None
         if self.score.to_tanh is not None:
             caps = [cap_derivative(scores[i]) for i in range(size)]
-        self.modifiers.to_exponents(scores, indices)
+        modifiers.add_to(scores, self.indices(), self.staged_bias)
         self.mask()
-        self.modifiers.recompute_probs(scores, caps, indices, probs)
+        _when(self.has_large_lse(), lambda: modifiers.normalise_exactly(scores, self.indices()))
+        modifiers.recompute_probs(scores, self.of_rows("lse"), caps, self.indices(), probs)
         return probs
 
     def dscores(self, scaled_probs: cute.Tensor, dprobs: cute.Tensor) -> cute.Tensor:
@@ -49,3 +52,9 @@ class ScoreGradients(NamedTuple):
         dscores = registers(cute.size(dprobs), self.dtype)
         fragment.narrow(dprobs, dscores)
         return dscores
+
+
+@cute.jit
+def _when(condition: Boolean, action: Callable[[], None]) -> None:
+    if condition:
+        action()

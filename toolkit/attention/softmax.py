@@ -1,5 +1,6 @@
 """Scores, the online softmax, and its gradient. Exponents are in base 2 throughout."""
 
+import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -44,9 +45,9 @@ KEPT, OUTGROWN, LOST = range(3)
 
 @dataclass(frozen=True)
 class ScoreTransform:
-    """From q.k to an exponent: `cap`, then the mask, then times `to_exponent`."""
+    """From q.k to an exponent: `cap`, the modifiers, the mask, then times `to_exponent`."""
 
-    to_exponent: Any  # None if modifiers have made exponents of the scores
+    to_exponent: Float32
     to_tanh: Any
 
     @staticmethod
@@ -127,11 +128,11 @@ class OnlineSoftmax:
         fmax, to_exponent = cute.arch.fmax, self.score.to_exponent
         for half in range(2):
             tile_max, old = _row_fold(scores, half, fmax), self.row_max[half]
-            tile_max = tile_max if to_exponent is None else tile_max * to_exponent
+            tile_max = tile_max * to_exponent
             slack = cute.arch.fmin(fmax(log2(self.row_sum[half]), 0.0), _RESCALE_THRESHOLD)
             self.row_max[half] = _across_quad(select(tile_max > old + slack, tile_max, old), fmax)
             self.correction[half] = exp2(old - self.row_max[half])
-        return Float32(1) if to_exponent is None else self._scale_if_large(scores)
+        return self._scale_if_large(scores)
 
     def exponentiate(self, scores: cute.Tensor, factor: Float32) -> None:
         """After `update_row_max`, turn the scores into probabilities in place."""
@@ -263,6 +264,13 @@ def normaliser(row_sum: Float32) -> Float32:
 
 def natural_lse(row_max: Float32, row_sum: Float32) -> Float32:
     return (row_max + log2(row_sum)) * (1 / LOG2_E)
+
+
+def any_is_large(lses: list[Float32]) -> Boolean:
+    """Whether any of the warp's has too few digits to give back its row's probabilities."""
+    sizes = [select(lse == -Float32.inf, Float32(0), cute.math.absf(lse)) for lse in lses]
+    largest = functools.reduce(cute.arch.fmax, sizes)
+    return Boolean(cute.arch.vote_any_sync(largest * LOG2_E > _LARGE_ROW_MAX))
 
 
 def sum_across_quad(value: Float32) -> Float32:

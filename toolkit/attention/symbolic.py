@@ -31,8 +31,9 @@ def call(features: Features) -> tuple[Any, ...]:
 def modifiers(features: Features, *, backward: bool = False, cache: bool = False) -> Any:
     if not features.modified:
         return ()
+    multiple = 8 if features.aligned_bias else 1
     return KernelModifiers(
-        scores(element_type(features.bias)) if features.bias else None,
+        scores(element_type(features.bias), multiple) if features.bias else None,
         scores(Float32) if features.dbias and backward else None,
         _tensor(Float32, 2, cute.sym_int32()) if features.alibi else None,
         vector(Int32) if features.dropout else None,
@@ -43,8 +44,8 @@ def modifiers(features: Features, *, backward: bool = False, cache: bool = False
     )
 
 
-def scores(dtype: Any) -> cute.Tensor:
-    return _tensor(dtype, 3, cute.sym_int32())
+def scores(dtype: Any, multiple: int = 1) -> cute.Tensor:
+    return _tensor(dtype, 3, cute.sym_int32(), multiple)
 
 
 def block_mask() -> tuple[cute.Tensor, cute.Tensor]:

@@ -156,12 +156,12 @@ class TileLists:
 class ListScheduler(TileScheduler):
     """Tiles go out in the order that `tile_listing` has written. A tile's rank is its number."""
 
-    lists: TileLists
+    lists: Any = None
 
     @staticmethod
     def over(lists: TileLists) -> "ListScheduler":
         heads = lists.layout.heads
-        return ListScheduler(lists.sequences, heads, Int32(0), lists.side, None, False, lists)
+        return ListScheduler(lists.sequences, heads, Int32(0), lists.side, None, False, lists=lists)
 
     def tile_coords(self, number: Int32) -> TileCoords:
         lists = self.lists

@@ -21,10 +21,14 @@ class RowRecord:
 
     In a `folded` record, lse and delta are one array, which tensor cores subtract from S and dP. A
     row of it has each as three bf16 terms and a 0, and the lse is in the units of q . k.
+
+    A `modified` record ends with three words for the tile (whether its lse is large, ALiBi's slope
+    and the first row's position), and an array of dropout's bits.
     """
 
     rows: int
     folded: bool = False
+    modified: bool = False
 
     SEMAPHORES = 4
     OPEN = -1
@@ -47,8 +51,16 @@ class RowRecord:
         return self.reached_keys + 8
 
     @property
-    def size(self) -> int:
+    def modifiers(self) -> int:
         return self.semaphores + 4 * self.SEMAPHORES
+
+    @property
+    def dropout_bits(self) -> int:
+        return self.modifiers + 16
+
+    @property
+    def size(self) -> int:
+        return self.dropout_bits + 4 * self.rows if self.modified else self.modifiers
 
     def offset(self, head: Count, tile: Count, heads: Count) -> Count:
         return (tile * heads + head) * self.size

@@ -12,6 +12,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 from ..attention.forward_pass import QueryFragment
 from ..attention.kv_cache import KvCache
 from ..attention.mask import Interval, IntervalMask, warp_intersection
+from ..attention.modifiers import Offset
 from ..attention.scales import value_of
 from ..attention.softmax import OnlineSoftmax, ScoreTransform
 from ..primitives import fp8, fragment, mma
@@ -105,7 +106,7 @@ class DecodePass:
         rows = QueryFragment(work.first_row, work.kv_head, seen, warp_intersection(seen), softmax)
         keys = self.requests.keys(work.number, work.request)
         return rows.modified(
-            self.modifiers, work.queries, keys, [(p.head, p.token) for p in places]
+            self.modifiers, work.queries, keys, [(p.head, Offset(p.token)) for p in places]
         )
 
     @cute.jit

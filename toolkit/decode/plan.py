@@ -212,7 +212,7 @@ def _inputs_reader(call: Call, features: Features) -> Any:
     numbers, dtype = arguments.numbers(call), out_dtype(call)
 
     def inputs_of(call: Call) -> tuple[Any, ...]:
-        modifiers = arguments.modifiers(call) if features.modified else ()
+        modifiers = arguments.modifiers(call, features) if features.modified else ()
         if not features.fp8_kv:
             return (*arguments.tensors(call), *numbers, *modifiers)
         q, k, v, *others = arguments.tensors(call)

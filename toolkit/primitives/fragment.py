@@ -45,10 +45,11 @@ def scale_rows(fragment: cute.Tensor, factors: Sequence[Float32]) -> None:
         fragment[i] = fragment[i] * factors[half(i)]
 
 
-def narrow(fragment: cute.Tensor, target: cute.Tensor) -> None:
+def narrow(fragment: cute.Tensor, target: cute.Tensor, *, clamps_negative: bool = False) -> None:
     """Round into a 16-bit tensor, which is then laid out as the left operand of a product."""
     # As PTX it stays in place. LLVM would defer it, and keep twice the registers alive.
     kind = "bf16x2" if target.element_type is BFloat16 else "f16x2"
+    kind = f"relu.{kind}" if clamps_negative else kind
     pairs = cute.recast_tensor(target, Int32)
     for i in range(cute.size(pairs)):
         code = f"cvt.rn.{kind}.f32 {{$w0}}, {{$r1}}, {{$r0}};"

@@ -33,7 +33,7 @@ def multiply(
         for result in results:
             result.fill(0.0)
     for term in range(0, depth, _BLOCK):
-        blocks = [_left_block(left, term) for left in lefts]
+        blocks = [left_block(left, term) for left in lefts]
         for column in range(0, columns, _BLOCK):
             halves = min(columns - column, _BLOCK) // 8
             b = _shaped(_right_block(right, column, term).iterator, ((2, 2), halves))
@@ -42,7 +42,8 @@ def multiply(
                 cute.gemm(atom, c, a, b, c)
 
 
-def _left_block(left: Left, term: int) -> cute.Tensor:
+def left_block(left: Left, term: int) -> cute.Tensor:
+    """16 columns of a left operand, whose elements are in the order of a fragment's."""
     if isinstance(left, Transposed):
         start = _read(left.tile.view(row=term), down_first=False, transposed=True).iterator
     elif isinstance(left, Tile):

@@ -132,6 +132,27 @@ class RunSource:
             cute.copy(self.atom, source, shared, tma_bar_ptr=barrier)
 
 
+@dataclass(frozen=True)
+class MatrixSource:
+    """Boxes of one panel at any place in a (batch, heads, rows, columns) tensor."""
+
+    atom: cute.CopyAtom
+    coordinates: cute.Tensor
+    box_rows: Constexpr[int]
+
+    @staticmethod
+    def of(tensor: cute.Tensor, box_rows: int) -> "MatrixSource":
+        shape, stride = ((x[2], x[3], x[1], x[0]) for x in (tensor.shape, tensor.stride))
+        described = _describe(RowSource.operation(), tensor, shape, stride, box_rows)
+        return MatrixSource(*described, box_rows)
+
+    def load(self, target: Tile, origin: tuple[Int32, ...], barrier: Any) -> None:
+        """Start copying a box, whose first column is a multiple of 8. A whole warp calls this."""
+        batch, head, row, column = origin
+        shared, source = _partition(self, target, (row, column, head, batch))
+        cute.copy(self.atom, source, shared, tma_bar_ptr=barrier)
+
+
 def _wrap(row_stride: Int64) -> Int64:
     return cute.assume(Int64(_WRAP_STRIDE) - row_stride, divby=_CHUNK)
 
@@ -148,7 +169,9 @@ def _describe(
     return atom, coordinates
 
 
-def _partition(boxes: _RowBoxes | RunSource, tile: Tile, origin: tuple[Any, ...]) -> Any:
+def _partition(
+    boxes: _RowBoxes | RunSource | MatrixSource, tile: Tile, origin: tuple[Any, ...]
+) -> Any:
     """The two ends of a copy: in shared and in global memory."""
     shared = cute.make_tensor(tile.pointer(), _box(boxes.box_rows))
     moved = cute.domain_offset(origin, boxes.coordinates)

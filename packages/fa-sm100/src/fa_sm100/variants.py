@@ -100,7 +100,7 @@ class Sm100BackwardVariant:
 
     @property
     def record(self) -> RowRecord:
-        return RowRecord(self.rows)
+        return RowRecord(self.rows, modified=self.features.modified)
 
     @property
     def sums_dq(self) -> bool:

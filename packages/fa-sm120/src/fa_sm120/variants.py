@@ -55,7 +55,7 @@ class Sm120BackwardVariant:
 
     @property
     def record(self) -> RowRecord:
-        return RowRecord(self.rows)
+        return RowRecord(self.rows, modified=self.features.modified)
 
     @property
     def sums_dq(self) -> bool:

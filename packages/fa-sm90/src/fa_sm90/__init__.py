@@ -28,7 +28,11 @@ class _Hopper(KernelBackend):
         forward, backward = forward_variant(problem), backward_variant(problem)
         # Two kernels would cap or modify every score twice, which costs more than the sums.
         # And the host does not know how many keys a block mask leaves.
-        has_choice = backward.sums_dq and backward.folded and not backward.features.block_mask
+        has_choice = (
+            backward.sums_dq
+            and backward.folded
+            and not (problem.modified or problem.has("block_mask"))
+        )
         if not (problem.has("backward") and has_choice):
             return kernel_plan(problem, device, forward, backward)
         short = KernelPlan(forward, two_kernel_variant(problem), device.arch, True, False)

@@ -11,6 +11,7 @@ from fa_sm90._toolkit.attention.inputs import AttentionInputs
 from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import open_channels
 from fa_sm90._toolkit.primitives.scalar import warp_index
+from fa_sm90._toolkit.primitives.tma import MatrixSource
 from fa_sm90.backward_block import GradientTargets, Sm90BackwardBlock
 from fa_sm90.backward_by_keys import KeySplitConsumer
 from fa_sm90.backward_by_role import DkConsumer, DvConsumer
@@ -30,8 +31,13 @@ def launch(
     stream: Any,
 ) -> None:
     targets = GradientTargets.of(variant, backward) if variant.staged else None
+    bias = (
+        MatrixSource.of(backward.modifiers.given.bias, variant.rows)
+        if variant.bias_stages
+        else None
+    )
     attention_backward(
-        variant, BackwardSources.of(variant, inputs, dout), targets, backward
+        variant, BackwardSources.of(variant, inputs, dout), bias, targets, backward
     ).launch(
         grid=blocks,
         block=3 * warp_roles.THREADS,
@@ -45,10 +51,11 @@ def launch(
 def attention_backward(
     variant: Constexpr[Sm90BackwardVariant],
     sources: BackwardSources,
+    bias: Any,
     targets: Any,
     backward: BackwardPass,
 ) -> None:
-    block = Sm90BackwardBlock.of(variant, sources, targets, backward)
+    block = Sm90BackwardBlock.of(variant, sources, bias, targets, backward)
     open_channels(block.channels)
     producer_registers, consumer_registers = variant.registers
     warp = warp_index()

@@ -7,10 +7,16 @@ from cutlass import Int32
 
 from fa_core.backend.cells import CELL
 from fa_sm90._toolkit.attention.backward_loads import BackwardLoads, BackwardSources
-from fa_sm90._toolkit.attention.backward_pass import BackwardPass, BackwardWork, FragmentCoords
+from fa_sm90._toolkit.attention.backward_pass import (
+    BackwardPass,
+    BackwardStep,
+    BackwardWork,
+    FragmentCoords,
+)
 from fa_sm90._toolkit.attention.block_mask import StepBits
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
+from fa_sm90._toolkit.primitives.shared_memory import PANEL_COLUMNS, panel_count
 from fa_sm90._toolkit.primitives.tma import RowTarget
 from fa_sm90._toolkit.primitives.warp_roles import WARPS, WorkQueue
 from fa_sm90.mask_stage import FetchedStep, MaskStage
@@ -32,6 +38,7 @@ class GradientTargets(NamedTuple):
 @dataclass(frozen=True)
 class Sm90BackwardBlock(BackwardLoads):
     variant: Sm90BackwardVariant
+    bias_source: Any  # if the variant has stages for it
     targets: Any  # if the variant is staged
     scaled_probs: Channel
     dscores: Channel
@@ -39,7 +46,11 @@ class Sm90BackwardBlock(BackwardLoads):
 
     @staticmethod
     def of(
-        variant: Sm90BackwardVariant, sources: BackwardSources, targets: Any, backward: BackwardPass
+        variant: Sm90BackwardVariant,
+        sources: BackwardSources,
+        bias: Any,
+        targets: Any,
+        backward: BackwardPass,
     ) -> "Sm90BackwardBlock":
         memory, both = variant.memory, 2 * WARPS
         key_readers = 1 if variant.staged else both if variant.splits_keys else WARPS
@@ -48,6 +59,7 @@ class Sm90BackwardBlock(BackwardLoads):
             sources,
             backward,
             WorkQueue.of(memory, readers=both + 1 + variant.writers, stop=BackwardWork.stop()),
+            bias_source=bias,
             targets=targets,
             scaled_probs=Channel.of(memory, "scaled_probs", readers=WARPS, writers=WARPS),
             dscores=Channel.of(memory, "dscores", both, both),
@@ -67,7 +79,12 @@ class Sm90BackwardBlock(BackwardLoads):
             self.dscores,
             self.results,
         )
-        return (*operands, self.dq(0), self.dq(1), *self.queue.channels)
+        bias = (self.bias,) if self.variant.bias_stages else ()
+        return (*operands, *bias, self.dq(0), self.dq(1), *self.queue.channels)
+
+    @property
+    def bias(self) -> Channel:
+        return Channel.of(self.variant.memory, "bias", 2 * WARPS)
 
     def dq(self, warpgroup: Int32 | int) -> Channel:
         return Channel.of(self.variant.memory, "dq", readers=1, writers=WARPS).part(warpgroup, 2)
@@ -107,6 +124,16 @@ class Sm90BackwardBlock(BackwardLoads):
             self.load_step(work, step, item)
         else:
             super().load_queries(work, index, item)
+
+    def load_step(self, work: BackwardWork, step: BackwardStep, item: Int32) -> None:
+        super().load_step(work, step, item)
+        if self.variant.bias_stages:
+            tile = self.query_tile(self.bias.acquire(item))
+            self.bias.expect(item)
+            for panel in range(panel_count(self.variant.keys)):
+                key = work.first_key + panel * PANEL_COLUMNS
+                origin = (work.queries.batch, step.head, step.first_row, key)
+                self.bias_source.load(tile.view(panel=panel), origin, self.bias.full(item))
 
     def _stage(self, item: Int32) -> MaskStage:
         listed: Any = self.backward

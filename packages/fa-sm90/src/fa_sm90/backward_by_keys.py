@@ -54,7 +54,7 @@ class KeySplitConsumer:
         scores, dprobs, coords = self._start_products(keys, step, item)
         if block.variant.rows > _MAX_OVERLAPPED_ROWS:
             wgmma.wait()
-            probs = block.backward.probs(scores, coords)
+            probs = self._probs(scores, coords, item)
             dscores = block.backward.dscores(scores, dprobs, coords)
             self._add(keys.dv, probs, block.dout, item)
         else:
@@ -98,7 +98,7 @@ class KeySplitConsumer:
         """
         block = self.block
         wgmma.wait(pending=1)
-        probs = block.backward.probs(scores, coords)
+        probs = self._probs(scores, coords, item)
         if block.variant.reads_ahead:
             coords = block.backward.fetch(coords, scores, "delta")
         wait(item)
@@ -106,6 +106,15 @@ class KeySplitConsumer:
         wgmma.wait(pending=1)
         self._used_values(keys, coords.index)
         return block.backward.dscores(scores, dprobs, coords)
+
+    def _probs(self, scores: cute.Tensor, coords: FragmentCoords, item: Int32) -> cute.Tensor:
+        block = self.block
+        if not block.variant.bias_stages:
+            return block.backward.probs(scores, coords)
+        bias = block.query_tile(block.bias.wait(item)).from_column(FRAGMENT_ROWS * self.index)
+        probs = block.backward.probs(scores, coords._replace(bias=Transposed(bias)))
+        block.bias.release(item)
+        return probs
 
     def _add(self, gradient: cute.Tensor, left: cute.Tensor, right: Channel, item: Int32) -> None:
         tile = Transposed(self.block.query_tile(right.buffer(item)))
@@ -118,7 +127,8 @@ class KeySplitConsumer:
         return wgmma.Subtrahend(coords.record + record.array("folded"), half)
 
     def _pass_over(self, first: Int32, end: Int32) -> None:
-        pass_over((self.block.q, self.block.dout), first, end)
+        bias = (self.block.bias,) if self.block.variant.bias_stages else ()
+        pass_over((self.block.q, self.block.dout, *bias), first, end)
 
     def _used_values(self, keys: KvTile, step: Int32) -> None:
         """Called when a step's dP is done."""

@@ -52,23 +52,28 @@ class Sm90ForwardBlock(QueryBlock):
         wgmma.multiply(scores, q, self.tile(self.k.wait(first), keys), features.head_dim)
         wgmma.wait()
         self.k.release(first)
-        may_speculate = self._softmax_step(rows, scores, work.first_key)
+        may_speculate = self._softmax_step(self.biased(rows, first), scores, work.first_key)
+        self.release_bias(first)
+        rows.drop(scores, work.first_key)
         fragment.narrow(scores, probs)
         self.v.wait(first)
 
         first_key, last = work.first_key, first + work.steps - 1
         for item in cutlass.range(first + 1, last + 1, unroll=1):
-            first_key += keys
+            first_key += self.forward.key_stride
             k = self.tile(self.k.wait(item), keys)
             wgmma.multiply(scores, q, k, features.head_dim)
             wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
             wgmma.wait(pending=1)
-            outcome = self._speculate(rows, may_speculate, scores, first_key, q, k)
+            biased = self.biased(rows, item)
+            outcome = self._speculate(biased, may_speculate, scores, first_key, q, k)
             self.k.release(item)
             if outcome == LOST:
-                may_speculate = self._softmax_step(rows, scores, first_key)
+                may_speculate = self._softmax_step(biased, scores, first_key)
             elif outcome == OUTGROWN:
-                rows.softmax.raise_row_max(scores)
+                may_speculate = self._raise_row_max(rows, scores, may_speculate)
+            self.release_bias(item)
+            rows.drop(scores, first_key)
             # This also ends a basic block, or ptxas would hoist the next wait above the softmax.
             self.v.wait(item)
             wgmma.wait()
@@ -84,11 +89,27 @@ class Sm90ForwardBlock(QueryBlock):
         self.v.release(last)
         self.forward.store_out(work, rows, output, factors)
 
-    @staticmethod
-    def _softmax_step(rows: QueryFragment, scores: cute.Tensor, first_key: Int32) -> Boolean:
+    def biased(self, rows: QueryFragment, item: Int32) -> QueryFragment:
+        """The fragment with its bias for a step, if the kernel stages that."""
+        return rows
+
+    def release_bias(self, item: Int32) -> None:
+        pass
+
+    def _softmax_step(self, rows: QueryFragment, scores: cute.Tensor, first_key: Int32) -> Boolean:
         """Says whether the next step may speculate."""
-        rows.softmax_step(scores, first_key)
-        return rows.softmax.prepare_to_speculate() if rows.modifiers is None else Boolean(False)
+        rows.cap_and_mask(scores, first_key)
+        rows.softmax.exponentiate(scores, rows.softmax.update_row_max(scores))
+        may_speculate = rows.softmax.prepare_to_speculate()
+        if self.variant.features.alibi:  # towards the diagonal, every step has larger scores
+            return may_speculate & (rows.softmax.needs_rescale() == 0)
+        return may_speculate
+
+    def _raise_row_max(
+        self, rows: QueryFragment, probs: cute.Tensor, may_speculate: Boolean
+    ) -> Boolean:
+        rows.softmax.raise_row_max(probs)
+        return Boolean(False) if self.variant.features.alibi else may_speculate
 
     @cute.jit
     def _speculate(
@@ -103,13 +124,12 @@ class Sm90ForwardBlock(QueryBlock):
         """Unmasked scores nearly always suit `row_max`, and then need no maximum of their own."""
         outcome = Int32(LOST)
         rows.softmax.correction.fill(1.0)  # or the last step's would stay in registers
-        if cutlass.const_expr(rows.modifiers is None):
-            if may_speculate & rows.common.covers(first_key, self.variant.keys):
-                rows.softmax.score.cap(scores)
-                rows.mask_bits(scores)
-                outcome = rows.softmax.speculate(scores)
-                if outcome == LOST:
-                    self._score_again(scores, q, k)
+        if may_speculate & rows.common.covers(first_key, self.variant.keys):
+            rows.cap_and_modify(scores, first_key)
+            rows.mask_bits(scores)
+            outcome = rows.softmax.speculate(scores)
+            if outcome == LOST:
+                self._score_again(scores, q, k)
         return outcome
 
     @cute.jit

@@ -78,6 +78,7 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
         wgmma.wait()
         may_speculate = self._masked_step(all_rows, scores, item, entry)
         self.k.release(item)
+        all_rows.drop(scores, self.at_entry(all_rows, item, entry)[1])
         all_rows.softmax.rescale(output)
         fragment.narrow(scores, probs)
         self.v.wait(item)
@@ -94,8 +95,9 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
             if outcome == LOST:
                 may_speculate = self._masked_step(all_rows, scores, item, entry)
             elif outcome == OUTGROWN:
-                all_rows.softmax.raise_row_max(scores)
+                may_speculate = self._raise_row_max(all_rows, scores, may_speculate)
             self.k.release(item)
+            all_rows.drop(scores, first_key)
             self.v.wait(item)
             wgmma.wait()
             self.v.release(item - 1)

@@ -50,7 +50,7 @@ class QueryBlock(ForwardLoads):
         *own: Any,
     ) -> Subclass:
         memory, warps = variant.memory, warp_roles.WARPS * variant.warpgroups
-        readers = warps + producer_warps(variant) + variant.converters
+        readers = warps + producer_warps(variant) + variant.converters + variant.stages_bias
         queue = WorkQueue.of(memory, readers, stop=ForwardWork.stop())
         q = Channel.of(memory, "q", warps)
         k, v = (cls.operand_channel(variant, name, warps) for name in "kv")
@@ -62,9 +62,14 @@ class QueryBlock(ForwardLoads):
         return kv_channel(variant, name, readers)
 
     @property
+    def streams(self) -> tuple[Channel, ...]:
+        """Those from which a consumer takes an item in every step."""
+        return self.k, self.v
+
+    @property
     def channels(self) -> tuple[Channel, ...]:
         unconverted = (x for x in self.loaded if x is not self.k and x is not self.v)
-        return self.q, self.k, self.v, *unconverted, *self.queue.channels
+        return self.q, *self.streams, *unconverted, *self.queue.channels
 
     @cute.jit
     def run(self) -> None:
@@ -100,12 +105,12 @@ class QueryBlock(ForwardLoads):
         """Along a diagonal or past the last row, a warpgroup needs only some steps."""
         warp = warp_index() - warp_roles.WARPS
         own = self.forward.steps_of_fragments(work, warp & -warp_roles.WARPS, warp_roles.WARPS)
-        first_key = work.first_key + own.lo * self.variant.keys
-        pass_over((self.k, self.v), first, first + own.lo)
+        first_key = work.first_key + own.lo * self.forward.key_stride
+        pass_over(self.streams, first, first + own.lo)
         self.attend(
             work._replace(steps=own.hi - own.lo, first_key=first_key),
             tile_index,
             first + own.lo,
             warp,
         )
-        pass_over((self.k, self.v), first + own.hi, first + work.steps)
+        pass_over(self.streams, first + own.hi, first + work.steps)

@@ -79,7 +79,7 @@ class Sm90DqBlock(QueryBlock):
         dq = fragment.accumulator(self.variant.features.head_dim, 0.0)
         first_key, last = work.first_key, first + work.steps - 1
         for item in cutlass.range(first + 1, last + 1, unroll=1):
-            first_key += keys
+            first_key += self.forward.key_stride
             self._step(queries, q, dout, dscores, dq, item, first_key)
 
         self.q.release(tile_index)

@@ -58,8 +58,17 @@ MAX_GATED_KEYS = 2048
 _SOFTCAP_ROWS = {1: 96, 2: 48, 3: 64, 4: 64}
 _SOFTCAP_DQ = {**_DQ, 1: (128, 96, 3, 2, 3), 2: (128, 96, 2, 2, 2)}
 
-# Not tuned: small enough to leave registers for a bias, ALiBi and dropout.
-_MODIFIED_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
+# With a bias that TMA brings.
+_BIASED_FORWARD = {1: (192, 64, 4, 2), 2: (192, 64, 3, 1), 3: (128, 64, 2, 1), 4: (128, 64, 2, 1)}
+_BIASED_BACKWARD: dict[int, dict[str, Any]] = {
+    1: {"rows": 64, "q_stages": 3, "dout_stages": 3, "bias_stages": 3},
+    2: {"rows": 64, "q_stages": 2, "bias_stages": 1},
+}
+# With ALiBi or dropout, but no bias.
+_MODIFIED_FORWARD = {1: (192, 64, 6, 2), 2: (192, 64, 4, 2), 3: (128, 64, 3, 1), 4: (128, 64, 2, 1)}
+_MODIFIED_ROWS = {1: 96, 2: 64, 3: 64, 4: 64}
+# Small enough to leave registers for reading a bias from global memory, and for every other option.
+_SMALL_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
 _MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 
 # Under a block mask, tiles suit its cells.
@@ -74,6 +83,10 @@ _MASKED_SOFTCAP_ROWS = {1: 64, 2: 32, 3: 64, 4: 64}
 
 def forward_variant(problem: Problem) -> Sm90ForwardVariant:
     features = Features.of(problem)
+    if features.aligned_bias:
+        return Sm90ForwardVariant(features, *_BIASED_FORWARD[features.panels])
+    if features.modified and not _is_crowded(features):
+        return Sm90ForwardVariant(features, *_MODIFIED_FORWARD[features.panels])
     if features.modified:
         fewer = 32 if features.block_mask else 48  # as more would spill
         keys = fewer if features.softcap and features.panels == 4 else 64
@@ -114,8 +127,20 @@ def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
 def _suited(variant: Sm90BackwardVariant) -> Sm90BackwardVariant:
     """Fit a table's entry to what is done to the scores."""
     features = variant.features
-    if features.modified or features.softcap:
-        capped = _MASKED_SOFTCAP_ROWS if features.block_mask else _SOFTCAP_ROWS
-        rows = _MODIFIED_ROWS if features.modified else capped
-        return replace(variant, rows=rows[features.panels])
-    return replace(variant, folded=variant.splits_keys)
+    panels, folds = (
+        features.panels,
+        variant.splits_keys and not (features.softcap or features.dropout),
+    )
+    if features.aligned_bias and variant.splits_keys and not (features.softcap or features.dbias):
+        return replace(variant, folded=folds, **_BIASED_BACKWARD[panels])
+    if features.modified:
+        rows = _SMALL_ROWS if _is_crowded(features) else _MODIFIED_ROWS
+        return replace(variant, folded=folds, rows=rows[panels])
+    if features.softcap:
+        rows = _MASKED_SOFTCAP_ROWS if features.block_mask else _SOFTCAP_ROWS
+        return replace(variant, rows=rows[panels])
+    return replace(variant, folded=folds)
+
+
+def _is_crowded(features: Features) -> bool:
+    return bool(features.bias) or features.softcap or features.block_mask

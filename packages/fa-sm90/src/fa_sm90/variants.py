@@ -19,6 +19,10 @@ from fa_sm90._toolkit.primitives.shared_memory import (
 SHARED_MEMORY_LIMIT = 227 * 1024
 
 
+def _bias_ring(tile: TileShape, stages: int) -> dict[str, tuple[int, int]]:
+    return {"bias": (stages, tile_bytes(tile.rows, tile.keys))} if stages else {}
+
+
 def _mask_ring(tile: TileShape, stages: int) -> dict[str, tuple[int, int]]:
     """That of `MaskStage`."""
     if not tile.features.block_mask:
@@ -46,6 +50,10 @@ class QueryTiles:
         return 2 if self.features.fp8_kv else 0
 
     @property
+    def stages_bias(self) -> bool:
+        return False
+
+    @property
     def registers(self) -> tuple[int, int]:
         """Of a producer's and of a consumer's thread."""
         return {2: (24, 240), 3: (32, 160), 4: (32, 112)}[self.warpgroups]
@@ -59,6 +67,7 @@ class QueryTiles:
             q=(self.q_stages, resident_bytes),
             k=(self.stages, tile_bytes(self.keys, self.features.head_dim)),
             v=(v_stages, tile_bytes(self.keys, self.features.head_dim_v)),
+            **_bias_ring(self, self.stages * self.stages_bias),
             **self._small_rings,
         )
 
@@ -72,14 +81,19 @@ class QueryTiles:
 @dataclass(frozen=True)
 class Sm90ForwardVariant(QueryTiles):
     @property
+    def stages_bias(self) -> bool:
+        return self.features.aligned_bias
+
+    @property
     def name(self) -> str:
         return f"forward-{self.features.name}-{self.rows}x{self.keys}"
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_sm90 import forward, forward_masked
+        from fa_sm90 import forward, forward_biased, forward_masked
         from fa_sm90._toolkit.decode.prefill import forward_or_prefill_program
 
-        launch = (forward_masked if self.features.block_mask else forward).launch
+        kernel = forward_biased if self.stages_bias else forward
+        launch = (forward_masked if self.features.block_mask else kernel).launch
         return forward_or_prefill_program(self, launch, starts_early=True)
 
 
@@ -157,7 +171,8 @@ class Sm90BackwardVariant:
     dout_stages: int = 2
     # These two need 128 keys.
     staged: bool = False  # K and V have two buffers, and dK and dV leave through the used ones
-    folded: bool = False  # see `RowRecord`; only for scores that are just scaled
+    folded: bool = False  # see `RowRecord`; not with a cap or with dropout
+    bias_stages: int = 0  # with none, the consumers read a bias from global memory
 
     @property
     def name(self) -> str:
@@ -167,7 +182,7 @@ class Sm90BackwardVariant:
 
     @property
     def record(self) -> RowRecord:
-        return RowRecord(self.rows, self.folded)
+        return RowRecord(self.rows, self.folded, self.features.modified)
 
     @property
     def sums_dq(self) -> bool:
@@ -216,6 +231,7 @@ class Sm90BackwardVariant:
             v=(1 + self.staged, tile_bytes(self.keys, dim_v)),
             q=(self.q_stages, tile_bytes(self.rows, dim)),
             dout=(self.dout_stages, tile_bytes(self.rows, dim_v)),
+            **_bias_ring(self, self.bias_stages),
             dscores=(for_dq, tile_bytes(self.rows, self.keys)),
             dq=(for_dq, self.dq_rows // OCTET_ROWS * OCTET_BYTES),
             scaled_probs=(0 if self.splits_keys else 2, 4 * self.rows * self.keys),

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-__all__ = ["row_bits", "threshold", "weight_bits"]
+__all__ = ["joined", "key_part", "row_bits", "row_part", "threshold", "weight_bits"]
 
 Wrap = Callable[[Any], Any]
 
@@ -25,12 +25,30 @@ def row_bits(seed: Any, token: Any, head: Any, wrap: Wrap) -> Any:
 
 def weight_bits(row: Any, key: Any, wrap: Wrap) -> Any:
     """`key` counts within the sequence."""
-    return _mix(row ^ wrap(key * 0x61C88647), wrap)
+    return joined(row_part(row), key_part(key, wrap), wrap)
+
+
+def row_part(row: Any) -> Any:
+    """The work of `weight_bits` that all of a row's weights share."""
+    return row ^ (row >> 16)
+
+
+def key_part(key: Any, wrap: Wrap) -> Any:
+    return row_part(wrap(key * 0x61C88647))
+
+
+def joined(row: Any, key: Any, wrap: Wrap) -> Any:
+    """`weight_bits`, from the two parts."""
+    return _scramble(row ^ key, wrap)
 
 
 def _mix(x: Any, wrap: Wrap) -> Any:
+    return _scramble(x ^ (x >> 16), wrap)
+
+
+def _scramble(x: Any, wrap: Wrap) -> Any:
     # Constants from Chris Wellons's hash prospector (public domain). Being below 2^31, they
     # cannot overflow the reference's int64.
-    x = wrap((x ^ (x >> 16)) * 0x21F0AAAD)
+    x = wrap(x * 0x21F0AAAD)
     x = wrap((x ^ (x >> 15)) * 0x735A2D97)
     return x ^ (x >> 15)
