@@ -6,10 +6,10 @@ A request's `Span` of keys has its number as the batch entry. Only packed keys h
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives.memory import address_of, load
-from ..primitives.scalar import divide, larger, smaller
+from ..primitives.scalar import divide, larger, select, smaller
 from ..primitives.sequences import Span
 from .inputs import AttentionInputs
 
@@ -37,6 +37,10 @@ class KvCache:
             return CacheSlot(keys.batch, keys.start + key)
         index, row = divide(smaller(key, larger(keys.length - 1, 0)), self.k.shape[1])
         return CacheSlot(load(address_of(self.page_table, keys.batch, index), Int32)[0], row)
+
+    def address(self, tensor: cute.Tensor, slot: CacheSlot, head: Int32, exists: Boolean) -> Int64:
+        """Of a row of k or v, or 0 if the key or its page does not exist."""
+        return select(exists & self.has(slot), address_of(tensor, *slot, head), 0)
 
     def has(self, slot: CacheSlot) -> Boolean:
         if self.page_table is None:

@@ -11,10 +11,9 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from ..primitives import async_copy
 from ..primitives.channel import Channel
-from ..primitives.memory import address_of, offset_of
+from ..primitives.memory import offset_of
 from ..primitives.scalar import clamp, lane_index, select
 from ..primitives.sequences import Span
-from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from ..primitives.tile import Tile
 from ..primitives.tma import RowSource, RunSource
 from .features import PAGE_BOX_ROWS, PAGED, SCATTERED
@@ -101,26 +100,13 @@ class GatheringSource:
         at_once = 32 if cutlass.const_expr(rows % 32 == 0) else min(rows, 16)
         unroll = 2 if cutlass.const_expr(self.cache.k.shape[3] <= 128) else 1  # for registers
         for first in cutlass.range(first_row, first_row + rows, at_once, unroll=1):
-            address = self._address(run, run.first + first + lane_index())
+            key = run.first + first + lane_index()
+            slot = self.cache.slot(run.keys, key)
+            address = self.cache.address(self.tensor, slot, run.head, key < run.keys.length)
             for ahead in cutlass.range(0, at_once, _ROWS_AT_ONCE, unroll=unroll):
                 own = ahead + (lane_index() >> 3)
-                self._copy(tile, first + own, Int64(cute.arch.shuffle_sync(address, own)))
-
-    def _address(self, run: KeyRun, key: Int32) -> Int64:
-        """0 for a row that does not exist."""
-        slot = self.cache.slot(run.keys, key)
-        exists = (key < run.keys.length) & self.cache.has(slot)
-        return select(exists, address_of(self.tensor, *slot, run.head), 0)
-
-    def _copy(self, tile: Tile, row: Int32, address: Int64) -> None:
-        dim, chunk = self.tensor.shape[3], lane_index() & 7
-        for panel in range(panel_count(dim)):
-            exists = address != 0
-            if (panel + 1) * PANEL_COLUMNS > dim:
-                exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
-            source = address + Int64(16 * chunk) + 2 * panel * PANEL_COLUMNS
-            place = tile.view(panel=panel).chunk(row, chunk)
-            async_copy.copy_chunk(place, source, select(exists, Int32(16), 0))
+                source = Int64(cute.arch.shuffle_sync(address, own))
+                async_copy.load_row(tile, first + own, source, self.tensor.shape[3])
 
 
 def _of_lane(values: list[Int32], lane: Int32) -> list[Int32]:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from ..attention.kv_cache import CacheSlot, KvCache
@@ -10,20 +9,15 @@ from ..attention.mask import Interval
 from ..primitives import async_copy
 from ..primitives.channel import Channel
 from ..primitives.fp8 import WideningTile
-from ..primitives.memory import address_of, registers
+from ..primitives.memory import registers
 from ..primitives.scalar import lane_index, ptx, select, thread_index
 from ..primitives.sequences import Span
-from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from ..primitives.tile import Tile
 from .plan import KvCacheVariant
 
 THREADS = 128
 # Eight threads share up to eight rows. Each looks up one, and copies a chunk of each panel of all.
 _ROWS_AT_ONCE = THREADS // 8
-
-_HINTED_COPY = "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, {$r2}, {$r3};"
-# From SM90 on, CUDA 12's ptxas leaves the descriptor of such a copy unset: an illegal instruction.
-_TAKES_HINTS = cutlass.CUDA_VERSION.major >= 13
 
 
 @dataclass(frozen=True)
@@ -72,23 +66,12 @@ class CacheLoader:
         self.slot[0], self.slot[1] = self.cache.slot(self.keys, self._own_key(step))
 
     def _copy(self, target: Tile, tensor: cute.Tensor, step: Int32) -> None:
-        dim, row, chunk = tensor.shape[3], thread_index() >> 3, thread_index() & 7
-        slot = CacheSlot(self.slot[0], self.slot[1])
-        has_key = (self._own_key(step) < self.run.hi) & self.cache.has(slot)
-        own = select(has_key, address_of(tensor, *slot, self.head), 0)
+        slot, has_key = CacheSlot(self.slot[0], self.slot[1]), self._own_key(step) < self.run.hi
+        own = self.cache.address(tensor, slot, self.head, has_key)
         for i in range(self.variant.keys // _ROWS_AT_ONCE):
             start = Int64(cute.arch.shuffle_sync(own, (lane_index() & ~7) + i))
-            for panel in range(panel_count(dim)):
-                exists = start != 0
-                if (panel + 1) * PANEL_COLUMNS > dim:
-                    exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
-                place = target.view(row=i * _ROWS_AT_ONCE, panel=panel).chunk(row, chunk)
-                source = start + Int64(16 * chunk) + 2 * panel * PANEL_COLUMNS
-                operands = (place, source, select(exists, Int32(16), 0))
-                if _TAKES_HINTS:
-                    ptx(_HINTED_COPY, *operands, self.policy)
-                else:
-                    async_copy.copy_chunk(*operands)
+            rows = target.view(row=i * _ROWS_AT_ONCE)
+            async_copy.load_row(rows, thread_index() >> 3, start, tensor.shape[3], self.policy)
 
     def _own_key(self, step: Int32) -> Int32:
         turn = thread_index() & (self.variant.keys // _ROWS_AT_ONCE - 1)

@@ -73,7 +73,12 @@ def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
                 variant, attention, L2Prefetcher.of(cache, planner), limits.blocks, stream
             )
             # Where prefills may be split, one merge follows them.
-            merge.launch_if(routing.max_splits <= 1, requests, outputs, overlaps, stream)
+            has_work = (
+                limits.max_splits > 1
+            ) | features.packed  # packed tokens may be no request's
+            merge.launch_if(
+                has_work & (routing.max_splits <= 1), requests, outputs, overlaps, stream
+            )
 
         _repeat(limits.rounds, launch_round)
 

@@ -3,13 +3,18 @@
 After starting some, call `commit`. `wait` then makes all but the latest commits visible.
 """
 
+import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from .memory import address_of
-from .scalar import select, thread_index
+from .scalar import ptx, select, thread_index
 from .sequences import Span
 from .shared_memory import PANEL_COLUMNS, panel_count
 from .tile import Tile
+
+_COPY_WITH_POLICY = "cp.async.cg.shared.global.L2::cache_hint [{$r0}], [{$r1}], 16, {$r2}, {$r3};"
+# From SM90 on, CUDA 12's ptxas leaves the descriptor of such a copy unset: an illegal instruction.
+_TAKES_POLICIES = cutlass.CUDA_VERSION.major >= 13
 
 
 def load_rows(
@@ -29,6 +34,23 @@ def load_rows(
             address = source + 2 * (ahead * Int64(tensor.stride[1]) + panel * PANEL_COLUMNS)
             place = target.view(row=ahead, panel=panel).chunk(row, chunk)
             copy_chunk(place, address, select(exists, Int32(16), 0), in_tile)
+
+
+def load_row(
+    target: Tile, row: Int32, source: Int64, dim: int, policy: Int64 | None = None
+) -> None:
+    """Eight neighbouring threads fill one row of a tile: with 0 if the source's address is 0."""
+    chunk = thread_index() & 7
+    for panel in range(panel_count(dim)):
+        exists = source != 0
+        if (panel + 1) * PANEL_COLUMNS > dim:
+            exists = exists & (panel * PANEL_COLUMNS + 8 * chunk < dim)
+        own = source + Int64(16 * chunk) + 2 * panel * PANEL_COLUMNS
+        operands = (target.view(panel=panel).chunk(row, chunk), own, select(exists, Int32(16), 0))
+        if policy is not None and _TAKES_POLICIES:
+            ptx(_COPY_WITH_POLICY, *operands, policy)
+        else:
+            copy_chunk(*operands)
 
 
 def load_bytes(target: Int32, source: Int64, size: int, threads: int) -> None:
