@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention
 
 from fa_core.api import mask_sources
-from fa_core.api.mask_sources import MaskSource
+from fa_core.api.mask_sources import MaskSource, Sizes
 from fa_core.backend import cells
 from fa_core.backend.cells import CELL, EMPTY, FIRST_MIXED, FULL, cell_count
+from fa_core.backend.sequences import is_capturing
 
 _CELLS_AT_ONCE = 1 << 13  # an int64 for each of their scores takes 256 MB
 
@@ -40,7 +40,7 @@ class BlockMask:
         return self.cells.device
 
     def to(self, device: torch.device | str | int) -> BlockMask:
-        return _assembled(self.cells.to(device), self.bits.to(device), *self.shape[2:])
+        return assemble(self.cells.to(device), self.bits.to(device), *self.shape[2:])
 
     def to_dense(self) -> Tensor:
         """A boolean tensor of this shape."""
@@ -55,6 +55,7 @@ class BlockMask:
 
 
 torch.export.register_dataclass(BlockMask, serialized_type_name="fa_core.BlockMask")
+torch.serialization.add_safe_globals([BlockMask])  # an exported program holds its example inputs
 
 
 def block_mask(
@@ -67,6 +68,9 @@ def block_mask(
     device: torch.device | str | int | None = None,
 ) -> BlockMask:
     """Build a mask for `attention(mask=...)`. This waits for the device once.
+
+    Under `torch.compile` or in a CUDA graph it does not wait, and the mask then takes a bit for
+    every score, where it otherwise takes them only for the mixed cells.
 
     Args:
         source: A rule `(b, h, i, j) -> bool` on integer scalar tensors, as FlexAttention's
@@ -81,28 +85,55 @@ def block_mask(
     given = mask_sources.of(source, (batch, heads, seq_q, seq_k), device)
     grid = (*given.shape[:2], *map(cell_count, given.shape[2:]))
     numbers = torch.arange(math.prod(grid), device=given.device)
-    if torch.compiler.is_compiling():  # nothing can be counted, so every cell gets a place
-        visible = _evaluate(given, grid, numbers)
-        kinds, mixed, parts = _kinds(visible), numbers, [cells.pack(visible)]
+    can_count = not (torch.compiler.is_compiling() or numbers.is_meta or is_capturing(numbers))
+    places, bits = (_place_mixed_cells if can_count else _place_every_cell)(given, grid, numbers)
+    return assemble(places.view(grid), bits, *given.shape[2:])
+
+
+def assemble(places: Tensor, bits: Tensor, seq_q: int, seq_k: int) -> BlockMask:
+    """From the two tensors that `backend.cells` describes."""
+    if not torch.compiler.is_compiling():  # so that another mask needs no new trace
+        torch._dynamo.maybe_mark_dynamic(bits, 0)
+    return BlockMask(places, bits, places.new_empty((seq_q, seq_k, 0)))
+
+
+def _place_mixed_cells(source: MaskSource, grid: Sizes, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """Evaluates them twice, to keep the bits of no other cell."""
+    squares = (_evaluate(source, grid, x).flatten(1) for x in numbers.split(_CELLS_AT_ONCE))
+    places = torch.cat([_places(x.any(1), x.all(1), FIRST_MIXED) for x in squares])
+    mixed = (places == FIRST_MIXED).nonzero()[:, 0]
+    places[mixed] = numbers[: len(mixed)].int() + FIRST_MIXED
+    return places, _bits(source, grid, mixed)
+
+
+def _place_every_cell(source: MaskSource, grid: Sizes, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """For a graph, which cannot count the mixed ones."""
+    bits = _bits(source, grid, numbers)
+    words = bits[FIRST_MIXED:].flatten(1)
+    return _places((words != 0).any(1), (words == -1).all(1), numbers + FIRST_MIXED), bits
+
+
+def _places(some: Tensor, every: Tensor, if_mixed: Tensor | int) -> Tensor:
+    return torch.where(every, FULL, torch.where(some, if_mixed, EMPTY)).int()
+
+
+def _bits(source: MaskSource, grid: Sizes, numbers: Tensor) -> Tensor:
+    """Those of an empty and a full cell, and then of these cells."""
+    bits = numbers.new_empty((FIRST_MIXED + numbers.shape[0], 2, CELL), dtype=torch.int32)
+    bits[EMPTY].fill_(0)
+    bits[FULL].fill_(-1)
+    if torch.compiler.is_compiling():  # the compiler fuses the rule into the packing
+        bits[FIRST_MIXED:] = cells.pack(_evaluate(source, grid, numbers))
     else:
-        kinds = torch.cat(
-            [_kinds(_evaluate(given, grid, x)) for x in numbers.split(_CELLS_AT_ONCE)]
-        )
-        mixed = (kinds == FIRST_MIXED).nonzero()[:, 0]
-        parts = (cells.pack(_evaluate(given, grid, x)) for x in mixed.split(_CELLS_AT_ONCE))
-    bits = kinds.new_empty((FIRST_MIXED + len(mixed), 2, CELL))
-    bits[EMPTY], bits[FULL], end = 0, -1, FIRST_MIXED
-    for part in parts:
-        bits[end : end + len(part)] = part
-        end += len(part)
-    places = kinds.index_put((mixed,), numbers[: len(mixed)].int() + FIRST_MIXED)
-    places = torch.where(kinds == FIRST_MIXED, places, kinds)
-    return _assembled(places.view(grid), bits, *given.shape[2:])
+        for first in range(0, len(numbers), _CELLS_AT_ONCE):
+            part = slice(first, first + _CELLS_AT_ONCE)
+            bits[FIRST_MIXED:][part] = cells.pack(_evaluate(source, grid, numbers[part]))
+    return bits
 
 
-def _evaluate(source: MaskSource, grid: tuple[int, ...], numbers: Tensor) -> Tensor:
+def _evaluate(source: MaskSource, grid: Sizes, numbers: Tensor) -> Tensor:
     """`(cells, CELL, CELL)`. The last row and key stand in for those after them."""
-    if not len(numbers):
+    if numbers.shape[0] == 0:
         return numbers.new_empty((0, CELL, CELL), dtype=torch.bool)
     within, index = torch.arange(CELL, device=numbers.device), []
     for size in grid[::-1]:
@@ -114,15 +145,3 @@ def _evaluate(source: MaskSource, grid: tuple[int, ...], numbers: Tensor) -> Ten
         for line, length in zip((row, column), source.shape[2:], strict=True)
     )
     return source.evaluate(batch, head, rows, keys)
-
-
-def _kinds(visible: Tensor) -> Tensor:
-    """`EMPTY`, `FULL` or `FIRST_MIXED`."""
-    some, every = visible.flatten(1).any(1), visible.flatten(1).all(1)
-    return torch.where(every, FULL, torch.where(some, FIRST_MIXED, EMPTY)).int()
-
-
-def _assembled(places: Tensor, bits: Tensor, seq_q: Any, seq_k: Any) -> BlockMask:
-    if not torch.compiler.is_compiling():  # so that another mask needs no new trace
-        torch._dynamo.maybe_mark_dynamic(bits, 0)
-    return BlockMask(places, bits, places.new_empty((seq_q, seq_k, 0)))
