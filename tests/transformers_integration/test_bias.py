@@ -126,6 +126,14 @@ def test_a_position_bias_beside_a_dense_mask(t5, boolean):
 
 
 @on_the_backend
+def test_a_position_bias_beside_padding_with_gaps(t5):
+    mask = padding_mask([SEQ, 7], "right")
+    mask[:, 2:4] = 0
+    inputs = (tokens(2, SEQ), mask, tokens(2, 5))
+    check(t5, lambda model: with_gradients(model, model(*inputs).logits))
+
+
+@on_the_backend
 def test_t5_generates(t5):
     mask = padding_mask([SEQ, 7], "right")
     check(t5, lambda model: generate(model, tokens(2, SEQ), 3, attention_mask=mask))

@@ -99,17 +99,6 @@ def test_a_packed_mask_is_known_to_be_causal_in_a_graph():
 
 @on_the_backend
 @torch.no_grad()
-def test_a_compiled_graph_gives_nan_for_padding_with_gaps():
-    model = variant(language_model("qwen2", num_hidden_layers=1), "fa_core")
-    compiled = torch.compile(model, fullgraph=True, backend=BACKEND)
-    mask = torch.tensor([[0, 1, 1, 1], [1, 0, 1, 1]], device=DEVICE)
-    logits = compiled(tokens(2, 4), mask, use_cache=False).logits
-    assert logits[0].isfinite().all()
-    assert logits[1, mask[1].bool()].isnan().all()
-
-
-@on_the_backend
-@torch.no_grad()
 def test_a_hybrid_compiles_for_padded_batches_of_growing_length():
     """The second length is dynamic, which makes Inductor split any running sum on a GPU."""
 

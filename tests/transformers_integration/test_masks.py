@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers import masking_utils
 
-from fa_core.integrations.transformers import checks, encoding, masks
+from fa_core.integrations.transformers import checks, encoding, patterns
 
 from .families import SMALL, build, config_of, language_model
 from .harness import (
@@ -73,7 +73,7 @@ def test_a_block_diagonal_mask_reaches_the_linear_layers():
 
 @on_the_backend
 def test_a_mask_that_is_read_a_few_rows_at_a_time(monkeypatch):
-    monkeypatch.setattr(masks, "_ELEMENTS_AT_ONCE", 5 * 2 * SEQ)
+    monkeypatch.setattr(patterns, "_ELEMENTS_AT_ONCE", 5 * 2 * SEQ)
     check(language_model("gemma2"), with_mask(lambda dtype: None))
 
 
@@ -115,14 +115,6 @@ def test_a_dense_mask_that_cannot_be_honoured(qwen2, mask, error, message):
         qwen2(tokens(1, SEQ), attention_mask=mask)
 
 
-def test_a_mask_function_with_gaps(qwen2):
-    embeddings = torch.empty(1, SEQ, 0, device=DEVICE)
-    with pytest.raises(ValueError, match="must be consecutive"):
-        masking_utils.create_causal_mask(
-            qwen2.config, embeddings, None, None, and_mask_function=lambda b, h, q, k: k % 2 == 0
-        )
-
-
 @pytest.mark.parametrize(
     "mask",
     [
@@ -137,11 +129,6 @@ def test_a_mask_function_with_gaps(qwen2):
 def test_a_mask_that_a_linear_layer_cannot_follow(mask):
     with pytest.raises(ValueError, match="in linear-attention layers"):
         variant(language_model("qwen3_5"), "fa_core")(tokens(1, SEQ), attention_mask=mask)
-
-
-def test_padding_with_gaps_and_no_cache_to_continue(qwen2):
-    with pytest.raises(ValueError, match="Pad on the left"):
-        qwen2(tokens(1, 4), torch.tensor([[1, 0, 1, 1]], device=DEVICE))
 
 
 @pytest.mark.parametrize("of_keys", [(4, 8), (4, 4, 4)])

@@ -64,16 +64,13 @@ def test_prefix_tuning(side):
 
 
 @on_the_backend
+@pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_5"])
-def test_prompt_tuning(family):
+def test_prompt_tuning(family, side):
+    """Padding on the left then lies between the prompt and the text."""
     model = adapted(family, PROMPT)
-    check(model, padded("right"))
-    check(model, generating("right"))
-
-
-def test_prompt_tuning_before_left_padding_leaves_a_gap():
-    with pytest.raises(ValueError, match="must be consecutive"):
-        padded("left")(variant(adapted("qwen2", PROMPT), "fa_core"))
+    check(model, padded(side))
+    check(model, generating(side))
 
 
 @pytest.mark.parametrize(

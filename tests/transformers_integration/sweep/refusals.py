@@ -27,14 +27,10 @@ pegasus+decoder pegasus_x plbart plbart+decoder pop2piano pp_formulanet recurren
 sam3_lite_text_text_model seamless_m4t seamless_m4t_v2 switch_transformers t5 t5gemma t5gemma2 umt5
 zamba zamba2 zaya
 """
-# They put more tokens after the padding, which leaves a gap.
-RIGHT_PADDING = "udop videoprism"
 
 
 def is_expected(family, scenario):
     families = ENTIRELY
     if scenario.startswith("packing"):
         families += PACKING
-    elif scenario == "padding on the right":
-        families += RIGHT_PADDING
     return family in families.split()

@@ -32,8 +32,9 @@ _logger = logging.get_logger(__name__)
 class _Masking(NamedTuple):
     key_range: Tensor | None
     bias: Tensor | None
+    blocks: fa_core.BlockMask | None
     causal: bool  # implied by `key_range`, but the kernels order their tiles by it
-    faults: Tensor | None  # as from `checks.faults`
+    faults: Tensor | None  # as from `checks.faults`, for a dense mask
 
 
 def forward(
@@ -71,6 +72,7 @@ def forward(
         causal=causal if by_flags else masking.causal,
         window=(reach, reach) if by_flags else None,
         key_range=masking.key_range,
+        mask=masking.blocks,
         scale=scaling,
         softcap=softcap,
         sinks=s_aux,
@@ -117,16 +119,18 @@ def _masking(
     kwargs: Mapping[str, Any],
 ) -> _Masking:
     batch, seq_q, seq_k = q.shape[0], q.shape[1], k.shape[1]
-    keys, bias, own_key, is_real, causal, faults = None, None, None, None, False, None
+    keys, bias, blocks, own_key, is_real, faults = None, None, None, None, None, None
+    causal = False
     position_ids = kwargs.get("position_ids")
     if mask is not None:
         mask = encoding.unseal(mask)
         _check_shape(mask, q, k)
         if encoding.is_ours(mask):
-            decoded = encoding.decode(mask, seq_q, seq_k)
-            keys, own_key, is_real, causal, real_keys, is_final, faults = decoded
+            keys, own_key, is_real, causal, is_final, visible = encoding.decode(mask, seq_q, seq_k)
             may_be_packed = may_be_packed and not is_final
-            bias = None if real_keys is None else real_keys[:, None, None]
+            bias, blocks = (
+                (visible[:, None], None) if isinstance(visible, Tensor) else (None, visible)
+            )
         else:
             # Whoever writes a dense mask may well restart positions for a shared prefix.
             (keys, bias, faults), position_ids = dense.split(mask, module), None
@@ -141,7 +145,7 @@ def _masking(
             own_key = torch.arange(seq_k - seq_q, seq_k, dtype=torch.int32, device=q.device)
         keys = _narrowed(keys, packing.own_sequence(starts.to(q.device), own_key))
     key_range = None if keys is None else torch.stack([x.expand(batch, seq_q) for x in keys], -1)
-    return _Masking(key_range, bias, causal, faults)
+    return _Masking(key_range, bias, blocks, causal, faults)
 
 
 def _joined(position_bias: Tensor | None, mask: Tensor | None) -> Tensor | None:

@@ -3,9 +3,11 @@
 It is int32 `(batch, 1, rows, columns)`, which transformers takes for a finished mask. What the host
 must know is in its shape, because that survives compiling, checkpointing and a change of device:
 
-- A row for each query holds `lo`, `hi`, `own_key`, `is_real` and `faults`.
-- The number of further columns has a bit each for `causal`, `is_final` and whether `faults` count.
-- Rows after the queries' hold `real_keys`, laid end to end.
+- A row for each query holds `lo`, `hi`, `own_key` and `is_real`.
+- The number of further columns has a bit each for `causal`, `is_final` and a block mask.
+- Rows after the queries' hold `visible`. Each of its own rows starts a new one.
+- A block mask adds rows too, but then the memory is laid out as its bits, its cells and the
+  queries' rows, each for the whole batch. So a layer takes views of it, and copies nothing.
 """
 
 from __future__ import annotations
@@ -17,10 +19,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from fa_core.api.block_mask import BlockMask, assemble
+from fa_core.backend.cells import CELL, cell_count
 from fa_core.integrations.transformers.intervals import Intervals
 
-_COLUMNS = 5
-_CAUSAL, _FINAL, _UNCHECKED = 1, 2, 4
+_COLUMNS = 4
+_CAUSAL, _FINAL, _BLOCKS = 1, 2, 4
+_WORDS_OF_A_CELL = 2 * CELL
 
 # What may be done with a sealed mask: moving it, describing it, and offloading it.
 _MOVING = frozenset(
@@ -41,9 +46,9 @@ class Mask(NamedTuple):
     own_key: Tensor  # each query's index among the keys, which a static cache hides
     is_real: Tensor  # false for a query that is padding, unless it is the only query
     causal: bool  # whether `keys` lie within bottom-right causal
-    real_keys: Tensor | None  # (batch, seq_k), if `keys` include padding
     is_final: bool  # whether `keys` already follow the call's packing, if it has one
-    faults: Tensor | None  # as from `checks.faults`: the queries whose keys have gaps
+    # What else is seen, if `keys` may have gaps. A tensor is boolean (batch, seq_q or 1, seq_k).
+    visible: Tensor | BlockMask | None
 
 
 class Sealed(Tensor):
@@ -88,39 +93,81 @@ def unseal(tensor: Tensor) -> Tensor:
 
 
 def encode(mask: Mask, batch: int, seq_q: int) -> Tensor:
+    visible = mask.visible
     flags = _CAUSAL * mask.causal + _FINAL * mask.is_final
-    flags += _UNCHECKED * (mask.faults is not None)
+    flags += _BLOCKS * isinstance(visible, BlockMask)
     never_read = mask.own_key
-    columns = [*mask.keys, mask.own_key, mask.is_real]
-    columns += [never_read if mask.faults is None else mask.faults, *[never_read] * flags]
+    columns = [*mask.keys, mask.own_key, mask.is_real, *[never_read] * flags]
     table = torch.stack([x.expand(batch, seq_q) for x in columns], -1).int()
-    if mask.real_keys is not None:
-        width = len(columns)
-        tail = pad(mask.real_keys.int(), (0, -mask.real_keys.shape[1] % width))
-        table = torch.cat([table, tail.unflatten(1, (-1, width)).expand(batch, -1, -1)], 1)
+    width = len(columns)
+    if isinstance(visible, BlockMask):
+        bits = _padded(visible.bits.flatten(), batch * width * _WORDS_OF_A_CELL)
+        cells = _padded(visible.cells.flatten(), batch * width)
+        table = torch.cat([bits, cells, table.flatten()]).view(batch, -1, width)
+    elif visible is not None:
+        tail = _padded(visible.int(), width).flatten(1).unflatten(1, (-1, width))
+        table = torch.cat([table, tail.expand(batch, -1, -1)], 1)
     return table[:, None]
 
 
 def is_ours(tensor: Tensor) -> bool:
     if tensor.dtype != torch.int32 or tensor.ndim != 4 or tensor.shape[1] != 1:
         return False
-    return _COLUMNS <= tensor.shape[3] <= _COLUMNS + _CAUSAL + _FINAL + _UNCHECKED
+    return _COLUMNS <= tensor.shape[3] <= _COLUMNS + _CAUSAL + _FINAL + _BLOCKS
 
 
 def fits(tensor: Tensor, seq_q: int, seq_k: int) -> bool:
     rows, width = tensor.shape[2:]
-    return rows == seq_q or rows == 1 or rows == seq_q + (seq_k + width - 1) // width
+    if _has(tensor, _BLOCKS):
+        of_bits = _rows_of_bits(tensor, seq_q, seq_k)
+        return of_bits > 0 and of_bits % _WORDS_OF_A_CELL == 0
+    of_keys = _count(seq_k, width)
+    return rows == seq_q or rows == 1 or rows == seq_q + of_keys or rows == seq_q * (1 + of_keys)
 
 
 def decode(tensor: Tensor, seq_q: int, seq_k: int) -> Mask:
-    table, real_keys = unseal(tensor)[:, 0], None
-    if table.shape[1] > seq_q:
-        table, real_keys = table[:, :seq_q], table[:, seq_q:].flatten(1)[:, :seq_k].bool()
-    lo, hi, own_key, is_real, has_gap, *spare = table.unbind(-1)
-    causal, is_final, unchecked = (len(spare) & x > 0 for x in (_CAUSAL, _FINAL, _UNCHECKED))
-    faults = has_gap.bool() if unchecked else None
-    return Mask(Intervals(lo, hi), own_key, is_real, causal, real_keys, is_final, faults)
+    tensor = unseal(tensor)
+    batch, _, rows, width = tensor.shape
+    visible: Tensor | BlockMask | None = None
+    if _has(tensor, _BLOCKS):
+        words, end = tensor.flatten(), batch * width * _rows_of_bits(tensor, seq_q, seq_k)
+        grid = (batch, 1, cell_count(seq_q), cell_count(seq_k))
+        cells = words.narrow(0, end, batch * grid[2] * grid[3]).view(grid)
+        visible = assemble(cells, words[:end].view(-1, 2, CELL), seq_q, seq_k)
+    elif rows > seq_q:
+        of_keys = _count(seq_k, width)
+        lines = 1 if rows == seq_q + of_keys else seq_q
+        visible = tensor[:, 0, seq_q:].reshape(batch, lines, of_keys * width)[..., :seq_k].bool()
+    lo, hi, own_key, is_real = _of_queries(tensor, seq_q).unbind(-1)
+    causal, is_final = _has(tensor, _CAUSAL), _has(tensor, _FINAL)
+    return Mask(Intervals(lo, hi), own_key, is_real, causal, is_final, visible)
 
 
 def real_queries(tensor: Tensor, seq_q: int) -> Tensor:
-    return unseal(tensor)[:, 0, :seq_q, 3]
+    return _of_queries(unseal(tensor), seq_q)[..., 3]
+
+
+def _of_queries(tensor: Tensor, seq_q: int) -> Tensor:
+    if not _has(tensor, _BLOCKS):
+        return tensor[:, 0, :seq_q, :_COLUMNS]
+    batch = tensor.shape[0]
+    return tensor.flatten(0, 2)[-batch * seq_q :, :_COLUMNS].unflatten(0, (batch, seq_q))
+
+
+def _has(tensor: Tensor, flag: int) -> bool:
+    return bool((tensor.shape[3] - _COLUMNS) // flag % 2 == 1)
+
+
+def _rows_of_bits(tensor: Tensor, seq_q: int, seq_k: int) -> int:
+    rows, width = tensor.shape[2:]
+    return rows - seq_q - _count(cell_count(seq_q) * cell_count(seq_k), width)
+
+
+def _padded(words: Tensor, unit: int) -> Tensor:
+    """With whole units on the last axis."""
+    return pad(words, (0, _count(words.shape[-1], unit) * unit - words.shape[-1]))
+
+
+def _count(words: int, unit: int) -> int:
+    """Always with words to spare, or a graph would be traced anew for sizes that leave none."""
+    return words // unit + 1

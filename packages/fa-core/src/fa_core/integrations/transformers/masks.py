@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import masking_utils
 
+from fa_core import BlockMask
 from fa_core.integrations.transformers import (
     calls,
     checks,
@@ -20,16 +21,10 @@ from fa_core.integrations.transformers import (
     packing,
 )
 from fa_core.integrations.transformers.intervals import OPEN_SIDE, Intervals
-
-_ELEMENTS_AT_ONCE = 2**25
+from fa_core.integrations.transformers.patterns import Pattern
 
 # They let SDPA do without a mask. `mask_function` holds the window too.
 _HINTS = ("allow_is_causal_skip", "allow_is_bidirectional_skip", "local_size")
-_GAPS = (
-    "fa_core cannot honour this mask: the keys that a query sees must be consecutive, except for "
-    "padding in a cache that is continued from eager code. Pad on the left, or pass a 4-D "
-    "attention_mask"
-)
 
 
 def create(
@@ -52,52 +47,37 @@ def create(
     is_two_way = "allow_is_bidirectional_skip" in kwargs  # only those masks get this keyword
     call = _call_of(config, batch_size, q_length, kv_length, is_two_way)
     sequence = None if call is None else _own_sequence(call, own_key)
-
-    def visible(first_row: int, rows: int, padding: Tensor | None) -> Tensor:
-        mask = masking_utils.sdpa_mask(
-            *(batch_size, rows, kv_length, q_offset + first_row, kv_offset),
-            mask_function=mask_function,
-            attention_mask=padding,
-            allow_is_causal_skip=False,
-            use_vmap=use_vmap,
-            device=device,
-        )
-        return mask[:, 0]
-
+    is_real, real_keys = _padding(attention_mask, own_key, kv_length, kv_offset)
+    extent = (batch_size, q_length, kv_length, q_offset, kv_offset)
+    pattern = Pattern(mask_function, use_vmap, *extent, device)
+    padded = pattern._replace(real_keys=real_keys)
     if families.computes_with_mask(config):
         if sequence is None and _eager_has_no_mask(attention_mask, kv_length, kwargs):
             return None
-        return _additive(visible(0, q_length, attention_mask), sequence, dtype)
-    is_real, real_keys = _padding(attention_mask, own_key, kv_length, kv_offset)
-    has_gaps = _continues_after_gaps(attention_mask, q_length, q_offset)
-    padding = None if has_gaps else attention_mask
-    is_causal, faults = mask_function is masking_utils.causal_mask_function, None
-    if is_causal or mask_function is masking_utils.bidirectional_mask_function:
-        # Open, since stock makes no mask for this and a model may then misstate `kv_length`.
-        hi = own_key + 1 if is_causal else torch.full_like(own_key, OPEN_SIDE)
-        keys = Intervals(torch.zeros_like(hi), hi)
-        if real_keys is not None and not has_gaps:
-            unpadded = intervals.hull(real_keys[:, None])
-            keys = keys.intersect(unpadded)
-            faults = checks.faults(intervals.is_gapless(real_keys[:, None], unpadded), _GAPS)
-    else:
-        # `use_vmap` marks a pattern that is not among transformers' own. Their intersections are
-        # windows, chunks and packings, which leave no gaps. See `telling_bands_apart`.
-        is_band = not use_vmap and getattr(mask_function, "__name__", "") == "and_mask"
-        is_causal = is_band and not is_two_way
-        keys, is_gapless = _scan(
-            lambda first, rows: visible(first, rows, padding), q_length, batch_size * kv_length
-        )
-        if not is_band or padding is not None:
-            faults = checks.faults(is_gapless, _GAPS)
+        return _additive(padded.rows(0, q_length), sequence, dtype)
+
+    is_causal, visible = mask_function is masking_utils.causal_mask_function, None
+    # Open, since stock makes no mask for this and a model may then misstate `kv_length`.
+    hi = own_key + 1 if is_causal else torch.full_like(own_key, OPEN_SIDE)
+    keys = Intervals(torch.zeros_like(hi), hi)
+    # `use_vmap` marks a pattern that is not among transformers' own. Their intersections are
+    # windows, chunks and packings, which leave no gaps. See `telling_bands_apart`.
+    is_band = not use_vmap and getattr(mask_function, "__name__", "") == "and_mask"
+    if is_band:
+        is_causal, keys = not is_two_way, pattern.scan()[0]
+    if not (is_band or is_causal or mask_function is masking_utils.bidirectional_mask_function):
+        keys, visible = _of_any_pattern(padded, keys)
+    elif real_keys is not None and attention_mask is not None and _may_have_gaps(attention_mask):
+        visible = real_keys[:, None]
     causal = is_causal and _ends_on_the_diagonal(q_length, kv_length, q_offset, kv_offset)
     if sequence is not None:
         chunk = getattr(config, "attention_chunk_size", None)
         if is_causal and chunk is not None and kwargs.get("local_size") == chunk:
             keys = _chunked_by_sequence(keys, sequence.lo, own_key, chunk)
         keys = keys.intersect(sequence)
-    real_keys = real_keys if has_gaps else None
-    mask = encoding.Mask(keys, own_key, is_real, causal, real_keys, call is not None, faults)
+    if real_keys is not None:
+        keys = keys.intersect(intervals.hull(real_keys[:, None]))
+    mask = encoding.Mask(keys, own_key, is_real, causal, call is not None, visible)
     encoded = encoding.encode(mask, batch_size, q_length)
     # Graphs get plain tensors: those that they make, and those that `generate` makes for a step.
     if torch.compiler.is_compiling() or (q_length == 1 and calls.current() is None):
@@ -159,18 +139,23 @@ def _padding(
     return real_keys[:, own_key.clamp(max=kv_length - 1)], real_keys
 
 
-def _continues_after_gaps(
-    attention_mask: Tensor | None, q_length: int, q_offset: int | Tensor
-) -> bool:
-    """Whether the padding has gaps, beside a filled cache."""
-    if attention_mask is None or not checks.can_read(attention_mask):
-        return False
-    if attention_mask.shape[1] <= q_length or (isinstance(q_offset, int) and q_offset == 0):
-        return False
+def _may_have_gaps(padding: Tensor) -> bool:
+    if not checks.can_read(padding):
+        return True
     # All of it, so that the answer, and with it a compiled step, outlasts a sliding window.
-    real = attention_mask.bool()
-    runs = (real[:, 1:] > real[:, :-1]).sum(1) + real[:, 0]
-    return int(runs.max()) > 1
+    real = padding.bool()
+    return not intervals.is_gapless(real, intervals.hull(real)).all()
+
+
+def _of_any_pattern(
+    pattern: Pattern, all_keys: Intervals
+) -> tuple[Intervals, Tensor | BlockMask | None]:
+    """Intervals alone, if it can be read that they say everything."""
+    # A compiled step must not depend on whether the one row has a gap yet.
+    if pattern.seq_q == 1 or not checks.can_read(all_keys.lo):
+        return all_keys, pattern.with_gaps()
+    keys, is_gapless = pattern.scan()
+    return keys, None if is_gapless.all() else pattern.with_gaps()
 
 
 def telling_bands_apart(and_masks: Callable[..., Any]) -> Callable[..., Any]:
@@ -198,22 +183,3 @@ def _ends_on_the_diagonal(
     if isinstance(q_offset, Tensor) or q_length == 1:
         return False
     return bool(q_offset + q_length == kv_offset + kv_length)
-
-
-def _scan(
-    visible: Callable[[int, int], Tensor], rows: int, row_size: int
-) -> tuple[Intervals, Tensor]:
-    """Each row's hull and whether it sees all of it, a few rows at a time to bound the memory."""
-
-    def read(first: int, count: int) -> tuple[Tensor, Tensor, Tensor]:
-        part = visible(first, count)
-        keys = intervals.hull(part)
-        return keys.lo, keys.hi, intervals.is_gapless(part, keys)
-
-    if torch.compiler.is_compiling():  # the compiler fuses the mask into the reductions
-        lo, hi, is_gapless = read(0, rows)
-    else:
-        step = max(1, _ELEMENTS_AT_ONCE // max(1, row_size))
-        parts = [read(first, min(step, rows - first)) for first in range(0, rows, step)]
-        lo, hi, is_gapless = (torch.cat(column, 1) for column in zip(*parts, strict=True))
-    return Intervals(lo, hi), is_gapless
