@@ -27,6 +27,7 @@ FEATURES = {
     "Packed sequences": [{"packed": True}],
     "`causal` and `window`": [{"window": True}],
     **{f"`{name}`": [{name: True}] for name in ("key_range", "softcap", "sinks", "deterministic")},
+    "`mask`": [{"block_mask": True}],
     "`bias`": [{"bias": torch.bool}, {"bias": torch.float32, "bias_grad": True}],
     "`alibi_slopes`": [{"alibi": True}],
     "`dropout_p`": [{"dropout": True}],
@@ -66,7 +67,8 @@ def test_the_table_has_every_feature():
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_alone_and_with_every_switch(feature):
-    switches = dict.fromkeys(OPTIONS - {"bias", "kv_cache", "paged", "fp8_kv", "fp8_q"}, True)
+    apart = {"bias", "block_mask", "kv_cache", "paged", "fp8_kv", "fp8_q"}
+    switches = dict.fromkeys(OPTIONS - apart, True)
     for others, changes in itertools.product(({}, switches), FEATURES[feature]):
         assert answers(PLAIN | others | changes) == table("Features")[feature]
 

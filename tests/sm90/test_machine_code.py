@@ -14,6 +14,10 @@ PROBLEMS = [
     *(Problem.of(torch.bfloat16, dim, dim, backward=True) for dim in (64, 128, 192, 256)),
     *(Problem.of(torch.float16, dim, dim, backward=True, **ALL) for dim in (64, 128, 192, 256)),
     *(Problem.of(torch.bfloat16, dim, dim, softcap=True, backward=True) for dim in (64, 128)),
+    *(
+        Problem.of(torch.bfloat16, dim, dim, block_mask=True, backward=True)
+        for dim in (64, 128, 256)
+    ),
     Problem.of(torch.bfloat16, 1, 1, packed=True, backward=True),
     Problem.of(torch.bfloat16, 104, 104, window=True, backward=True),
     Problem.of(torch.bfloat16, 128, 128, packed=True, key_range=True, backward=True),

@@ -78,6 +78,7 @@ def backward_program(
             gradients = QueryGradientPass.of(forward, outputs, workspace, dq, inputs.scale)
             dq_kernel.launch(dq_kernel.variant, inputs, gradients, multiprocessors, stream)
         start = backward_preprocess.DqOrdering(Int32(is_ordered), gated) if sums_dq else None
+        order: Any
         if block_mask is None:
             order = TileScheduler.of(inputs, sequences, KEYS, heads[0], multiprocessors, staggered)
             order = order.sharing_bias(modifiers)

@@ -114,8 +114,8 @@ def backward_variant(problem: Problem) -> Sm90BackwardVariant:
 
 def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
-    dq = _MASKED_DQ if features.block_mask else _SOFTCAP_DQ if features.softcap else _DQ
-    dq = _MODIFIED_DQ if features.modified else dq
+    plain = _MASKED_DQ if features.block_mask else _SOFTCAP_DQ if features.softcap else _DQ
+    dq = _MODIFIED_DQ if features.modified else plain
     panels, repeats = features.panels, problem.has("deterministic") or not features.dbias
     return _suited(
         Sm90BackwardVariant(
@@ -127,10 +127,8 @@ def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
 def _suited(variant: Sm90BackwardVariant) -> Sm90BackwardVariant:
     """Fit a table's entry to what is done to the scores."""
     features = variant.features
-    panels, folds = (
-        features.panels,
-        variant.splits_keys and not (features.softcap or features.dropout),
-    )
+    panels = features.panels
+    folds = variant.splits_keys and not (features.softcap or features.dropout)
     if features.aligned_bias and variant.splits_keys and not (features.softcap or features.dbias):
         return replace(variant, folded=folds, **_BIASED_BACKWARD[panels])
     if features.modified:

@@ -34,10 +34,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=_MASKS,
         nargs="+",
         default=list(_MASKS),
-        help="either will do: one kernel serves every mask",
+        help="either will do: one kernel serves both",
     )
     for option in ("key_range", "softcap", "sinks", "deterministic"):
         add(f"--{option.replace('_', '-')}", action="store_true", help=f"for calls with {option}")
+    add("--block-mask", action="store_true", help="for dense calls with mask=")
     add("--bias", choices=_BIASES, help="for calls with a bias of this dtype")
     add("--bias-grad", action="store_true", help="with its gradient")
     add("--alibi", action="store_true", help="for calls with alibi_slopes")
@@ -85,6 +86,7 @@ def _problems(options: argparse.Namespace) -> Iterator[Problem]:
             packed=_LAYOUTS[layout],
             window=_MASKS[mask],
             key_range=options.key_range,
+            block_mask=options.block_mask and not (_LAYOUTS[layout] or kv_cache),
             softcap=options.softcap,
             sinks=options.sinks,
             deterministic=options.deterministic,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fa_core.api.attention import attention, attention_varlen, attention_with_kvcache, explain
+from fa_core.api.block_mask import block_mask
 from fa_core.backend import FP8
 from fa_core.dispatch.registry import REFERENCE
 from fa_core.dispatch.selftest import DECLINED_STATUS, MISMATCH_STATUS, Suite
@@ -35,6 +36,7 @@ class Case:
     dim_v: int
     switches: tuple[str, ...] = ()  # "packed", or the names of tensor options
     options: dict[str, Any] = field(default_factory=dict)
+    bias_dtype: torch.dtype = field(default=torch.float32, kw_only=True)
 
     def __str__(self) -> str:
         options = (f"{name}={value}" for name, value in self.options.items())
@@ -55,9 +57,10 @@ class Case:
     def results(self, tensors: Tensors, backend: str) -> Tensors:
         """Those that the backend offers: it may decline the backward, or the whole case."""
         names = [name for name in ("q", "k", "v", "sinks", "bias") if name in tensors]
+        names = [name for name in names if tensors[name].is_floating_point()]
         leaves: Tensors = {name: tensors[name].detach().requires_grad_() for name in names}
-        attempts: list[Arguments] = [{**tensors, **leaves}, tensors]
-        for arguments in attempts:
+        given: Arguments = {n: block_mask(x) if n == "mask" else x for n, x in tensors.items()}
+        for arguments in (given | leaves, given):
             if explain(**arguments, **self.options, backend=backend).backend:
                 break
         else:
@@ -77,7 +80,10 @@ class Case:
         if "sinks" in self.switches:
             tensors["sinks"] = torch.linspace(2, 5, _HEADS)
         if "bias" in self.switches:
-            tensors["bias"] = torch.randn(_HEADS, rows[-1], columns)
+            bias, is_mask = torch.randn(_HEADS, rows[-1], columns), self.bias_dtype == torch.bool
+            tensors["bias"] = _blocks(*bias.shape) if is_mask else bias.to(self.bias_dtype)
+        if "mask" in self.switches:
+            tensors["mask"] = _blocks(_HEADS, rows[-1], columns)
         if "alibi_slopes" in self.switches:
             tensors["alibi_slopes"] = torch.linspace(0.001, 0.05, _HEADS)
         if "key_range" in self.switches:
@@ -137,6 +143,19 @@ CASES: dict[Suite, tuple[Case, ...]] = {
         Case(torch.float16, 64, 64, ("packed", "bias"), {"softcap": 5.0, "dropout_p": 0.2}),
         Case(torch.bfloat16, 128, 128, ("bias", "alibi_slopes"), {"causal": True}),
         Case(torch.bfloat16, 256, 256, ("packed", "alibi_slopes"), {"dropout_p": 0.1}),
+        Case(torch.bfloat16, 64, 64, ("bias",), bias_dtype=torch.bfloat16),
+    ),
+    Suite.MASKS: (
+        Case(torch.bfloat16, 128, 128, ("mask",)),
+        Case(
+            torch.float16,
+            64,
+            64,
+            ("bias", "key_range"),
+            {"deterministic": True},
+            bias_dtype=torch.bool,
+        ),
+        Case(torch.bfloat16, 256, 256, ("mask", "bias"), {"dropout_p": 0.1}, bias_dtype=torch.bool),
     ),
     Suite.KV_CACHE: (
         CacheCase(torch.bfloat16, 128, 128),
@@ -162,6 +181,12 @@ CASES: dict[Suite, tuple[Case, ...]] = {
         CacheCase(torch.bfloat16, 256, 256, (), _SCALES, 4, fp8=("q", "k", "v", *_CACHES)),
     ),
 }
+
+
+def _blocks(heads: int, rows: int, keys: int) -> Tensor:
+    """A mask with cells of every kind."""
+    kept = torch.rand(heads, rows // 100 + 1, keys // 150 + 1) < 0.5
+    return kept.repeat_interleave(100, 1).repeat_interleave(150, 2)[:, :rows, :keys]
 
 
 def _same_dropout() -> AbstractContextManager[object]:

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+import torch
+
 from fa_core.backend import Problem
 
 TIME_LIMIT = 300.0  # seconds for one suite, compiling included
@@ -20,6 +22,7 @@ DECLINED_STATUS = 4
 class Suite(enum.Enum):
     ATTENTION = "attention"
     MODIFIERS = "modifiers"
+    MASKS = "masks"
     KV_CACHE = "kv-cache"
     FP8 = "fp8"
 
@@ -29,6 +32,8 @@ class Suite(enum.Enum):
             return Suite.FP8
         if problem.has("kv_cache"):
             return Suite.KV_CACHE
+        if problem.has("block_mask") or problem.bias_dtype == torch.bool:
+            return Suite.MASKS
         return Suite.MODIFIERS if problem.modified else Suite.ATTENTION
 
 
