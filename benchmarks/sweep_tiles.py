@@ -58,7 +58,8 @@ def plan_of(group: Group, changes: str, causal: bool, device: Device) -> Any:
     chosen: Any = dispatch.plan(problem, device, backend)
     # A plain plan, which has no other kernels to turn to for some sizes.
     plain: Any = importlib.import_module(f"fa_{backend}._toolkit.attention.plan").KernelPlan
-    plan = plain(chosen.forward_variant, chosen.backward_variant, chosen.arch, chosen.needs_grad)
+    variants = chosen.forward_variant, chosen.backward_variant
+    plan = plain(*variants, chosen.arch, chosen.needs_grad, packs_bias=False)
     call: Any = ast.parse(f"f({changes})", mode="eval").body
     fields = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
     field = f"{direction(group)}_variant"

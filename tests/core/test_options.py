@@ -16,6 +16,7 @@ SAMPLES = {
     "causal": (True, "window"),
     "window": ((2, None), "window"),
     "key_range": (torch.tensor([1, 4]).expand(1, 5, 2), "key_range"),
+    "mask": (fa.block_mask(torch.eye(5, 7, dtype=torch.bool)), "block_mask"),
     "scale": (3.0, None),
     "softcap": (2.0, "softcap"),
     "sinks": (torch.zeros(4), "sinks"),
@@ -113,7 +114,7 @@ def test_the_fields_that_exported_programs_hold_keep_their_places():
         "q k v scale window_left window_right needs_grad deterministic backend cu_seqlens_q "
         "cu_seqlens_k cache_seqlens page_table new_k new_v num_splits key_range softcap sinks bias "
         "alibi_slopes bias_needs_grad dropout_p dropout_seed "
-        "q_scale k_scale v_scale q_factor k_factor v_factor out_dtype "
+        "q_scale k_scale v_scale q_factor k_factor v_factor out_dtype mask_cells mask_bits "
     )
     assert (" ".join(Call._fields) + " ").startswith(released)
 

@@ -133,7 +133,7 @@ def test_so_has_a_prefill_of_any_dtype(launches, monkeypatch, page_size, source,
 
 
 @pytest.mark.parametrize("packed", [False, True])
-@pytest.mark.parametrize("bias", [None, torch.bool, torch.float32])
+@pytest.mark.parametrize("bias", [None, torch.bool, torch.float16, torch.float32])
 def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, packed, bias):
     for module in (plan_module, backward_launches):
         monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
@@ -145,7 +145,8 @@ def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, pac
         options = {"bias": given, "alibi_slopes": torch.ones(2), "dropout_p": 0.5}
     bounds = [torch.tensor([0, 1, 4])] * 2 if packed else []
     (fa.attention_varlen if packed else fa.attention)(q, q, q, *bounds, **options).sum().backward()
-    assert len(launches) == 2
+    packings = 2 * (bias == torch.bool and not packed)
+    assert len(launches) == 2 + packings
     for launch in launches:
         assert_declared(*launch)
 
