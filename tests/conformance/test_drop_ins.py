@@ -9,7 +9,7 @@ from torch.testing import assert_close
 import fa_core as fa
 from fa_core.compat import fa2, fa3, fa4
 
-from .harness import dense_inputs
+from .harness import assert_matches, dense_inputs
 from .harness.kvcache import int32
 
 pytestmark = pytest.mark.needs("first_choice")  # they have no `backend` argument
@@ -99,6 +99,29 @@ def test_wrong_boundaries_of_new_keys_are_read_as_the_core_reads_them(backend):
         )
         results.append((out, caches))
     assert_equal(*results)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_chunks_on_every_kind_of_call(backend, causal):
+    inputs = dense_inputs(backend, 2, 150, 333)
+    q, k, v = inputs[:3]
+    chunks = torch.arange(333, device=backend.device) // 100
+    inputs = inputs._replace(bias=chunks[-150:, None] == chunks)
+    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    bounds = int32(backend, [0, 150, 300]), int32(backend, [0, 333, 666])
+    options = {"attention_chunk": 100, "causal": causal}
+    calls = (
+        lambda: fa3.flash_attn_func(q, k, v, **options),
+        lambda: fa3.flash_attn_varlen_func(*flat, *bounds, 150, 333, **options).unflatten(
+            0, (2, -1)
+        ),
+        lambda: fa3.flash_attn_with_kvcache(q, k, v, **options),
+    )
+    for call in calls:
+        call()  # loads the kernels
+        with without_sync(backend):
+            out = call()
+        assert_matches({"out": out}, inputs, causal=causal)
 
 
 def test_padding_drops_tokens_outside_the_batch(backend):

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core.api.attention import attention
 from fa_core.api.merge import merge_attention
 from fa_core.api.options import Window
-from fa_core.compat import kvcache, rotary, varlen
+from fa_core.compat import chunks, kvcache, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
 from fa_core.compat.options import refuse, scales, translate
 from fa_core.compat.varlen import Lengths
@@ -44,10 +43,10 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Return `out`, or with `return_attn_probs`, `(out, lse)`."""
-    refuse(qv=qv, attention_chunk=attention_chunk or None)
+    refuse(qv=qv)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
-    out, lse = attention(q, k, v, return_lse=True, **options)
+    out, lse = varlen.attend_dense(q, k, v, options, chunks.size(attention_chunk))
     return (out, lse) if return_attn_probs else out
 
 
@@ -67,11 +66,10 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`qkv` is `(batch, seq, 3, heads, dim)` or `(batch, seq, heads + 2 * kv_heads, dim)`."""
-    refuse(attention_chunk=attention_chunk or None)
     q, k, v = _unpacked(qkv, num_heads_q)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
-    out, lse = attention(q, k, v, return_lse=True, **options)
+    out, lse = varlen.attend_dense(q, k, v, options, chunks.size(attention_chunk))
     return (out, lse) if return_attn_probs else out
 
 
@@ -101,11 +99,11 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on packed sequences, of which `seqused_*` rows count."""
-    refuse(qv=qv, attention_chunk=attention_chunk or None)
+    refuse(qv=qv)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     rows, keys = Lengths(cu_seqlens_q, seqused_q), Lengths(cu_seqlens_k, seqused_k)
-    out, lse = varlen.attend(q, k, v, rows, keys, options)
+    out, lse = varlen.attend(q, k, v, rows, keys, options, chunk=chunks.size(attention_chunk))
     return (out, lse) if return_attn_probs else out
 
 
@@ -142,16 +140,21 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append `k` and `v` in place and attend. Return `out`, or also `lse` and two empty tensors."""
-    refuse(qv=qv, attention_chunk=attention_chunk or None)
+    refuse(qv=qv)
     options = translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits)
     options |= scales((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
+    chunk = chunks.size(attention_chunk)
+    rotation = rotary.from_arguments(
+        rotary_cos, rotary_sin, rotary_interleaved, options, rotary_seqlens, is_chunked=chunk > 0
+    )
     out, lse = kvcache.attend(
         Rows(q, cu_seqlens_q),
         Cache(k_cache, v_cache, cache_seqlens, page_table, cache_batch_idx, cache_leftpad),
         options,
         None if k is None else Rows(k, cu_seqlens_k_new),
         v,
-        rotary.from_arguments(rotary_cos, rotary_sin, rotary_interleaved, options, rotary_seqlens),
+        rotation,
+        chunk,
     )
     # In the last two places FlashAttention 3 returns its scratch for split keys.
     return (out, lse, lse.new_empty(0), lse.new_empty(0)) if return_softmax_lse else out

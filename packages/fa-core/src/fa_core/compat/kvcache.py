@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fa_core.api import checks
+from fa_core.api import cache_checks, checks
 from fa_core.api.attention import attention_with_kvcache
 from fa_core.backend import OPEN_SIDE, Call, Rotary, sequences
 from fa_core.backend.sequences import as_int32
-from fa_core.compat import rotary
+from fa_core.compat import chunks, rotary
 from fa_core.compat.options import Options
 
 
@@ -55,12 +55,16 @@ def attend(
     k: Rows | None = None,
     v: Tensor | None = None,
     rotation: Rotary | None = None,
+    chunk: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Rotate, append and attend. Return `(out, lse)`."""
     if k is not None and cache.seqlens is None:
         raise ValueError("cache_seqlens must be given with k and v, got None")
     _check_indices(cache)
     page_table, lengths = _page_table(cache), lengths_of(cache, q.batch)
+    key_range = None if cache.leftpad is None else _keys_from(cache.leftpad, q)
+    if chunk:
+        key_range = _own_chunks(chunk, q, cache._replace(page_table=page_table), lengths, k)
     if rotation is not None:
         if k is None:
             raise ValueError("k and v must be given with rotary_cos and rotary_sin, got None")
@@ -79,7 +83,7 @@ def attend(
         "cache_seqlens": lengths,
         "page_table": page_table,
         "cu_seqlens_q": q.cu_seqlens,
-        "key_range": None if cache.leftpad is None else _keys_from(cache.leftpad, q),
+        "key_range": key_range,
         **new,
         **options,
     }
@@ -117,6 +121,14 @@ def lengths_of(cache: Cache, batch: int) -> Tensor:
 def _keys_from(firsts: Tensor, q: Rows) -> Tensor:
     lo = sequences.spread(firsts, q.tensor, q.cu_seqlens)
     return torch.stack([lo, torch.full_like(lo, OPEN_SIDE)], -1)
+
+
+def _own_chunks(chunk: int, q: Rows, cache: Cache, lengths: Tensor, k: Rows | None) -> Tensor:
+    # A wrong shape is named before it is computed with.
+    where: Options = {"page_table": cache.page_table, "cu_seqlens_q": q.cu_seqlens}
+    cache_checks.checked(Call(q.tensor, cache.k, cache.v, cache_seqlens=lengths, **where))
+    seq_k = cache.clamped(cache.clamped(lengths) + (0 if k is None else k.counts()))
+    return chunks.key_range(chunk, q.tensor, q.cu_seqlens, seq_k, cache.leftpad)
 
 
 def _plan_may_rotate(q: Rows, k: Rows) -> bool:

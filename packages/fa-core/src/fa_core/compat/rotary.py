@@ -19,6 +19,7 @@ def from_arguments(
     interleaved: bool,
     options: Options,
     first_positions: Tensor | None = None,
+    is_chunked: bool = False,
 ) -> Rotary | None:
     if cos is None and sin is None:
         return None
@@ -31,7 +32,8 @@ def from_arguments(
     # FlashAttention puts all of a sequence's queries at its first new position unless they are
     # masked by position.
     sides = [side for side in options["window"] or () if side is not None and side >= 0]
-    return Rotary(cos, sin, first_positions, bool(interleaved), options["causal"] or len(sides) > 0)
+    counts_queries = options["causal"] or len(sides) > 0 or is_chunked
+    return Rotary(cos, sin, first_positions, bool(interleaved), counts_queries)
 
 
 def checked(rotary: Rotary, q: Tensor, batch: int) -> Rotary:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fa_core.api import checks
 from fa_core.api.attention import attention, attention_varlen
-from fa_core.compat import kvcache
+from fa_core.backend import Call, sequences
+from fa_core.compat import chunks, kvcache
 from fa_core.compat.kvcache import Cache, Rows
 from fa_core.compat.options import Options, for_parts
 
@@ -32,6 +34,7 @@ def attend(
     keys: Lengths,
     options: Options,
     page_table: Tensor | None = None,
+    chunk: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Return `(out, lse)`, dense or packed as `q` is."""
     if page_table is not None:
@@ -40,13 +43,13 @@ def attend(
             lengths = keys.cu_seqlens.diff()
         cache, sinks = Cache(k, v, lengths, page_table), options.get("sinks")
         if sinks is None or not _trains(sinks):
-            return _on_cache(q, cache, rows, options)
-        out, lse = _on_cache(q, cache, rows, {**options, "sinks": sinks.detach()})
+            return _on_cache(q, cache, rows, options, chunk)
+        out, lse = _on_cache(q, cache, rows, {**options, "sinks": sinks.detach()}, chunk)
         return _with_gradient_for(sinks, out, lse)
     if rows.is_plain and keys.is_plain:
-        return attention(q, k, v, return_lse=True, **options)
+        return attend_dense(q, k, v, options, chunk)
     if keys.cu_seqlens is None and rows.used is None and not _trains(q, k, v, options.get("sinks")):
-        return _on_cache(q, Cache(k, v, keys.used), rows, options)
+        return _on_cache(q, Cache(k, v, keys.used), rows, options, chunk)
 
     cu_seqlens_q, cu_seqlens_k = _boundaries(q, rows), _boundaries(k, keys)
     if rows.used is not None or keys.used is not None:
@@ -56,13 +59,29 @@ def attend(
         cu_seqlens_k = _joined(cu_seqlens_k, *[_used_ends(cu_seqlens_k, keys)] * 2)
         options = for_parts(options, 3)
     packed = (_packed(q, rows), _packed(k, keys), _packed(v, keys))
+    if chunk:
+        checks.checked_packed(Call(*packed, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
+        seq_k = sequences.boundaries(cu_seqlens_k, packed[1].shape[0]).diff()
+        options = {**options, "key_range": chunks.key_range(chunk, packed[0], cu_seqlens_q, seq_k)}
     out, lse = attention_varlen(*packed, cu_seqlens_q, cu_seqlens_k, return_lse=True, **options)
     return _shaped_like(q, out, lse)
 
 
-def _on_cache(q: Tensor, cache: Cache, rows: Lengths, options: Options) -> tuple[Tensor, Tensor]:
+def attend_dense(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, chunk: int
+) -> tuple[Tensor, Tensor]:
+    if chunk:
+        checks.checked(Call(q, k, v))  # a wrong shape is named before it is computed with
+        seq_k = torch.full((q.shape[0],), k.shape[1], device=q.device)
+        options = {**options, "key_range": chunks.key_range(chunk, q, None, seq_k)}
+    return attention(q, k, v, return_lse=True, **options)
+
+
+def _on_cache(
+    q: Tensor, cache: Cache, rows: Lengths, options: Options, chunk: int
+) -> tuple[Tensor, Tensor]:
     if rows.used is None or cache.page_table is None:
-        return kvcache.attend(Rows(q, rows.cu_seqlens), cache, options)
+        return kvcache.attend(Rows(q, rows.cu_seqlens), cache, options, chunk=chunk)
     # Each sequence becomes two: its used rows, and its other rows with no keys.
     cu_seqlens = _boundaries(q, rows)
     cu_seqlens = _joined(cu_seqlens, _used_ends(cu_seqlens, rows))
@@ -70,7 +89,8 @@ def _on_cache(q: Tensor, cache: Cache, rows: Lengths, options: Options) -> tuple
     lengths = torch.stack([lengths, torch.zeros_like(lengths)], 1).flatten()
     doubled = Cache(cache.k, cache.v, lengths, cache.page_table.repeat_interleave(2, 0))
     options = for_parts(options, 2)
-    return _shaped_like(q, *kvcache.attend(Rows(_packed(q, rows), cu_seqlens), doubled, options))
+    packed = Rows(_packed(q, rows), cu_seqlens)
+    return _shaped_like(q, *kvcache.attend(packed, doubled, options, chunk=chunk))
 
 
 def _with_gradient_for(sinks: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor]:
