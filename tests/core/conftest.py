@@ -1,3 +1,4 @@
+import functools
 import sys
 from importlib import metadata
 from types import SimpleNamespace
@@ -5,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fa_core import dispatch
 from fa_core.backend import Device
+from fa_core.reference.plan import ReferencePlan
 
-from .helpers import HOPPER, FakeBackend, forget
+from .helpers import HOPPER, FakeBackend, LoggedPlan, forget, like_a_gpu_backend
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +58,27 @@ def on_hopper(monkeypatch, install):
 def spy(install, on_hopper):
     """The backend that every call goes to."""
     return install("spy", FakeBackend())
+
+
+@pytest.fixture
+def device():
+    """For tests that hold on any device: the GPU if there is one."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture
+def launches(request, monkeypatch, device):
+    """The passes that reach a kernel backend, in order. On the CPU a fake one stands in."""
+    if device == "cpu":
+        request.getfixturevalue("on_hopper")
+        request.getfixturevalue("install")("kernels", FakeBackend(decline=like_a_gpu_backend))
+    log, cached_plan = [], dispatch.cached_plan
+
+    @functools.cache
+    def logged_plan(*key):
+        plan = cached_plan(*key)
+        assert not isinstance(plan, ReferencePlan)
+        return LoggedPlan(plan, log)
+
+    monkeypatch.setattr(dispatch, "cached_plan", logged_plan)
+    return log

@@ -120,3 +120,23 @@ def like_a_gpu_backend(problem, device):
     if problem.dtype not in (torch.bfloat16, torch.float16):
         return "the dtype must be bf16 or fp16"
     return "the head dim must be at most 256" if problem.head_dim > 256 else None
+
+
+@dataclass
+class LoggedPlan(Plan):
+    """Notes the passes of another plan, and that their tensors have memory, as kernels need."""
+
+    plan: Plan
+    log: list
+
+    def forward(self, call):
+        self._note("forward", *call)
+        return self.plan.forward(call)
+
+    def backward(self, call, results, dout, dlse):
+        self._note("backward", *call, *results, dout, dlse)
+        return self.plan.backward(call, results, dout, dlse)
+
+    def _note(self, name, *values):
+        assert all(x.data_ptr() for x in values if isinstance(x, torch.Tensor))
+        self.log.append(name)

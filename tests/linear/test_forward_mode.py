@@ -33,8 +33,7 @@ def arguments(name, device):
 def test_a_tangent_on_any_input_is_refused(device, name):
     function, tensors = getattr(fa_linear, name), arguments(name, device)
     trains = not name.endswith("step")
-    mappable = name in ("causal_conv1d", "gated_rms_norm")  # `vmap` refuses the others
-    forward_mode.assert_refuses_tangents(name, function, tensors, mappable)
+    forward_mode.assert_refuses_tangents(name, function, tensors, mappable=trains)
     if trains:
         forward_mode.assert_backward_refuses_a_tangent(name, function, tensors)
 

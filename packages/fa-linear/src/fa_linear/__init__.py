@@ -7,7 +7,7 @@ from fa_linear import _toolkit  # noqa: F401 (first, as it checks the version of
 
 # isort: split
 from fa_core.backend import import_hook
-from fa_linear import nn
+from fa_linear import batching_rules, nn  # noqa: F401 (it registers them)
 from fa_linear.conv.api import causal_conv1d, causal_conv1d_step
 from fa_linear.delta.api import gated_delta_rule
 from fa_linear.norm.api import gated_rms_norm

@@ -9,11 +9,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch._C._functorch import is_gradtrackingtensor
 from torch.autograd import forward_ad
 
-from fa_core.backend import Call, Gradients, Results, derivatives, is_modified, lse_dtype, out_dtype
+from fa_core.backend import (
+    Call,
+    Gradients,
+    Results,
+    batching,
+    derivatives,
+    is_modified,
+    lse_dtype,
+    out_dtype,
+)
 from fa_core.backend.call import FIELDS, Field, tensors_of
-from fa_core.ops import fast_path
+from fa_core.ops import batching_rules, fast_path
 
 library = torch.library.Library("fa_core", "DEF")
 
@@ -98,6 +108,8 @@ class DifferentiableOp:
         )
         derivatives.register_kernel(library, self.forward, _NAME, self._autograd_kernel)
         derivatives.refuse_double_backward(library, self.backward, _NAME)
+        batching.register(library, self.forward, batching_rules.forward)
+        batching.register(library, self.backward, batching_rules.backward)
 
     def run(self, call: Call, *extra: Any) -> tuple[Tensor, Tensor]:
         """Return `(out, lse)`. An eager call skips what it can of PyTorch's dispatcher."""
@@ -111,7 +123,9 @@ class DifferentiableOp:
             return self.forward(*extra, *call)[:2]
         else:
             forward = self._below_autograd
-        return (self._record(call, extra, forward) if call.needs_grad else forward(call, extra))[:2]
+        if not call.needs_grad:
+            return forward(call, extra)[:2]
+        return _Attention.apply(_Node(self, call, extra, forward, []), *_differentiable_of(call))
 
     def _directly(self, call: Call, extra: tuple[Any, ...]) -> Any:
         results = self._run_forward(call, *extra)
@@ -123,17 +137,20 @@ class DifferentiableOp:
 
     def _autograd_kernel(self, *arguments: Any) -> Any:
         call, extra = Call(*arguments[self._extra :]), arguments[: self._extra]
-        return self._record(call, extra, self._below_autograd)
-
-    def _record(self, call: Call, extra: tuple[Any, ...], forward: Any) -> Any:
-        node = _Node(self, call, extra, forward, [])
-        return (*_Attention.apply(node, *_differentiable_of(call)), *node.other_outputs)
+        slopes = call.alibi_slopes
+        if slopes is not None and slopes.requires_grad and torch.is_grad_enabled():
+            # The api's check cannot see this through `vmap`.
+            raise ValueError("alibi_slopes must not require a gradient: detach it")
+        node = _Node(self, call, extra, self._below_autograd, [])
+        out, lse = derivatives.record(_Attention, node, *_differentiable_of(call))
+        return out, lse, *node.other_outputs
 
     def differentiate(self, call: Call, extra: tuple[Any, ...], *results: Any) -> list[Tensor]:
         """`results` are the backward op's first arguments."""
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             return self.backward(*results, *extra, *call)
-        if fast_path.is_unwatched(call, *results):
+        # What `torch.func.vjp` has saved has no memory until the dispatcher unwraps it.
+        if fast_path.is_unwatched(call, *results) and not is_gradtrackingtensor(results[0]):
             return self._gradients(call, extra, *results)
         with _AutoDispatchBelowAutograd():
             return self.backward(*results, *extra, *call)

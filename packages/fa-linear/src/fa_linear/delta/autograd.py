@@ -58,7 +58,7 @@ class _DeltaRule(torch.autograd.Function):
 
 
 def _forward_with_autograd(*arguments: Any) -> list[Tensor]:
-    return list(_DeltaRule.apply(*arguments))
+    return list(derivatives.record(_DeltaRule, *arguments))
 
 
 derivatives.register_kernel(library, ops.forward, "gated_delta_rule", _forward_with_autograd)
