@@ -8,6 +8,7 @@ import torch
 
 from fa_core import dispatch
 from fa_core.backend import Device
+from fa_core.integrations import sdpa
 from fa_core.reference.plan import ReferencePlan
 
 from .helpers import HOPPER, FakeBackend, LoggedPlan, forget, like_a_gpu_backend
@@ -82,3 +83,11 @@ def launches(request, monkeypatch, device):
 
     monkeypatch.setattr(dispatch, "cached_plan", logged_plan)
     return log
+
+
+@pytest.fixture
+def sdpa_hook(monkeypatch, device, launches):
+    """The integration, aimed at `device` and not yet registered."""
+    monkeypatch.setattr(sdpa, "_DEVICE_TYPE", device)
+    yield sdpa
+    sdpa.unregister()

@@ -1,5 +1,5 @@
 """Finding backends, choosing one for a problem, and the self-test before its first use."""
 
-from fa_core.dispatch.choice import cached_plan, choose, explain, plan
+from fa_core.dispatch.choice import cached_plan, choose, explain, is_served, plan
 
-__all__ = ["cached_plan", "choose", "explain", "plan"]
+__all__ = ["cached_plan", "choose", "explain", "is_served", "plan"]

@@ -73,6 +73,13 @@ def cached_plan(problem: Problem, gpu: torch.device, forced: str | None) -> Plan
     return plan(problem, device, forced)  # which raises
 
 
+def is_served(problem: Problem, gpu: torch.device) -> bool:
+    """Whether `cached_plan` would find a backend unforced. This too may wait for a self-test."""
+    device = Device.of(gpu)
+    gate = Gate(problem, device, gpu, may_test=True)
+    return choose(problem, device, None, gate).backend is not None
+
+
 def explain(
     problem: Problem, device: Device, forced: str | None = None, gpu: torch.device | None = None
 ) -> Explanation:
