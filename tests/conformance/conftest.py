@@ -5,6 +5,7 @@ import torch
 from filelock import FileLock
 
 from fa_core import dispatch
+from fa_core.backend import Device
 
 from .harness.backends import select_backends
 from .harness.recovery import leave_gpu_usable
@@ -52,3 +53,17 @@ def most_of_the_gpu(backend, tmp_path_factory):
         yield
         if backend.device == "cuda":
             torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def ran_on_the_backend(backend, monkeypatch):
+    """For functions without a `backend` argument: fail unless they planned on this one alone."""
+    chosen, cached_plan = set(), dispatch.cached_plan
+
+    def recording(problem, device, forced):
+        chosen.add(dispatch.choose(problem, Device.of(device), forced).backend)
+        return cached_plan(problem, device, forced)
+
+    monkeypatch.setattr(dispatch, "cached_plan", recording)
+    yield
+    assert chosen == {backend.name}

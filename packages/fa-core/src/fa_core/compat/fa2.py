@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from fa_core.api.attention import attention
 from fa_core.api.options import Window
 from fa_core.compat import kvcache, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
-from fa_core.compat.options import Options, plain, translate
+from fa_core.compat.options import Options, fa2_lse, plain, translate
 from fa_core.compat.padding import pad_input, unpad_input
 from fa_core.compat.varlen import Lengths
 
@@ -187,7 +186,7 @@ def flash_attn_with_kvcache(
         v,
         rotary.from_arguments(rotary_cos, rotary_sin, rotary_interleaved, options),
     )
-    return (out, _their_lse(lse)) if return_softmax_lse else out
+    return (out, fa2_lse(lse)) if return_softmax_lse else out
 
 
 def _modifiers(dropout_p: float, alibi_slopes: Tensor | None, return_attn_probs: bool) -> Options:
@@ -201,8 +200,4 @@ def _modifiers(dropout_p: float, alibi_slopes: Tensor | None, return_attn_probs:
 
 def _results(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
     # FlashAttention 2 fills in the probabilities only under dropout.
-    return (out, _their_lse(lse), out.new_empty(0)) if return_attn_probs else out
-
-
-def _their_lse(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == -math.inf, math.inf)
+    return (out, fa2_lse(lse), out.new_empty(0)) if return_attn_probs else out

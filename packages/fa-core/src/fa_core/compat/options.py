@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -73,6 +74,11 @@ def _window(sides: Any) -> Any:
     if isinstance(sides, (tuple, list)):
         return tuple(plain("window_size", side) for side in sides)
     return sides
+
+
+def fa2_lse(lse: Tensor) -> Tensor:
+    """FlashAttention 2 marks a row that sees no key with +inf."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
 
 
 def refuse(**arguments: object) -> None:
