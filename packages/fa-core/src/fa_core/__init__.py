@@ -21,14 +21,15 @@ __all__ = [
 
 if TYPE_CHECKING:  # a type checker that saw `__getattr__` would accept any misspelt name
     import fa_linear
+    from fa_core import compat as compat
     from fa_core import distributed as distributed
 
     linear = fa_linear
 else:
 
     def __getattr__(name):
-        if name == "distributed":
-            return importlib.import_module("fa_core.distributed")
+        if name in ("compat", "distributed"):
+            return importlib.import_module(f"fa_core.{name}")
         if name != "linear":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         globals()[name] = linear_package.require()

@@ -1,1 +1,5 @@
-"""Drop-in modules for FlashAttention: `fa2`, `fa3` and `fa4`. The other modules here serve them."""
+"""Drop-in modules for FlashAttention: `fa2`, `fa3`, `fa4` and `vllm`. The others serve them."""
+
+from fa_core.compat.aliases import install
+
+__all__ = ["install"]

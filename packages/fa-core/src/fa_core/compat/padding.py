@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+__all__ = ["index_first_axis", "pad_input", "unpad_input"]
+
 
 def unpad_input(
     hidden_states: Tensor, attention_mask: Tensor, unused_mask: Tensor | None = None
@@ -26,6 +28,11 @@ def unpad_input(
         int(lengths.max()),
         used.sum(1, dtype=torch.int32),
     )
+
+
+def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:
+    """The rows that `unpad_input`'s indices select of a flattened batch."""
+    return input.index_select(0, indices)
 
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:

@@ -49,7 +49,7 @@ class Blocks:
         if self.bounds is not None:
             results = Outputs._make(None if x is None else x[0] for x in results)
         if runs_reference(call):
-            call, results = _for_reference(call, results)
+            call, results = for_reference(call, results)
         gradients: list[Tensor] = attention.backward(*results[:2], None, *results[2:], *call)
         return gradients if self.bounds is None else [x[None] for x in gradients]
 
@@ -98,7 +98,7 @@ def _packed(call: Call, block: Block, bounds: Tensor, key_range: Tensor | None) 
     )
 
 
-def _for_reference(call: Call, results: Outputs) -> tuple[Call, Outputs]:
+def for_reference(call: Call, results: Outputs) -> tuple[Call, Outputs]:
     """Kernels take the softmax's weights from `lse`, which gives a block its terms as they are.
 
     The reference normalises over the block's keys instead, so it needs the gradients of the
@@ -106,12 +106,17 @@ def _for_reference(call: Call, results: Outputs) -> tuple[Call, Outputs]:
     """
     dtype = results.lse.dtype
     call = call._replace(q=call.q.to(dtype), k=call.k.to(dtype), v=call.v.to(dtype))
+    return call, own_outputs(call, results)
+
+
+def own_outputs(call: Call, results: Outputs) -> Outputs:
+    """The results over the call's keys alone, with the gradients that reach them."""
     out, lse = forward_of(call)
-    weight, dout = share(lse, results.lse), results.dout.to(dtype)
-    dlse = (dout * (out - results.out)).sum(-1).mT
+    weight, dout = share(lse, results.lse), results.dout.to(lse.dtype)
+    dlse = (dout * (out.to(lse.dtype) - results.out)).sum(-1).mT
     if results.dlse is not None:
         dlse += results.dlse
-    return call, Outputs(out, lse, dout * weight.mT[..., None], dlse * weight)
+    return Outputs(out, lse, (dout * weight.mT[..., None]).to(out.dtype), dlse * weight)
 
 
 def share(part: Tensor, lse: Tensor) -> Tensor:
