@@ -10,6 +10,7 @@ from packaging.version import Version
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 
 from fa_core.integrations.transformers import attention, hybrids, keywords, masks, models, packing
+from fa_core.integrations.transformers.paged import take_over_continuous_batching
 
 __all__ = ["register"]
 
@@ -41,6 +42,7 @@ def register(
     models.wrap(masking_utils, "and_masks", masks.telling_bands_apart)
     models.watch_choice_of_attention()
     hybrids.reroute_linear_attention()
+    take_over_continuous_batching()
 
 
 def _check_release(release: str) -> None:
