@@ -29,6 +29,7 @@ CORE = [f"--editable={ROOT / 'packages' / 'fa-core'}", "numpy"]
 # All in one pip command, so that pip never looks for one of our names on an index.
 EVERY_PACKAGE = [*(f"--editable={package}" for package in PACKAGES), "numpy"]
 TESTS = [*EVERY_PACKAGE, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis"]
+TESTS += ["ring-flash-attn"]
 KERNEL_TESTS = [*TESTS, "nvidia-cuda-cuobjdump", "nvidia-cuda-nvdisasm"]
 TRANSFORMERS = "transformers~=5.17.0"
 MODELS = [TRANSFORMERS, "peft~=0.22.0"]
@@ -231,6 +232,16 @@ def transformers(session: nox.Session) -> None:
 def distributed(session: nox.Session) -> None:
     """Test sharded sequences and DTensors, on ranks that this starts."""
     session.run(prepare(session, *TESTS), "-m", "pytest", *session.posargs, "tests/distributed")
+
+
+@nox.session
+def peers(session: nox.Session) -> None:
+    """Test the hooks into fla and diffusers, which are too large for `check`."""
+    python, target = prepare(session, *TESTS), ROOT / ".nox" / "peers"
+    install = (python, "-m", "pip", "install", "--quiet", "--upgrade", f"--target={target}")
+    session.run(*install, "fla-core==0.6.2", "triton", "diffusers==0.43.0")
+    pytest = (python, "-m", "pytest", "tests/peers", *session.posargs)
+    session.run(*pytest, env={"PYTHONPATH": str(target)})
 
 
 @nox.session

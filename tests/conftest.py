@@ -9,6 +9,8 @@ import torch
 
 from . import machine_code
 
+collect_ignore = ["peers"]  # they need large packages, and run only when named
+
 
 def pytest_addoption(parser):
     parser.addoption(

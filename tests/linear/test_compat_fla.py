@@ -225,3 +225,10 @@ def test_the_recurrent_call_takes_fp32_q_and_k_beside_bf16_v(device, length):
     assert (out.dtype, state.dtype) == (torch.bfloat16, torch.float32)
     results = (dict(enumerate(x)) for x in ((out, state), exact, plain))
     compare.assert_matches(*results, dtype=torch.bfloat16)
+
+
+def test_l2norm(device):
+    x = torch.tensor([[3.0, 4.0], [0.0, 0.0]], dtype=torch.bfloat16, device=device)
+    expected = torch.tensor([[0.5, 2 / 3], [0, 0]], device=device)
+    torch.testing.assert_close(fla.l2norm(x, 11, torch.float32), expected)
+    assert fla.l2norm(x).dtype == x.dtype

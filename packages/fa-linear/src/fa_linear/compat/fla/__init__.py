@@ -2,7 +2,7 @@
 
 from fa_linear.compat.fla.conv import ShortConvolution, causal_conv1d, causal_conv1d_update
 from fa_linear.compat.fla.delta import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from fa_linear.compat.fla.norm import FusedRMSNormGated, rms_norm_gated
+from fa_linear.compat.fla.norm import FusedRMSNormGated, l2norm, rms_norm_gated
 
 __all__ = [
     "FusedRMSNormGated",
@@ -11,5 +11,6 @@ __all__ = [
     "causal_conv1d_update",
     "chunk_gated_delta_rule",
     "fused_recurrent_gated_delta_rule",
+    "l2norm",
     "rms_norm_gated",
 ]

@@ -71,3 +71,10 @@ class FusedRMSNormGated(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.eps}, activation={self.activation!r}"
+
+
+def l2norm(x: Tensor, eps: float = 1e-6, output_dtype: torch.dtype | None = None) -> Tensor:
+    """`x / sqrt(sum(x ** 2) + eps)` along the last axis, as PyTorch operations."""
+    checks.check_float("x", x)
+    wide = x.to(checks.state_dtype(x.dtype))
+    return (wide * (wide.square().sum(-1, keepdim=True) + eps).rsqrt()).to(output_dtype or x.dtype)
