@@ -1,15 +1,16 @@
 """A block mask as kernels read it, and its bits applied to a fragment of scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+import cutlass
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 
 from fa_core.backend.cells import CELL
 
 from ..primitives import fragment
-from ..primitives.memory import address_of, load
-from ..primitives.scalar import select, smaller
+from ..primitives.memory import address_of, load, registers
+from ..primitives.scalar import ptx, select, smaller
 from .features import Features
 from .list_layout import CELL_BYTES
 
@@ -49,6 +50,13 @@ class StepBits:
     cells: list[Any]  # the addresses of their bits, in shared or in global memory
     row: Int32  # the fragment's first, within its cell
     key: Int32
+    seen: Any = None  # this thread's bits, a word for each cell, if they are read ahead
+
+    def fetched(self, keys: int) -> "StepBits":
+        """For `hide_keys`."""
+        seen = registers(len(self.cells), Uint32, 0)
+        self._fetch_if_partial(seen, keys)
+        return replace(self, seen=seen)
 
     @cute.jit
     def hide_keys(self, scores: cute.Tensor) -> None:
@@ -62,18 +70,31 @@ class StepBits:
         if self.is_partial:
             self._hide_queries(scores)
 
-    def _hide_keys(self, scores: cute.Tensor) -> None:
-        for first in range(0, cute.size(scores), 16):
-            cell, key = divmod(2 * first, CELL)
-            seen = Uint32(0)
+    @cute.jit
+    def _fetch_if_partial(self, seen: cute.Tensor, keys: Constexpr[int]) -> None:
+        if self.is_partial:
+            for cell in cutlass.range_constexpr(len(self.cells)):
+                seen[cell] = self._own_bits(cell, keys)
+
+    def _own_bits(self, cell: int, keys: int) -> Uint32:
+        """Byte n has the bits of the nth four scores in each 32 keys."""
+        seen = Uint32(0)
+        for first in range(0, min(keys, CELL), _WORD_KEYS):
             for half in range(2):
-                (word,) = self._words(cell, self.key + key, fragment.own_row(half), 1)
+                (word,) = self._words(cell, self.key + first, fragment.own_row(half), 1)
                 own = (Uint32(word) >> Uint32(fragment.own_column())) & _PAIR_OF_EACH_BYTE
-                seen |= own << 2 * half
-            # Byte n now has the bits of this thread's nth four scores.
-            for i in range(16):
-                is_seen = (seen >> 8 * (i >> 2) + (i & 3)) & 1 != 0
-                scores[first + i] = select(is_seen, scores[first + i], -Float32.inf)
+                seen |= own << first // 8 + 2 * half
+        # Or LLVM would test the bits where they were.
+        return ptx("mov.b32 {$w0}, {$r0};", seen, results=(Uint32,))
+
+    def _hide_keys(self, scores: cute.Tensor) -> None:
+        size = cute.size(scores)
+        for cell in range(len(self.cells)):
+            seen = self._own_bits(cell, 2 * size) if self.seen is None else self.seen[cell]
+            # In the order of the bits: the compiler turns them into predicates eight at a time.
+            for bit in range(32):
+                if (i := 32 * cell + 4 * (bit & 4) + 4 * (bit >> 3) + (bit & 3)) < size:
+                    scores[i] = select((seen >> bit) & 1 != 0, scores[i], -Float32.inf)
 
     def _hide_queries(self, scores: cute.Tensor) -> None:
         own = [Int32(1) << (self.key & 31) + fragment.own_row(half) for half in range(2)]

@@ -12,7 +12,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 from ..primitives import async_copy
 from ..primitives.channel import Channel
 from ..primitives.memory import offset_of
-from ..primitives.scalar import clamp, lane_index, select
+from ..primitives.scalar import clamp, lane_index, ptx, select, smaller
 from ..primitives.sequences import Span
 from ..primitives.tile import Tile
 from ..primitives.tma import RowSource, RunSource
@@ -22,6 +22,7 @@ from .kv_cache import KvCache
 from .variants import TileShape
 
 _ROWS_AT_ONCE = 4  # that a warp copies in one cp.async, a panel of each
+_LOOKAHEAD = 128  # keys
 
 
 class KeyRun(NamedTuple):
@@ -66,14 +67,33 @@ class CacheSource:
     tensor: cute.Tensor
     boxes: RunSource
 
-    @cute.jit
     def fill(self, channel: Channel, item: Int32, tile: Tile, run: KeyRun) -> None:
         rows = self.boxes.box_rows
-        origin = self._origin(run, run.first + rows * lane_index())
+        ahead = 0 if rows == tile.rows else smaller(rows * lane_index(), tile.rows - rows)
+        origin = self._origin(run, run.first + ahead)
         channel.acquire(item)
         channel.expect(item)
-        for box in cutlass.range(tile.rows // rows, unroll=1):
-            self.boxes.load(tile.view(row=box * rows), _of_lane(origin, box), channel.full(item))
+        if rows == tile.rows:
+            self.boxes.load(tile, _of_lane(origin, Int32(0)), channel.full(item))
+        else:
+            self._load_boxes(tile, origin, channel.full(item))
+
+    @cute.jit
+    def _load_boxes(self, tile: Tile, origin: list[Int32], barrier: Any) -> None:
+        """Beside the consumers' exponentials a shuffle takes long, so most go out together."""
+        rows = self.boxes.box_rows
+        first, _, high = RunSource.origin(Int64(0), Int32(rows))
+        if cute.arch.vote_all_sync((origin[0] == first) & (origin[2] == high)):
+            self._load_whole_boxes(tile, (first, origin[1], high), barrier)
+        else:
+            for box in cutlass.range(tile.rows // rows, unroll=1):
+                self.boxes.load(tile.view(row=box * rows), _of_lane(origin, box), barrier)
+
+    def _load_whole_boxes(self, tile: Tile, origin: tuple[Int32, ...], barrier: Any) -> None:
+        rows, (first, own, high) = self.boxes.box_rows, origin
+        lows = [_of_lane([own], Int32(box))[0] for box in range(tile.rows // rows)]
+        for box, low in enumerate(lows):
+            self.boxes.load(tile.view(row=box * rows), [first, low, high], barrier)
 
     def _origin(self, run: KeyRun, key: Int32) -> list[Int32]:
         slot = self.cache.slot(run.keys, key)
@@ -90,23 +110,38 @@ class GatheringSource:
     tensor: cute.Tensor
 
     def fill(self, channel: Channel, item: Int32, tile: Tile, run: KeyRun) -> None:
+        # Wider heads leave the producer few registers, and their steps leave it more time.
+        is_narrow = max(self.cache.k.shape[3], self.cache.v.shape[3]) <= 128
+        if is_narrow:
+            later = run.first + _LOOKAHEAD + lane_index() * -(-tile.rows // 32)
+            ptx("prefetch.global.L1 [{$r0}];", self.cache.entry(run.keys, later)[0])
         channel.acquire(item)
-        self.gather(tile, run, Int32(0), tile.rows)
+        self.gather(tile, run, Int32(0), tile.rows, 4 if is_narrow else 1)
         channel.publish_copies(item)
 
     @cute.jit
-    def gather(self, tile: Tile, run: KeyRun, first_row: Int32, rows: Constexpr[int]) -> None:
-        """Start copying some rows of the tile. A warp calls this."""
+    def gather(
+        self,
+        tile: Tile,
+        run: KeyRun,
+        first_row: Int32,
+        rows: Constexpr[int],
+        shuffles: Constexpr[int] = 1,
+    ) -> None:
+        """Start copying some rows, with so many shuffles in flight. A warp calls this."""
         at_once = 32 if cutlass.const_expr(rows % 32 == 0) else min(rows, 16)
-        unroll = 2 if cutlass.const_expr(self.cache.k.shape[3] <= 128) else 1  # for registers
         for first in cutlass.range(first_row, first_row + rows, at_once, unroll=1):
             key = run.first + first + lane_index()
             slot = self.cache.slot(run.keys, key)
             address = self.cache.address(self.tensor, slot, run.head, key < run.keys.length)
-            for ahead in cutlass.range(0, at_once, _ROWS_AT_ONCE, unroll=unroll):
-                own = ahead + (lane_index() >> 3)
-                source = Int64(cute.arch.shuffle_sync(address, own))
-                async_copy.load_row(tile, first + own, source, self.tensor.shape[3])
+            for ahead in cutlass.range(0, at_once, shuffles * _ROWS_AT_ONCE, unroll=1):
+                self._copy(tile, first, ahead + (lane_index() >> 3), address, shuffles)
+
+    def _copy(self, tile: Tile, first: Int32, lane: Int32, address: Int64, count: int) -> None:
+        lanes = [lane + i * _ROWS_AT_ONCE for i in range(count)]
+        sources = [Int64(cute.arch.shuffle_sync(address, own)) for own in lanes]
+        for own, source in zip(lanes, sources, strict=True):
+            async_copy.load_row(tile, first + own, source, self.tensor.shape[3])
 
 
 def _of_lane(values: list[Int32], lane: Int32) -> list[Int32]:

@@ -72,6 +72,10 @@ class Modifiers:
     def has_alibi(self) -> bool:
         return self.given.slopes is not None
 
+    @property
+    def adds_only_alibi(self) -> bool:
+        return self.has_alibi and self.given.bias is None
+
     def query(self, queries: Span, key_count: Int32, head: Int32, row: Offset) -> ModifierRow:
         """A row past the end borrows the last one's bias, and not a neighbour's."""
         given, token = self.given, queries.token(row.value)
@@ -108,6 +112,19 @@ class Modifiers:
             if biases and self.given.bias.element_type is Uint8:
                 score = select(biases[i] != 0, Float32(score), -Float32.inf)
             scores[i] = score
+
+    def add_column_terms(self, scores: cute.Tensor, indices: list[ScoreIndex]) -> list[Float32]:
+        """Where all keys lie on one side of the rows, ALiBi is a column's term plus a row's.
+
+        Returns the latter, for this thread's two rows, which have one head.
+        """
+        query, key, _ = indices[0]
+        apart = Float32(query.position.base - key.base)
+        slope = select(apart > 0.0, query.slope, -query.slope)
+        for i, index in enumerate(indices):
+            if index.key.ahead:
+                scores[i] = cute.math.fma(slope, Float32(index.key.ahead), scores[i])
+        return [-slope * (apart + Float32(indices[i].query.position.ahead)) for i in (0, 2)]
 
     def drop(self, probs: cute.Tensor, indices: list[ScoreIndex]) -> None:
         """The forward applies `dropout_scale` to its output instead."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cutlass import Constexpr, Int32, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
 from fa_core.backend import OPEN_SIDE
 
@@ -82,13 +82,16 @@ class TileScheduler:
         """A bound on `size` that the host can compute."""
         return self.sequences.most_tiles(self.side) * self.heads
 
-    @cute.jit
     def claim(self) -> Int32:
         """Draw the next number for this warp. There is no work left once it reaches `size`."""
+        return self._draw(self.sequences.table + SequenceTable.COUNTER)
+
+    @cute.jit
+    def _draw(self, counter: Int64) -> Int32:
         number = Int32(0)
         if lane_index() == 0:
-            counter = pointer(self.sequences.table + SequenceTable.COUNTER, Int32)
-            number = Int32(cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="gpu"))
+            place = pointer(counter, Int32)
+            number = Int32(cute.arch.atomic_add(place, Int32(1), sem="relaxed", scope="gpu"))
         return cute.arch.make_warp_uniform(number)
 
     def tile_coords(self, number: Int32) -> TileCoords:

@@ -145,13 +145,13 @@ class OnlineSoftmax:
         return self._is_large() == 0
 
     @cute.jit
-    def speculate(self, scores: cute.Tensor) -> Int32:
+    def speculate(self, scores: cute.Tensor, row_terms: Any = None) -> Int32:
         """`exponentiate` without `update_row_max`, in the hope that no row of the warp needs it.
 
-        Returns `KEPT`, `OUTGROWN` or `LOST`.
+        `row_terms` are still to be added to the scores. Returns `KEPT`, `OUTGROWN` or `LOST`.
         """
         # Pinned, or LLVM would add them up again in each branch.
-        sums = [pinned(added) for added in self._to_probs(scores, self.score.to_exponent)]
+        sums = list(map(pinned, self._to_probs(scores, self.score.to_exponent, row_terms)))
         both = sums[0] + sums[1]
         is_minor = (sums[0] <= 4.0 * self.row_sum[0]) & (sums[1] <= 4.0 * self.row_sum[1])
         outcome = Int32(LOST)
@@ -200,10 +200,15 @@ class OnlineSoftmax:
         row_sum = sum_across_quad(self.row_sum[half])
         return [self.row_max[half], select(row_sum == 0.0, Float32(0), log2(row_sum))]
 
-    def _to_probs(self, scores: cute.Tensor, factor: Float32) -> list[Float32]:
+    def _to_probs(
+        self, scores: cute.Tensor, factor: Float32, row_terms: Any = None
+    ) -> list[Float32]:
         """In place. Returns this thread's sum for each of its rows."""
+        shifts = [-self.row_max[half] for half in range(2)]
+        if row_terms is not None:
+            shifts = [cute.math.fma(x, factor, y) for x, y in zip(row_terms, shifts, strict=True)]
         for i in range(cute.size(scores)):
-            scores[i] = exp2(cute.math.fma(scores[i], factor, -self.row_max[fragment.half(i)]))
+            scores[i] = exp2(cute.math.fma(scores[i], factor, shifts[fragment.half(i)]))
         return [_row_fold(scores, half, operator.add) for half in range(2)]
 
     def _add_to_row_sums(self, sums: list[Float32]) -> None:
@@ -245,6 +250,21 @@ class Fp8Softmax(OnlineSoftmax):
             self.row_max[half] = _across_quad(fmax(fmax(wanted, lowest), LOWEST_ROW_MAX), fmax)
             self.correction[half] = exp2(old - self.row_max[half])
         return self._scale_if_large(scores)
+
+    def exponents(self, scores: cute.Tensor, factor: Float32) -> cute.Tensor:
+        """The first half of `exponentiate`, after which the scores' registers are free."""
+        exponents = registers(cute.size(scores), Float32)
+        for i in range(cute.size(scores)):
+            exponents[i] = pinned(cute.math.fma(scores[i], factor, -self.row_max[fragment.half(i)]))
+        return exponents
+
+    def raise_two_to(self, exponents: cute.Tensor) -> None:
+        """The second half, in place."""
+        for i in range(cute.size(exponents)):
+            exponents[i] = exp2(exponents[i])
+        for half in range(2):
+            added = _row_fold(exponents, half, operator.add)
+            self.row_sum[half] = pinned(self.row_sum[half] * self.correction[half] + added)
 
 
 def _sum_rounded_up(a: Float32, b: Float32 | float) -> Float32:

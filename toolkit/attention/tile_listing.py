@@ -18,6 +18,7 @@ from ..primitives.scalar import (
     divide,
     lane_index,
     larger,
+    log2,
     smaller,
     thread_index,
     warp_index,
@@ -29,7 +30,7 @@ from .tile_lists import ListEntry, ResidentTile, TileLists
 
 _LISTING_WARPS = 4
 _TILE_COST = 2  # of starting and ending one, in steps
-_HEAD_START = 3.0  # a tile starts at least so many of its own lengths before the end
+_HEAD_START = 2.0  # a tile starts at least so many of its own lengths before the end
 
 
 class Candidate(NamedTuple):
@@ -177,32 +178,39 @@ def _sort(lists: TileLists, multiprocessors: Int32) -> None:
     first, end = thread_index() * each, smaller((thread_index() + 1) * each, count)
     store(_bucket(thread_index()), [Int32(0)])
     total, longest = Float32(0), Int32(0)
-    for number in cutlass.range(first, end, unroll=4):
-        cost = _cost(lists, number)
+    for number in cutlass.range(thread_index(), lists.layout.lists, scan.THREADS, unroll=1):
+        cost = _cost(lists, number, lists.layout.list_heads)
         total, longest = total + Float32(cost), larger(longest, cost)
+    total *= Float32(divide(count, lists.layout.lists)[0])
     shares = Int32(16 * total / Float32(multiprocessors))
     share = Float32(scan.exclusive(shares, Int32(0), operator.add)[1]) / 16
     longest = scan.exclusive(longest, Int32(0), larger)[1]
     duration = cute.arch.fmax(share, _HEAD_START * Float32(longest))
 
     for number in cutlass.range(first, end, unroll=4):
-        _draw(lists, number, duration)
+        _draw(lists, number, longest, duration)
     cute.arch.sync_threads()
     (size,) = load(_bucket(thread_index()), Int32)
     store(_bucket(thread_index()), [scan.exclusive(size, Int32(0), operator.add)[0]])
     cute.arch.sync_threads()
     for number in cutlass.range(first, end, unroll=4):
-        store(lists.order(_draw(lists, number, duration)), [Int32(number)])
+        store(lists.order(_draw(lists, number, longest, duration)), [Int32(number)])
 
 
-def _cost(lists: TileLists, number: Int32) -> Int32:
-    return lists.steps(lists.numbered(number, lists.layout.heads)) + _TILE_COST
+def _cost(lists: TileLists, number: Int32, heads: Int32) -> Int32:
+    return lists.steps(lists.numbered(number, heads)) + _TILE_COST
 
 
-def _draw(lists: TileLists, number: Int32, duration: Float32) -> Int32:
-    """The next number in the tile's bucket."""
-    in_turn = Float32(number) / Float32(lists.layout.all_tiles)
-    latest = 1 - _HEAD_START * Float32(_cost(lists, number)) / duration
+def _draw(lists: TileLists, number: Int32, longest: Int32, duration: Float32) -> Int32:
+    """The next number in the tile's bucket.
+
+    Tiles within a factor of 2 in length move ahead together, and keep the order of their heads.
+    """
+    cost = Float32(_cost(lists, number, lists.layout.heads))
+    halvings = Int32(log2(Float32(longest)) - log2(cost))
+    ahead = _HEAD_START * Float32(longest >> halvings) * cute.arch.rcp_approx(duration)
+    in_turn = Float32(number) * cute.arch.rcp_approx(Float32(lists.layout.all_tiles))
+    latest = cute.arch.fmax(in_turn * (1 - ahead), 0.5 * (in_turn + 1) - ahead)
     bucket = clamp(Int32(cute.arch.fmin(in_turn, latest) * scan.THREADS), 0, scan.THREADS - 1)
     counter = pointer(_bucket(bucket), Int32)
     return Int32(cute.arch.atomic_add(counter, Int32(1), sem="relaxed", scope="cta"))

@@ -25,7 +25,8 @@ class RequestRow(NamedTuple):
     keys: Int32  # after the append
     steps: Int32  # key tiles that its queries reach, as far as the window tells
     first_key: Int32  # its row, if the keys are packed
-    first_tile: Int32  # of the forward kernel, counted over the whole call for one KV head
+    first_tile: Int32  # of the forward kernel, counted over the call's prefills for one KV head
+    first_joined_tile: Int32  # the same over the decodes that join them
     tiles: Int32  # over all splits. If any, that kernel serves the request, which has no items
 
 
@@ -39,12 +40,11 @@ class Requests:
     def read(self, number: Int32) -> RequestRow:
         row = self._row(number)
         words = [word for offset in (0, 16, 32) for word in load(row + offset, Int32, 4)]
-        return RequestRow(*words[:-1])
+        return RequestRow(*words)
 
     def write(self, number: Int32, request: RequestRow) -> None:
-        words = [*request, Int32(0)]
         for first in (0, 4, 8):
-            store_if(number <= self.count, self._row(number) + 4 * first, words[first:][:4])
+            store_if(number <= self.count, self._row(number) + 4 * first, request[first:][:4])
 
     def keys(self, number: Int32, request: RequestRow) -> Span:
         return Span(number, request.first_key, request.keys)

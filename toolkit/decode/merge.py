@@ -1,7 +1,8 @@
 """A block merges the splits of one token, a head at a time. A token of no request becomes 0.
 
 Nothing hides this kernel's latency, so it has all of a head's splits in flight at once. A warp
-takes 32 columns, and each quarter of it every fourth split.
+takes 32 columns, and each quarter of it every fourth split. Of a prefill's few splits, a quarter
+takes all, for a head of its own.
 """
 
 import functools
@@ -25,6 +26,7 @@ from ..primitives.scalar import (
     thread_index,
 )
 from .call import DecodeOutputs, Requests
+from .split_kv import PREFILL_MAX_SPLITS
 
 _QUARTERS = 4
 _ACROSS_QUARTERS = (8, 16)  # distances between lanes
@@ -69,10 +71,14 @@ def _merge_kernel(
     if cutlass.const_expr(overlaps_launches):
         if (splits != 1) | (token == 0):  # this kernel must not end before `attend` does
             cute.arch.griddepcontrol_wait()
-    if splits != 1:
-        heads, stride = outputs.out.shape[2], cute.arch.grid_dim()[1]
+    heads, stride = outputs.out.shape[2], cute.arch.grid_dim()[1]
+    if splits > PREFILL_MAX_SPLITS:
         for head in cutlass.range(first_head, heads, stride, unroll=1):
             _merge(outputs, outputs.partial(request, index, head, 0), splits, token, head)
+    elif splits != 1:
+        own = first_head + stride * (lane_index() >> 3)
+        for head in cutlass.range(own, heads, _QUARTERS * stride, unroll=1):
+            _merge_few(outputs, outputs.partial(request, index, head, 0), splits, token, head)
 
 
 @cute.jit
@@ -80,31 +86,45 @@ def _merge(outputs: DecodeOutputs, rows: Int64, splits: Int32, token: Int32, hea
     sums = registers(5, Float32, 0.0)  # four columns, and the row's sum
     running_max = Float32(LOWEST_ROW_MAX)
     for first in cutlass.range(0, splits, _QUARTERS * _LOADS_AT_ONCE, unroll=1):
-        running_max = _add(outputs, rows, first + (lane_index() >> 3), splits, sums, running_max)
+        own = [first + (lane_index() >> 3) + _QUARTERS * i for i in range(_LOADS_AT_ONCE)]
+        running_max = _add(outputs, rows, own, splits, sums, running_max, _ACROSS_QUARTERS)
     for i in cutlass.range_constexpr(5):
         sums[i] = across_lanes(sums[i], operator.add, _ACROSS_QUARTERS)
-    if (lane_index() < 8) & (_own_column() < outputs.out.shape[3]):
+    if lane_index() < 8:
         _store(outputs, token, head, sums, running_max)
+
+
+@cute.jit
+def _merge_few(
+    outputs: DecodeOutputs, rows: Int64, splits: Int32, token: Int32, head: Int32
+) -> None:
+    sums, row_max = registers(5, Float32, 0.0), Float32(LOWEST_ROW_MAX)
+    if splits > 0:
+        own = [Int32(split) for split in range(PREFILL_MAX_SPLITS)]
+        row_max = _add(outputs, rows, own, splits, sums, row_max, ())
+    _store(outputs, token, head, sums, row_max)
 
 
 def _add(
     outputs: DecodeOutputs,
     rows: Int64,
-    first: Int32,
+    own_splits: list[Int32],
     splits: Int32,
     sums: cute.Tensor,
     running_max: Float32,
+    distances: tuple[int, ...],
 ) -> Float32:
+    """`distances` lead to the lanes that have the head's other splits."""
     column = Int64(4 * smaller(_own_column(), outputs.out.shape[3] - 4))
     row_maxes, row_sums, values = [], [], []
-    for ahead in range(0, _QUARTERS * _LOADS_AT_ONCE, _QUARTERS):
-        row = rows + Int64(outputs.layout.offset(smaller(first + ahead, splits - 1)))
+    for split in own_splits:
+        row = rows + Int64(outputs.layout.offset(smaller(split, splits - 1)))
         row_max, row_sum = load(row + outputs.layout.sums, Float32, 2)
-        row_maxes.append(select(first + ahead < splits, row_max, -Float32.inf))
+        row_maxes.append(select(split < splits, row_max, -Float32.inf))
         row_sums.append(row_sum)
         values.append([*load(row + column, Float32, 4), 1.0])
     own_max = functools.reduce(cute.arch.fmax, row_maxes, running_max)
-    new_max = across_lanes(own_max, cute.arch.fmax, _ACROSS_QUARTERS)
+    new_max = across_lanes(own_max, cute.arch.fmax, distances)
     correction = exp2(running_max - new_max)
     weights = [
         row_sum * exp2(row_max - new_max)
@@ -124,8 +144,9 @@ def _store(
     batch, row = divide(token, out.shape[1])
     factor = normaliser(row_sum)
     values = [(sums[i] * factor).to(out.element_type) for i in range(4)]
-    store(address_of(out, batch, row, head) + Int64(2 * _own_column()), values)
-    if thread_index() == 0:
+    if _own_column() < out.shape[3]:
+        store(address_of(out, batch, row, head) + Int64(2 * _own_column()), values)
+    if _own_column() == 0:
         lse = natural_lse(running_max, row_sum)
         store(address_of(outputs.lse, batch, head, row), [lse])
 

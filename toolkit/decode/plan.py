@@ -34,7 +34,7 @@ from ..primitives.layout import readable, trimmed
 from ..primitives.shared_memory import SharedMemory
 from ..primitives.sizes import multiprocessors
 from .arguments import NewRows, RotaryTables, Routing, RowStrides, SplitLimits
-from .split_kv import ROWS, Partials, RequestTable
+from .split_kv import DECODING_SHARE, ROWS, Partials, RequestTable
 
 # Keys and stages within 99 KB, by the larger head dim in panels of 64 columns.
 _TILES = {1: (64, 4), 2: (64, 3), 3: (32, 4), 4: (32, 3)}
@@ -120,6 +120,7 @@ class KvCachePlan(LaunchingPlan):
         scratch_size = table_size + Partials(features.head_dim_v).offset(partial_rows)
         new = (*NewRows.of(call.new_k), *RowStrides.of(call.new_k), *RowStrides.of(call.new_v))
         constants = (table_size, *limits, *routing, *new, *rotary)
+        for_prefill = (table_size, limits.requests, routing.max_splits, DECODING_SHARE, blocks)
         allocate, device = result_allocator(call, features), call.q.device
         inputs_of = _inputs_reader(call, features)
 
@@ -129,7 +130,7 @@ class KvCachePlan(LaunchingPlan):
             shared = (*inputs_of(call), out, lse, scratch)
             split(*shared, *_addresses(call), *constants)
             if routing.tile_rows:
-                prefill(*shared, table_size, limits.requests, routing.max_splits, blocks)
+                prefill(*shared, *for_prefill)
             return Results(out, lse)
 
         return forward

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Int32, Int64, cute
 
 from ..attention.features import PAGE_BOX_ROWS, PAGED
@@ -13,6 +14,7 @@ from ..attention.scheduler import TileScheduler
 from ..attention.variants import TiledVariant
 from ..primitives import fragment
 from ..primitives.scalar import ceil_div, divide, larger, select, smaller
+from ..primitives.sequence_table import SequenceTable
 from ..primitives.sequences import KEYS, QUERIES, Sequence, Sequences, search
 from ..primitives.symbolic import current_stream
 from . import merge
@@ -23,7 +25,10 @@ from .split_kv import PREFILL_MAX_WAVES
 
 @dataclass(frozen=True)
 class RoutedSequences(Sequences):
-    """The table of requests, read as that of a packed call. Only queries have tiles."""
+    """The table of requests, read as that of a packed call. Only queries have tiles.
+
+    Those of all prefills come before those of the decodes that join them.
+    """
 
     requests: Requests
     most_split_tiles: Int32  # for one KV head
@@ -32,17 +37,51 @@ class RoutedSequences(Sequences):
         return super().most_tiles(side) + self.most_split_tiles
 
     def total_tiles(self, side: int) -> Int32:
+        return self.prefill_tiles() + self.requests.read(self.count).first_joined_tile
+
+    def prefill_tiles(self) -> Int32:
         return self.requests.read(self.count).first_tile
 
     def splits_of(self, sequence: Sequence) -> Int32:
         return self.requests.read(sequence.number).splits
 
     def holding(self, side: int, tile: Int32) -> Sequence:
-        requests, zero = self.requests, Int32(0)
-        number = search(self.count, lambda number: requests.read(number).first_tile, tile)
+        requests, zero, prefills = self.requests, Int32(0), self.prefill_tiles()
+
+        def first_tile(request: RequestRow) -> Int32:
+            joined = prefills + request.first_joined_tile
+            return select(tile < prefills, request.first_tile, joined)
+
+        number = search(self.count, lambda number: first_tile(requests.read(number)), tile)
         request = requests.read(number)
         spans = requests.queries(number, request), requests.keys(number, request)
-        return Sequence(number, *spans, (request.first_tile, zero), zero)
+        return Sequence(number, *spans, (first_tile(request), zero), zero)
+
+
+@dataclass(frozen=True)
+class MixingScheduler(TileScheduler):
+    """Prefills and decodes have a counter each. Some blocks take decodes while the rest compute."""
+
+    sequences: RoutedSequences
+    decoding_share: Any = None  # in percent of the blocks
+
+    @cute.jit
+    def claim(self) -> Int32:
+        turn = divide(cute.arch.block_idx()[0] * self.decoding_share, 100)[1]
+        kind = Int32((turn < self.decoding_share) & (self._first_decode() < self.size()))
+        number = self._claim_of_kind(kind)
+        if number >= self.size():
+            number = self._claim_of_kind(1 - kind)
+        return number
+
+    def _claim_of_kind(self, is_decode: Int32) -> Int32:
+        number = self._draw(self.sequences.table + SequenceTable.COUNTER + Int64(4 * is_decode))
+        first_decode = self._first_decode()
+        prefill = select(number < first_decode, number, self.size())
+        return select(is_decode != 0, first_decode + number, prefill)
+
+    def _first_decode(self) -> Int32:
+        return self.sequences.prefill_tiles() * self.heads
 
 
 @dataclass(frozen=True)
@@ -99,17 +138,20 @@ def forward_or_prefill_program(
     @cute.jit
     def prefill(*arguments: Any) -> None:
         shared, rest = SharedArguments.split(features, arguments)
-        inputs, (table_size, count, max_splits, multiprocessors, stream) = shared.inputs, rest
-        requests, zero = shared.requests(count), Int32(0)
+        table_size, count, max_splits, decoding_share, multiprocessors, stream = rest
+        inputs, requests, zero = shared.inputs, shared.requests(count), Int32(0)
         outputs = DecodeOutputs(shared.out, shared.lse, shared.table + table_size, zero, zero)
         rows = (inputs.q.shape[0] * inputs.q.shape[1], zero)
         tiles = (Int32(inputs.group), (variant.rows, variant.keys))
         room = select(max_splits > 1, PREFILL_MAX_WAVES * multiprocessors, 0)
         split_tiles = ceil_div(room, inputs.k.shape[2])
         sequences = RoutedSequences(shared.table, count, rows, *tiles, True, requests, split_tiles)
+        order = TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
+        if cutlass.const_expr(features.packed):
+            order = MixingScheduler(**vars(order), decoding_share=decoding_share)
         forward = PrefillPass(
             *(shared.out, shared.lse, inputs.sinks),
-            TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors),
+            order,
             IntervalMask.of(inputs),
             *(shared.score, shared.modifiers, shared.scales),
             key_multiple=key_multiple,
@@ -120,5 +162,5 @@ def forward_or_prefill_program(
         merge.launch_if(max_splits > 1, requests, outputs, False, stream)
 
     key_multiple = PAGE_BOX_ROWS if features.kv_source == PAGED else 1
-    numbers = (Int64(0), Int32(0), Int32(0), Int32(0))
+    numbers = (Int64(0), *(Int32(0) for _ in range(4)))
     return prefill, (*SharedArguments.declared(features), *numbers, current_stream())

@@ -28,6 +28,8 @@ PREFILL_MIN_TOKENS = 8
 PREFILL_IDLE_FACTOR = 3
 # Percent of a block's share of the prefills. A longer decode could end after them, and is split.
 JOIN_SHARE = 50
+# Percent of the blocks that take such decodes first. So many keep memory busy.
+DECODING_SHARE = 33
 # Few long tiles fill the GPU unevenly, so the forward kernel splits keys too.
 PREFILL_MAX_SPLITS = 4
 PREFILL_MAX_WAVES = 4  # of split tiles, which bounds the scratch memory
@@ -40,7 +42,7 @@ def is_prefill(tokens: Count, group: Count) -> Any:
 
 
 class RequestTable:
-    """The forward kernel's counter, then a row for each request and for an empty one after them."""
+    """The forward kernel's counters, then a row for each request and an empty one after them."""
 
     ROW_BYTES = 48
 

@@ -70,7 +70,7 @@ class SplitPlanner:
         keys = old + smaller(appended, capacity - old)
         reached = keys - larger(larger(keys - tokens, 0) - self.window_left, 0)
         sizes = (tokens, old, keys, ceil_div(reached, self.tile_keys))
-        request = RequestRow(start, zero, zero, zero, *sizes, first_key, zero, zero)
+        request = RequestRow(start, zero, zero, zero, *sizes, first_key, zero, zero, zero)
         return request, (last_token, last_key)
 
     def tiles(self, request: RequestRow) -> Int32:
@@ -136,7 +136,7 @@ class SplitPlanner:
 
 def launch(planner: SplitPlanner, overlaps_launches: bool, stream: Any) -> None:
     _plan_kernel(planner, overlaps_launches).launch(
-        grid=1, block=scan.THREADS, smem=scan.SHARED_BYTES, stream=stream
+        grid=1, block=scan.THREADS, smem=scan.SHARED_BYTES, min_blocks_per_mp=1, stream=stream
     )
 
 
@@ -168,14 +168,14 @@ def _measure(
 @cute.jit
 def _route_all(planner: SplitPlanner, rows: Int32) -> Int32:
     """Give the forward kernel its requests, and return the steps of the others."""
-    store_if(thread_index() == 0, planner.requests.table + SequenceTable.COUNTER, [Int32(0)])
+    store_if(thread_index() == 0, planner.requests.table + SequenceTable.COUNTER, [Int32(0)] * 2)
     prefills = PrefillTotals(Int32(0), Int32(0), Int32(0))
     for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
         prefills = _add_prefill(planner, first + thread_index(), prefills)
-    totals = (Int32(0), Int32(0))
+    totals = (Int32(0), Int32(0), Int32(0))
     for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
-        totals = _route(planner, first + thread_index(), prefills, *totals)
-    return totals[1]
+        totals = _route(planner, first + thread_index(), prefills, totals)
+    return totals[2]
 
 
 def _add_prefill(planner: SplitPlanner, number: Int32, totals: PrefillTotals) -> PrefillTotals:
@@ -190,9 +190,10 @@ def _add_prefill(planner: SplitPlanner, number: Int32, totals: PrefillTotals) ->
 
 
 def _route(
-    planner: SplitPlanner, number: Int32, prefills: PrefillTotals, tiles: Int32, steps: Int32
-) -> Pair:
+    planner: SplitPlanner, number: Int32, prefills: PrefillTotals, totals: tuple[Int32, ...]
+) -> tuple[Int32, ...]:
     """A short request beside the prefills reads its keys while they compute."""
+    tiles, joined, steps = totals
     request, routing = planner.read(number), planner.routing
     longest = divide(prefills.steps, 100)[0] * routing.join_share
     joins = (routing.join_share != 0) & (request.steps <= divide(longest, routing.blocks)[0])
@@ -200,10 +201,15 @@ def _route(
     is_routed = (prefills.tokens >= routing.min_tokens) & (is_prefill | joins)
     splits = select(is_prefill, clamp(request.steps, 1, planner.prefill_splits(prefills)), 1)
     own_tiles = select(is_routed, planner.prefill_tiles(request) * splits, 0)
-    first_tile, tiles = scan.exclusive(own_tiles, tiles, operator.add)
-    request = request._replace(first_tile=first_tile, tiles=own_tiles, splits=splits)
+    first_tile, tiles = scan.exclusive(select(is_prefill, own_tiles, 0), tiles, operator.add)
+    first_joined, joined = scan.exclusive(
+        select(is_prefill, Int32(0), own_tiles), joined, operator.add
+    )
+    request = request._replace(
+        first_tile=first_tile, first_joined_tile=first_joined, tiles=own_tiles, splits=splits
+    )
     planner.requests.write(number, request)
-    return tiles, _add_cost(steps, planner.tiles(request), request)
+    return tiles, joined, _add_cost(steps, planner.tiles(request), request)
 
 
 def _split(

@@ -59,22 +59,25 @@ def narrow(scores: cute.Tensor, words: cute.Tensor) -> None:
         words[i] = ptx(code, *(scores[first + j] for j in (0, 1, 4, 5)), results=(Int32,))
 
 
-def transpose_blocks(source: Tile, target: Tile, blocks: list[Int32], chunk: Int32) -> None:
-    """Move one chunk of 16 columns of some blocks of 32 rows. This needs stmatrix.
+def transpose_blocks(source: Tile, target: Tile, places: list[tuple[Int32, Int32]]) -> None:
+    """Move some blocks of 32 rows by 16 columns, each named by both numbers. This needs stmatrix.
 
     Of each 16 rows, place `4 * c + i` gets row `2 * c + (0, 1, 8, 9)[i]`.
     """
-    lane, columns = lane_index(), source.from_column(8 * chunk)
-    loaded = [columns.load_matrices(32 * block + lane, 4, transposed=True) for block in blocks]
+    lane = lane_index()
+    loaded = [
+        source.from_column(8 * chunk).load_matrices(32 * block + lane, 4, transposed=True)
+        for block, chunk in places
+    ]
     # Half of a matrix takes even columns and half odd ones, so that its rows meet in no bank.
     selector = select(lane < 16, Int32(0x6420), 0x7531)
-    row = 16 * chunk + 2 * (lane & 7) + (((lane >> 3) ^ (lane >> 2)) & 1)
+    row = 2 * (lane & 7) + (((lane >> 3) ^ (lane >> 2)) & 1)
     code = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{$r0}], {{$r1}, {$r2}, {$r3}, {$r4}};"
-    for block, words in zip(blocks, loaded, strict=True):
+    for (block, chunk), words in zip(places, loaded, strict=True):
         turned = (
             permute(words[i], words[i + 1], selector ^ x) for i in (0, 2) for x in (0, 0x1111)
         )
-        ptx(code, target.chunk(row, 2 * block + (lane >> 4)), *turned)
+        ptx(code, target.view(row=16 * chunk).chunk(row, 2 * block + (lane >> 4)), *turned)
 
 
 def widen_chunk(source: Tile, target: Tile, rows: list[Int32], chunk: Int32, flip: Int32) -> None:

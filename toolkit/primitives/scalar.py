@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, Uint32, cute
+from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 LOG2_E = math.log2(math.e)
 INT_MAX = 2**31 - 1
@@ -52,6 +52,26 @@ def divide(value: Int32, divisor: Int32 | int) -> tuple[Int32, Int32]:
 
 def ceil_div(value: Int32, divisor: Int32 | int) -> Int32:
     return divide(value + (divisor - 1), divisor)[0]
+
+
+class Divisor(NamedTuple):
+    """Made on the host, so that a kernel divides numbers below 2 ** 30 by one multiplication."""
+
+    value: Int32
+    factor: Uint32
+    shift: Int32
+
+    @staticmethod
+    def of(value: Int32) -> "Divisor":
+        shift = sum((Int32(value > 1 << bit) for bit in range(30)), Int32(30))
+        factor = ((Int64(1) << Int64(shift)) + Int64(value - 1)) // Int64(larger(value, 1))
+        return Divisor(Int32(value), Uint32(factor), shift)
+
+    def divide(self, number: Int32) -> tuple[Int32, Int32]:
+        code = "{ .reg .b64 wide; mul.wide.u32 wide, {$r0}, {$r1}; shr.u64 wide, wide, {$r2}; "
+        code += "cvt.u32.u64 {$w0}, wide; }"
+        quotient = ptx(code, number, self.factor, self.shift, results=(Int32,))
+        return quotient, number - quotient * self.value
 
 
 def exp2(value: Float32) -> Float32:

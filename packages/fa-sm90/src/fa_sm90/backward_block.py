@@ -109,7 +109,7 @@ class Sm90BackwardBlock(BackwardLoads):
         if not self.variant.features.block_mask:
             return coords
         stage, band = self._stage(item), fragment >> 2
-        row = stage.start() & CELL - 1 if self.variant.rows < CELL else Int32(0)
+        row = stage.note() & CELL - 1 if self.variant.rows < CELL else Int32(0)
         cells, key = stage.bits_of_band(band), FRAGMENT_ROWS * fragment
         return coords._replace(bits=StepBits(stage.entry().is_partial(band), cells, row, key))
 

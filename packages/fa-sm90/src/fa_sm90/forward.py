@@ -124,10 +124,8 @@ class Sm90ForwardBlock(QueryBlock):
         """Unmasked scores nearly always suit `row_max`, and then need no maximum of their own."""
         outcome = Int32(LOST)
         rows.softmax.correction.fill(1.0)  # or the last step's would stay in registers
-        if may_speculate & rows.common.covers(first_key, self.variant.keys):
-            rows.cap_and_modify(scores, first_key)
-            rows.mask_bits(scores)
-            outcome = rows.softmax.speculate(scores)
+        if may_speculate & rows.suits_speculation(first_key, self.variant.keys):
+            outcome = rows.speculate(scores, first_key)
             if outcome == LOST:
                 self._score_again(scores, q, k)
         return outcome

@@ -67,117 +67,129 @@ class Fp8ForwardBlock(QueryBlock):
 
     @cute.jit
     def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
-        """One warpgroup's softmax runs while the other multiplies."""
-        keys, factor = self.variant.keys, self.forward.score_factor(work)
         rows = self.rows(work, warp)
         rows = replace(rows, softmax=Fp8Softmax(**vars(rows.softmax)))
-        scores, probs = fragment.accumulator(keys), registers(keys // 8, Int32)
+        scores = fragment.accumulator(self.variant.keys)
         output = fragment.accumulator(self.variant.features.head_dim_v, 0.0)
         q = self.tile(self.q.wait(tile_index), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
 
         self._start_scores(scores, q, first)
         wgmma.wait()
-        first_key, last = work.first_key, first + work.steps - 1
-        if cutlass.const_expr(self.variant.late):
-            self.k.release(first)
-            self._softmax_step(rows, scores, factor, first_key)
-            fp8.narrow(scores, probs)
-            part = fragment.accumulator(self.variant.features.head_dim_v)
-            self.v.wait(first)
-            for item in cutlass.range(first + 1, last + 1, unroll=1):
-                first_key += keys
-                self._take_turn()
-                self._start_scores(scores, q, item)
-                values = self.tile(self.v.buffer(item - 1), self.variant.features.head_dim_v)
-                wgmma.multiply_fp8(part, probs, values, keys)
-                self._pass_turn()
-                before = [rows.softmax.correction[0], rows.softmax.correction[1]]
-                wgmma.wait(pending=1)
-                self.k.release(item)
-                self._softmax_step(rows, scores, factor, first_key)
-                self.v.wait(item)
-                wgmma.wait()
-                self.v.release(item - 1)
-                _accumulate(output, before, part, 0)
-                fp8.narrow(scores, probs)
-            self.q.release(tile_index)
-        else:
-            for item in cutlass.range(first, last, unroll=1):
-                self.k.release(item)
-                self._softmax_step(rows, scores, factor, first_key)
-                fp8.narrow(scores, probs)
-                self._add_values(rows, output, probs, item, (scores, q, item + 1))
-                wgmma.wait()
-                first_key += keys
-
-            self.k.release(last)
-            self.q.release(tile_index)
-            self._softmax_step(rows, scores, factor, first_key)
-            fp8.narrow(scores, probs)
-        self._add_values(rows, output, probs, last, None)
+        is_narrow = self.variant.features.head_dim_v <= _COLUMNS_AT_ONCE
+        steps = self._overlapped_steps if cutlass.const_expr(is_narrow) else self._plain_steps
+        to_exponent = steps(work, first, rows, q, scores, output)
+        self.q.release(tile_index)
+        self._add_values(rows, output, scores, to_exponent, first + work.steps - 1)
         self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
+
+    @cute.jit
+    def _overlapped_steps(
+        self,
+        work: ForwardWork,
+        first: Int32,
+        rows: QueryFragment,
+        q: Tile,
+        scores: cute.Tensor,
+        output: cute.Tensor,
+    ) -> Float32:
+        """All up to the last `_take_scores`. QK runs beside exponentials, and PV beside maxima."""
+        factor, first_key = self.forward.score_factor(work), work.first_key
+        to_exponent = self._take_scores(rows, scores, factor, first, first_key)
+        for item in cutlass.range(first, first + work.steps - 1, unroll=1):
+            first_key += self.variant.keys
+            exponents = rows.softmax.exponents(scores, to_exponent)
+            self._start_scores(scores, q, item + 1)
+            part = self._start_values(self._probs(rows, exponents), self.v.wait(item), 0)
+            correction = [rows.softmax.correction[0], rows.softmax.correction[1]]
+            wgmma.wait(pending=1)
+            to_exponent = self._take_scores(rows, scores, factor, item + 1, first_key)
+            wgmma.wait()
+            self.v.release(item)
+            _accumulate(output, correction, part, 0)
+        return to_exponent
+
+    @cute.jit
+    def _plain_steps(
+        self,
+        work: ForwardWork,
+        first: Int32,
+        rows: QueryFragment,
+        q: Tile,
+        scores: cute.Tensor,
+        output: cute.Tensor,
+    ) -> Float32:
+        """The same without registers to spare. The other warpgroup fills the gaps."""
+        factor, first_key = self.forward.score_factor(work), work.first_key
+        last = first + work.steps - 1
+        for item in cutlass.range(first, last, unroll=1):
+            to_exponent = self._take_scores(rows, scores, factor, item, first_key)
+            self._add_values(rows, output, scores, to_exponent, item)
+            self._start_scores(scores, q, item + 1)
+            wgmma.wait()
+            first_key += self.variant.keys
+        return self._take_scores(rows, scores, factor, last, first_key)
 
     def _start_scores(self, scores: cute.Tensor, q: Tile, item: Int32) -> None:
         k = self.tile(self.k.wait(item), self.variant.keys)
         wgmma.multiply_fp8(scores, q, k, self.variant.features.head_dim)
 
     @cute.jit
-    def _softmax_step(
+    def _take_scores(
         self,
         rows: QueryFragment,
         scores: cute.Tensor,
         factor: Float32,
+        item: Int32,
         first_key: Int32,
-    ) -> None:
+    ) -> Float32:
+        """Up to `update_row_max`, whose result this returns."""
+        self.k.release(item)
         if factor < 0.0:  # the softmax has only its size
             fragment.scale_rows(scores, [Float32(-1), Float32(-1)])
-        rows.softmax_step(scores, first_key)
+        rows.cap_and_mask(scores, first_key)
+        return rows.softmax.update_row_max(scores)
 
-    def _take_turn(self) -> None:
-        if self.variant.ping_pong:
-            cute.arch.barrier(barrier_id=warp_index() >> 2, number_of_threads=256)
+    def _probs(self, rows: QueryFragment, exponents: cute.Tensor) -> cute.Tensor:
+        probs = registers(self.variant.keys // 8, Int32)
+        rows.softmax.raise_two_to(exponents)
+        fp8.narrow(exponents, probs)
+        return probs
 
-    def _pass_turn(self) -> None:
-        if self.variant.ping_pong:
-            cute.arch.barrier_arrive(barrier_id=3 - (warp_index() >> 2), number_of_threads=256)
-
-    @cute.jit
-    def _take_tile(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
-        if cutlass.const_expr(self.variant.ping_pong):
-            if (tile_index == 0) & (warp_index() >= 8):
-                self._pass_turn()
-        self.attend(work, tile_index, first, warp_index() - 4)
+    def _start_values(self, probs: cute.Tensor, buffer: Int32, column: int) -> cute.Tensor:
+        dim = self.variant.features.head_dim_v
+        values = self.tile(buffer, dim).view(row=column)
+        part = fragment.accumulator(min(dim - column, _COLUMNS_AT_ONCE))
+        wgmma.multiply_fp8(part, probs, values, self.variant.keys)
+        return part
 
     def _add_values(
-        self, rows: QueryFragment, output: cute.Tensor, probs: cute.Tensor, item: Int32, then: Any
+        self,
+        rows: QueryFragment,
+        output: cute.Tensor,
+        scores: cute.Tensor,
+        to_exponent: Float32,
+        item: Int32,
     ) -> None:
-        """`then` has the arguments of the next step's scores, which are started on the way."""
-        dim = self.variant.features.head_dim_v
-        values, overlaps = self.tile(self.v.wait(item), dim), dim <= _COLUMNS_AT_ONCE
-        if then:
-            self._take_turn()
-        for column in range(0, dim, _COLUMNS_AT_ONCE):
-            part = fragment.accumulator(min(dim - column, _COLUMNS_AT_ONCE))
-            wgmma.multiply_fp8(part, probs, values.view(row=column), self.variant.keys)
-            if then and overlaps:
-                self._start_scores(*then)
-                self._pass_turn()
-            wgmma.wait(pending=int(bool(then) and overlaps))
+        """The rest of a step, with nothing in flight beside it."""
+        probs = self._probs(rows, rows.softmax.exponents(scores, to_exponent))
+        buffer = self.v.wait(item)
+        for column in range(0, self.variant.features.head_dim_v, _COLUMNS_AT_ONCE):
+            part = self._start_values(probs, buffer, column)
+            wgmma.wait()
             _accumulate(output, rows.softmax.correction, part, column)
         self.v.release(item)
-        if then and not overlaps:
-            self._start_scores(*then)
-            self._pass_turn()
 
     @cute.jit
     def _transpose(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         """Each of the warps takes half of the keys."""
         dim, own = self.variant.features.head_dim_v, 2 * (warp_index() - FIRST_CONVERTER_WARP)
+        at_once = 1 if cutlass.const_expr(dim % 32 != 0) else 2
         for item in cutlass.range(first, first + work.steps, unroll=1):
             target = self.tile(self.v.acquire(item), dim)
             source = self.tile(self.fp8_v.wait(item), self.variant.keys)
-            for chunk in cutlass.range(dim // 16, unroll=2):
-                fp8.transpose_blocks(source, target, [own, own + 1], chunk)
+            for chunk in cutlass.range(0, dim // 16, at_once, unroll=1):
+                places = [(own + i, chunk + j) for j in range(at_once) for i in range(2)]
+                fp8.transpose_blocks(source, target, places)
             make_visible_to_async_readers()
             self.v.publish(item)
             self.fp8_v.release(item)

@@ -1,6 +1,6 @@
 """The forward kernel under a block mask. A warpgroup passes over the steps that its rows skip."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cutlass import Boolean, Constexpr, Int32, cute
@@ -47,9 +47,10 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
         q = self.tile(self.q.wait(tile_index), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
         item, end = first, first + work.steps
         while item < end:
-            entry = self._wait_for_entry(item, end)
+            self.k.wait(item)
+            entry = self.stage(item).entry()
             if entry.keeps(self.band):
-                item = self._attend_to_run(rows, q, output, entry, item, end)
+                item = self._attend_to_run(rows, q, output, entry, item)
             else:
                 pass_over((self.k, self.v), item, item + 1)
                 item += 1
@@ -64,7 +65,6 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
         output: cute.Tensor,
         entry: ListEntry,
         item: Int32,
-        end: Int32,
     ) -> Int32:
         """The unmasked kernel's pipeline, up to the next skipped step. Returns that step's item.
 
@@ -77,25 +77,27 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
         wgmma.multiply(scores, q, self.tile(self.k.buffer(item), keys), features.head_dim)
         wgmma.wait()
         may_speculate = self._masked_step(all_rows, scores, item, entry)
-        self.k.release(item)
         all_rows.drop(scores, self.at_entry(all_rows, item, entry)[1])
+        entry = self._next_entry(item)
+        self.k.release(item)
         all_rows.softmax.rescale(output)
         fragment.narrow(scores, probs)
         self.v.wait(item)
 
         item += 1
-        entry = self._wait_for_entry(item, end)
         while entry.keeps(self.band):
-            k = self.tile(self.k.buffer(item), keys)
+            k = self.tile(self.k.wait(item), keys)
             wgmma.multiply(scores, q, k, features.head_dim)
             wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
-            wgmma.wait(pending=1)
             rows, first_key = self.at_entry(all_rows, item, entry)
+            rows = replace(rows, bits=rows.bits.fetched(keys))
+            wgmma.wait(pending=1)
             outcome = self._speculate(rows, may_speculate, scores, first_key, q, k)
             if outcome == LOST:
                 may_speculate = self._masked_step(all_rows, scores, item, entry)
             elif outcome == OUTGROWN:
                 may_speculate = self._raise_row_max(all_rows, scores, may_speculate)
+            entry = self._next_entry(item)
             self.k.release(item)
             all_rows.drop(scores, first_key)
             self.v.wait(item)
@@ -105,12 +107,12 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
                 all_rows.softmax.rescale(output)
             fragment.narrow(scores, probs)
             item += 1
-            entry = self._wait_for_entry(item, end)
 
         wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
         wgmma.wait()
         self.v.release(item - 1)
-        return item
+        # Or ptxas would take the warp for divergent, and use no uniform registers.
+        return cute.arch.make_warp_uniform(item)
 
     def _masked_step(
         self, all_rows: QueryFragment, scores: cute.Tensor, item: Int32, entry: ListEntry
@@ -118,11 +120,6 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
         rows, first_key = self.at_entry(all_rows, item, entry)
         return self._softmax_step(rows, scores, first_key)
 
-    @cute.jit
-    def _wait_for_entry(self, item: Int32, end: Int32) -> ListEntry:
-        """And for its K. Past the tile's end, it keeps nothing."""
-        word = Int32(0)
-        if item < end:
-            self.k.wait(item)
-            word = self.stage(item).entry().word
-        return ListEntry(word)
+    def _next_entry(self, item: Int32) -> ListEntry:
+        """Past the tile's end, it keeps nothing."""
+        return ListEntry(cute.arch.make_warp_uniform(self.stage(item).note()))

@@ -1,10 +1,11 @@
-"""A step's part of a block mask in shared memory: its cells' bits, then its entry and its start.
+"""A step's part of a block mask in shared memory: its entry, a note, and its cells' bits.
 
-The producer fills a stage under the barriers of the tile that it belongs to.
+Where there is no room for those, it holds their addresses. The producer fills a stage under the
+barriers of the tile that it belongs to.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
@@ -15,13 +16,14 @@ from fa_sm90._toolkit.primitives import async_copy
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.memory import load, store_if
 from fa_sm90._toolkit.primitives.scalar import divide, lane_index
+from fa_sm90.variants import MASK_HEADER_BYTES
 
 
 class FetchedStep(NamedTuple):
     """What the producer reads before it waits for a buffer."""
 
     entry: ListEntry
-    start: Int32  # of the streaming tile
+    note: Int32  # the streaming tile's first query, or where keys stream, the next step's entry
     place: Int32  # each of the first lanes has that of one cell
 
     @staticmethod
@@ -37,33 +39,39 @@ class MaskStage:
     address: Int32
     bands: Constexpr[int]
     cells_in_band: Constexpr[int]
+    cell_bytes: Constexpr[int]
 
     @staticmethod
     def of(lists: TileLists, ring: Channel, item: Int32) -> "MaskStage":
-        return MaskStage(ring.buffer(item), lists.bands, lists.cells_in_band)
+        cell_bytes = (ring.stage_bytes - MASK_HEADER_BYTES) // (lists.bands * lists.cells_in_band)
+        return MaskStage(ring.buffer(item), lists.bands, lists.cells_in_band, cell_bytes)
 
     @cute.jit
     def fill(self, lists: TileLists, step: FetchedStep, carrier: Channel, item: Int32) -> None:
         """The carrier's item must be acquired, and not yet published."""
-        store_if(lane_index() == 0, self._header, [step.entry.word, step.start])
-        if step.entry.has_partial_band:
-            for cell in cutlass.range(self.bands * self.cells_in_band, unroll=1):
+        store_if(lane_index() == 0, self.address, [step.entry.word, step.note])
+        cells = self.bands * self.cells_in_band
+        if cutlass.const_expr(self.cell_bytes < CELL_BYTES):
+            store_if(
+                lane_index() < cells, self._cell(lane_index()), [lists.mask.bits_at(step.place)]
+            )
+        elif step.entry.has_partial_band:
+            for cell in cutlass.range(cells, unroll=1):
                 bits = lists.mask.bits_at(Int32(cute.arch.shuffle_sync(step.place, cell)))
-                target = self.address + cell * CELL_BYTES + 16 * lane_index()
+                target = self._cell(cell) + 16 * lane_index()
                 async_copy.copy_chunk(target, bits + Int64(16 * lane_index()), Int32(16))
             carrier.await_copies(item)
         cute.arch.sync_warp()
 
     def entry(self) -> ListEntry:
-        return ListEntry(cute.arch.make_warp_uniform(load(self._header, Int32)[0]))
+        return ListEntry(cute.arch.make_warp_uniform(load(self.address, Int32)[0]))
 
-    def start(self) -> Int32:
-        return load(self._header + 4, Int32)[0]
+    def note(self) -> Int32:
+        return load(self.address + 4, Int32)[0]
 
-    def bits_of_band(self, band: Int32) -> list[Int32]:
-        first = self.address + band * self.cells_in_band * CELL_BYTES
-        return [first + cell * CELL_BYTES for cell in range(self.cells_in_band)]
+    def bits_of_band(self, band: Int32) -> list[Any]:
+        cells = [self._cell(band * self.cells_in_band + n) for n in range(self.cells_in_band)]
+        return cells if self.cell_bytes == CELL_BYTES else [load(x, Int64)[0] for x in cells]
 
-    @property
-    def _header(self) -> Int32:
-        return self.address + self.bands * self.cells_in_band * CELL_BYTES
+    def _cell(self, number: Int32) -> Int32:
+        return self.address + MASK_HEADER_BYTES + number * self.cell_bytes

@@ -10,7 +10,7 @@ from fa_sm90._toolkit.attention.listed_passes import ListedForwardPass
 from fa_sm90._toolkit.attention.tile_lists import ListEntry
 from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import Channel
-from fa_sm90._toolkit.primitives.scalar import smaller, warp_index
+from fa_sm90._toolkit.primitives.scalar import select, smaller, warp_index
 from fa_sm90.mask_stage import FetchedStep, MaskStage
 from fa_sm90.query_block import QueryBlock
 
@@ -56,5 +56,6 @@ class MaskedQueryBlock(QueryBlock):
 
     def _fetch(self, work: ForwardWork, step: Int32) -> FetchedStep:
         lists, tile = self.forward.lists, self.forward.tile(work)
-        entry = lists.entry(tile, step)
-        return FetchedStep.of(lists, tile, entry, *lists.head_and_start(tile, entry.candidate))
+        entry, following = (lists.entry(tile, smaller(step + n, work.steps - 1)) for n in range(2))
+        fetched = FetchedStep.of(lists, tile, entry, *lists.head_and_start(tile, entry.candidate))
+        return fetched._replace(note=select(step + 1 < work.steps, following.word, 0))

@@ -17,17 +17,19 @@ from fa_sm90._toolkit.primitives.shared_memory import (
 )
 
 SHARED_MEMORY_LIMIT = 227 * 1024
+MASK_HEADER_BYTES = 16
 
 
 def _bias_ring(tile: TileShape, stages: int) -> dict[str, tuple[int, int]]:
     return {"bias": (stages, tile_bytes(tile.rows, tile.keys))} if stages else {}
 
 
-def _mask_ring(tile: TileShape, stages: int) -> dict[str, tuple[int, int]]:
+def _mask_ring(tile: TileShape, stages: int, has_room: bool) -> dict[str, tuple[int, int]]:
     """That of `MaskStage`."""
     if not tile.features.block_mask:
         return {}
-    return {"mask": (stages, cells_across(tile.rows) * cells_across(tile.keys) * CELL_BYTES + 16)}
+    cells = cells_across(tile.rows) * cells_across(tile.keys)
+    return {"mask": (stages, MASK_HEADER_BYTES + cells * (CELL_BYTES if has_room else 16))}
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class QueryTiles:
         return False
 
     @property
+    def has_room_for_bits(self) -> bool:
+        return True
+
+    @property
     def registers(self) -> tuple[int, int]:
         """Of a producer's and of a consumer's thread."""
         return {2: (24, 240), 3: (32, 160), 4: (32, 112)}[self.warpgroups]
@@ -73,7 +79,7 @@ class QueryTiles:
 
     @property
     def _small_rings(self) -> dict[str, tuple[int, int]]:
-        mask = _mask_ring(self, self.stages)
+        mask = _mask_ring(self, self.stages, self.has_room_for_bits)
         # `seen` is for `QueryFragment.stashed`: 32 quads a warpgroup.
         return {"seen": (1, 16 * 32 * (1 + self.warpgroups)), **mask, **WORK_QUEUE}
 
@@ -120,8 +126,6 @@ class Fp8ForwardVariant(QueryTiles):
     """Its 128 keys are one panel of the transposed V."""
 
     v_stages: int = 2  # of V as it arrives, and as many of the transposed V
-    ping_pong: bool = False
-    late: bool = False
 
     @property
     def name(self) -> str:
@@ -152,6 +156,10 @@ class Fp8ForwardVariant(QueryTiles):
 @dataclass(frozen=True)
 class QueryGradientVariant(QueryTiles):
     v_stages: int = 2
+
+    @property
+    def has_room_for_bits(self) -> bool:
+        return self.features.panels < 4
 
     @property
     def memory(self) -> SharedMemory:
@@ -239,7 +247,7 @@ class Sm90BackwardVariant:
             # A product reads the folded array twice. compute-sanitizer takes it for twice as long.
             margin=(int(self.folded), RowRecord.FOLDED_BYTES * self.rows),
             results=(2, 0),
-            **_mask_ring(self, self.q_stages),
+            **_mask_ring(self, self.q_stages, self.features.panels < 4),
             **WORK_QUEUE,
         )
 
