@@ -17,7 +17,10 @@ TILE_RINGS = ("q", "k", "v", "dout", "dscores")
 
 def test_every_pair_of_head_dims_has_a_plan_that_fits():
     dims = (1, *range(8, 257, 8))
-    switches = ({"packed": True}, {"softcap": True}, {"alibi": True})
+    switches = (
+        *({"packed": True}, {"softcap": True}, {"alibi": True}, {"bias": torch.float16}),
+        *({"block_mask": True}, {"block_mask": True, "softcap": True, "dropout": True}),
+    )
     for dim, dim_v, switch, repeats in itertools.product(dims, dims, switches, (False, True)):
         problem = Problem.of(
             torch.float16, dim, dim_v, backward=True, deterministic=repeats, **switch
