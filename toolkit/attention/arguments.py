@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fa_core.backend import Call, capacity, dropout, is_modified, out_dtype
 
+from ..primitives.allocation import allocator
 from ..primitives.layout import DIM_MULTIPLE, readable
 from ..primitives.sequence_table import SequenceTable
 from ..primitives.sizes import round_up
@@ -124,15 +125,9 @@ def result_allocator(
 ) -> Callable[[Tensor | None], tuple[Tensor, Tensor]]:
     """Makes `lse`, and `out` with its head dim padded unless it is given."""
     *batch, rows, heads, _ = call.q.shape
-    out_shape, lse_shape = (*batch, rows, heads, features.head_dim_v), (*batch, heads, rows)
-    dtype, device = out_dtype(call), call.q.device
-
-    def allocate(out: Tensor | None) -> tuple[Tensor, Tensor]:
-        if out is None:
-            out = torch.empty(*out_shape, dtype=dtype, device=device)
-        return out, torch.empty(*lse_shape, dtype=torch.float32, device=device)
-
-    return allocate
+    new_out = allocator((*batch, rows, heads, features.head_dim_v), out_dtype(call), call.q.device)
+    new_lse = allocator((*batch, heads, rows), torch.float32, call.q.device)
+    return lambda out: (new_out() if out is None else out, new_lse())
 
 
 def bias_sums(call: Call, ordered: bool) -> Tensor | None:

@@ -50,6 +50,8 @@ class StepBits:
     cells: list[Any]  # the addresses of their bits, in shared or in global memory
     row: Int32  # the fragment's first, within its cell
     key: Int32
+    half_bytes: Constexpr[int] = _HALF_BYTES  # from a row's first word to its second
+    has_one_row: Any = None  # which stands for all, if that is known
     seen: Any = None  # this thread's bits, a word for each cell, if they are read ahead
 
     def fetched(self, keys: int) -> "StepBits":
@@ -68,7 +70,12 @@ class StepBits:
     def hide_queries(self, scores: cute.Tensor) -> None:
         """The same where columns are queries."""
         if self.is_partial:
-            self._hide_queries(scores)
+            if cutlass.const_expr(self.has_one_row is None):
+                self._hide_queries(scores)
+            elif self.has_one_row:
+                self._hide_all_queries(scores)
+            else:
+                self._hide_queries(scores)
 
     @cute.jit
     def _fetch_if_partial(self, seen: cute.Tensor, keys: Constexpr[int]) -> None:
@@ -105,6 +112,12 @@ class StepBits:
                 is_seen = words[i & 1] & own[fragment.half(i)] != 0
                 scores[i] = select(is_seen, scores[i], -Float32.inf)
 
+    def _hide_all_queries(self, scores: cute.Tensor) -> None:
+        (word,) = self._words(0, self.key, Int32(0), 1)
+        seen = [(word >> (self.key & 31) + fragment.own_row(half)) & 1 != 0 for half in range(2)]
+        for i in range(cute.size(scores)):
+            scores[i] = select(seen[fragment.half(i)], scores[i], -Float32.inf)
+
     def _words(self, cell: int, key: Int32, ahead: Int32, rows: int) -> list[Int32]:
-        offset = (key & _WORD_KEYS) * (_HALF_BYTES // _WORD_KEYS) + 4 * (self.row + ahead)
+        offset = (key & _WORD_KEYS) * (self.half_bytes // _WORD_KEYS) + 4 * (self.row + ahead)
         return load(self.cells[cell] + offset, Int32, rows)

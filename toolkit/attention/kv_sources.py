@@ -12,7 +12,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 from ..primitives import async_copy
 from ..primitives.channel import Channel
 from ..primitives.memory import offset_of
-from ..primitives.scalar import clamp, lane_index, ptx, select, smaller
+from ..primitives.scalar import clamp, lane_index, ptx, select
 from ..primitives.sequences import Span
 from ..primitives.tile import Tile
 from ..primitives.tma import RowSource, RunSource
@@ -45,8 +45,8 @@ def kv_sources(variant: TileShape, inputs: AttentionInputs, tma: bool = True) ->
         return [TensorSource(RowSource.of(x, variant.keys, features.packed)) for x in tensors]
     if features.kv_source == SCATTERED or not tma:
         return [GatheringSource(cache, x) for x in tensors]
-    rows = PAGE_BOX_ROWS if features.kv_source == PAGED else variant.keys
-    return [CacheSource(cache, x, RunSource.of(x, rows)) for x in tensors]
+    box_rows = (variant.keys, PAGE_BOX_ROWS) if features.kv_source == PAGED else (variant.keys,)
+    return [CacheSource(cache, x, *(RunSource.of(x, rows) for rows in box_rows)) for x in tensors]
 
 
 @dataclass(frozen=True)
@@ -61,43 +61,40 @@ class TensorSource:
 
 @dataclass(frozen=True)
 class CacheSource:
-    """TMA boxes, none of which crosses a page. The lanes look up one each."""
+    """TMA boxes, none of which crosses a page: one for the tile, or else one for each lane."""
 
     cache: KvCache
     tensor: cute.Tensor
-    boxes: RunSource
-
-    def fill(self, channel: Channel, item: Int32, tile: Tile, run: KeyRun) -> None:
-        rows = self.boxes.box_rows
-        ahead = 0 if rows == tile.rows else smaller(rows * lane_index(), tile.rows - rows)
-        origin = self._origin(run, run.first + ahead)
-        channel.acquire(item)
-        channel.expect(item)
-        if rows == tile.rows:
-            self.boxes.load(tile, _of_lane(origin, Int32(0)), channel.full(item))
-        else:
-            self._load_boxes(tile, origin, channel.full(item))
+    tiles: RunSource
+    parts: Any = None  # for pages
 
     @cute.jit
-    def _load_boxes(self, tile: Tile, origin: list[Int32], barrier: Any) -> None:
-        """Beside the consumers' exponentials a shuffle takes long, so most go out together."""
-        rows = self.boxes.box_rows
-        first, _, high = RunSource.origin(Int64(0), Int32(rows))
-        if cute.arch.vote_all_sync((origin[0] == first) & (origin[2] == high)):
-            self._load_whole_boxes(tile, (first, origin[1], high), barrier)
+    def fill(self, channel: Channel, item: Int32, tile: Tile, run: KeyRun) -> None:
+        if cutlass.const_expr(self.parts is None):
+            self._fill_at_once(channel, item, tile, run)
+        elif self.cache.page_size.divide(run.first)[1] + tile.rows <= self.cache.k.shape[1]:
+            self._fill_at_once(channel, item, tile, run)
         else:
-            for box in cutlass.range(tile.rows // rows, unroll=1):
-                self.boxes.load(tile.view(row=box * rows), _of_lane(origin, box), barrier)
+            self._fill_in_parts(channel, item, tile, run)
 
-    def _load_whole_boxes(self, tile: Tile, origin: tuple[Int32, ...], barrier: Any) -> None:
-        rows, (first, own, high) = self.boxes.box_rows, origin
-        lows = [_of_lane([own], Int32(box))[0] for box in range(tile.rows // rows)]
-        for box, low in enumerate(lows):
-            self.boxes.load(tile.view(row=box * rows), [first, low, high], barrier)
+    def _fill_at_once(self, channel: Channel, item: Int32, tile: Tile, run: KeyRun) -> None:
+        origin = _of_lane(self._origin(run, run.first, tile.rows), Int32(0))
+        channel.acquire(item)
+        channel.expect(item)
+        self.tiles.load(tile, origin, channel.full(item))
 
-    def _origin(self, run: KeyRun, key: Int32) -> list[Int32]:
+    @cute.jit
+    def _fill_in_parts(self, channel: Channel, item: Int32, tile: Tile, run: KeyRun) -> None:
+        rows = self.parts.box_rows
+        origin = self._origin(run, run.first + rows * lane_index(), rows)
+        channel.acquire(item)
+        channel.expect(item)
+        for box in cutlass.range(tile.rows // rows, unroll=1):
+            self.parts.load(tile.view(row=box * rows), _of_lane(origin, box), channel.full(item))
+
+    def _origin(self, run: KeyRun, key: Int32, most_rows: int) -> list[Int32]:
         slot = self.cache.slot(run.keys, key)
-        rows = select(self.cache.has(slot), clamp(run.keys.length - key, 0, self.boxes.box_rows), 0)
+        rows = select(self.cache.has(slot), clamp(run.keys.length - key, 0, most_rows), 0)
         end = offset_of(self.tensor, slot.page, slot.row + rows, run.head)
         return RunSource.origin(select(rows > 0, end, 0), rows)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from fa_core.backend.cells import CELL
@@ -50,6 +51,5 @@ class ListLayout(NamedTuple):
 
 
 def cells_across(tile: int) -> int:
-    """Tiles are aligned, and a multiple or a divisor of a cell."""
-    assert tile % CELL == 0 or CELL % tile == 0
-    return max(tile // CELL, 1)
+    """The most that a tile meets, which starts at a multiple of its own size."""
+    return -(-(tile + CELL - math.gcd(tile, CELL)) // CELL)

@@ -54,15 +54,15 @@ class ListedForwardPass(ForwardPass):
         entry = lists.entry(tile, step)
         band = divide(rows.first - FRAGMENT_ROWS * work.first_fragment, CELL)[0]
         cells = lists.bits_of_band(tile, *lists.head_and_start(tile, entry.candidate), band)
-        return self.at_entry(rows, entry, band, cells)
+        first_key, *corner = self.origin(rows, entry)
+        return replace(rows, bits=StepBits(entry.is_partial(band), cells, *corner)), first_key
 
-    def at_entry(
-        self, rows: QueryFragment, entry: ListEntry, band: Int32, cells: list[Any]
-    ) -> tuple[QueryFragment, Int32]:
-        first_key = entry.candidate * self.lists.streaming_rows
-        key = first_key if self.lists.streaming_rows < CELL else Int32(0)
-        bits = StepBits(entry.is_partial(band), cells, rows.first & CELL - 1, key)
-        return replace(rows, bits=bits), first_key
+    def origin(self, rows: QueryFragment, entry: ListEntry) -> tuple[Int32, Int32, Int32]:
+        """The step's first key, and the `row` and `key` of its `StepBits`."""
+        keys = self.lists.streaming_rows
+        assert keys % CELL == 0 or CELL % keys == 0
+        first_key = entry.candidate * keys
+        return first_key, rows.first & CELL - 1, first_key if keys < CELL else Int32(0)
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,7 @@ class ListedBackwardPass(BackwardPass):
 
     def bits(self, coords: FragmentCoords) -> StepBits:
         """Read from global memory."""
+        assert self.lists.streaming_rows % CELL == 0 or CELL % self.lists.streaming_rows == 0
         work, step = coords.work, self.step(coords.work, coords.index)
         band = divide(coords.first_key - work.first_key, CELL)[0]
         cells = self.lists.bits_of_band(self.tile(work), step.head, step.first_row, band)

@@ -11,6 +11,7 @@ import torch
 
 from fa_core.backend import Call, Gradients, Kernel, Launcher, Plan, PreparedForward, Results
 
+from ..primitives.allocation import allocator
 from ..primitives.layout import is_readable, readable, trimmed
 from ..primitives.sequence_table import SequenceTable
 from ..primitives.sizes import multiprocessors
@@ -91,17 +92,18 @@ class KernelPlan(LaunchingPlan):
 
     def _launcher_for(self, call: Call) -> PreparedForward:
         launch, modified, numbers = self._forward, self.features.modified, arguments.numbers(call)
-        allocate, device = result_allocator(call, self.features), call.q.device
-        table_size = _table_size(call, self.forward_variant)
+        allocate = result_allocator(call, self.features)
+        new_table = allocator(
+            (_table_size(call, self.forward_variant),), torch.uint8, call.q.device
+        )
         blocks = multiprocessors(call.q.get_device())
 
         def forward(call: Call, out: torch.Tensor | None) -> Results:
             out, lse = allocate(out)
-            table = torch.empty(table_size, dtype=torch.uint8, device=device)
             statistics = lse.new_empty((*lse.shape, 2)) if modified else None
             modifiers = arguments.modifiers(call, self.features, statistics) if modified else ()
             options = (*numbers, *modifiers, *mask_tensors(call))
-            launch(*arguments.tensors(call), *options, out, lse, table, blocks)
+            launch(*arguments.tensors(call), *options, out, lse, new_table(), blocks)
             return Results(out, lse, statistics)
 
         return forward

@@ -106,6 +106,11 @@ class TileLists:
         """In one step."""
         return cells_across(self.streaming_rows)
 
+    @property
+    def has_one_row(self) -> Boolean:
+        """Whether the mask is over keys alone, as a broadcast bias may be."""
+        return (self.mask.cells.shape[2] == 1) & (self.sequences.rows[QUERIES] > CELL)
+
     def numbered(self, number: Int32, heads: Int32) -> ResidentTile:
         rest, tile = divide(number, self.layout.tiles)
         return ResidentTile(*divide(rest, heads), tile)
@@ -136,7 +141,10 @@ class TileLists:
 
     def place(self, tile: ResidentTile, head: Int32, start: Int32, band: Any, cell: Any) -> Int32:
         """Of one of the cells of a band, in the step that starts at this row."""
-        lines = (tile.number * self.bands + band, divide(start, CELL)[0] + cell)
+        across = divide(start, CELL)[0] + cell
+        if self.streaming_rows > CELL and self.streaming_rows % CELL:
+            across = smaller(across, divide(start + (self.streaming_rows - 1), CELL)[0])
+        lines = (tile.number * self.bands + band, across)
         return self.mask.place(tile.batch, head, *lines[:: 1 if self.side == QUERIES else -1])
 
     def bits_of_band(

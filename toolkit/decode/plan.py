@@ -30,6 +30,7 @@ from ..attention.arguments import prepared, result_allocator
 from ..attention.features import DENSE, PACKED, PAGE_BOX_ROWS, PAGED, SCATTERED, Features
 from ..attention.plan import LaunchingPlan
 from ..attention.variants import TiledVariant
+from ..primitives.allocation import allocator
 from ..primitives.layout import readable, trimmed
 from ..primitives.shared_memory import SharedMemory
 from ..primitives.sizes import multiprocessors
@@ -121,13 +122,13 @@ class KvCachePlan(LaunchingPlan):
         new = (*NewRows.of(call.new_k), *RowStrides.of(call.new_k), *RowStrides.of(call.new_v))
         constants = (table_size, *limits, *routing, *new, *rotary)
         for_prefill = (table_size, limits.requests, routing.max_splits, DECODING_SHARE, blocks)
-        allocate, device = result_allocator(call, features), call.q.device
+        allocate = result_allocator(call, features)
+        new_scratch = allocator((scratch_size,), torch.uint8, call.q.device)
         inputs_of = _inputs_reader(call, features)
 
         def forward(call: Call, out: Tensor | None) -> Results:
             out, lse = allocate(out)
-            scratch = torch.empty(scratch_size, dtype=torch.uint8, device=device)
-            shared = (*inputs_of(call), out, lse, scratch)
+            shared = (*inputs_of(call), out, lse, new_scratch())
             split(*shared, *_addresses(call), *constants)
             if routing.tile_rows:
                 prefill(*shared, *for_prefill)

@@ -29,7 +29,7 @@ PREFILL_IDLE_FACTOR = 3
 # Percent of a block's share of the prefills. A longer decode could end after them, and is split.
 JOIN_SHARE = 50
 # Percent of the blocks that take such decodes first. So many keep memory busy.
-DECODING_SHARE = 33
+DECODING_SHARE = 45
 # Few long tiles fill the GPU unevenly, so the forward kernel splits keys too.
 PREFILL_MAX_SPLITS = 4
 PREFILL_MAX_WAVES = 4  # of split tiles, which bounds the scratch memory

@@ -1,6 +1,6 @@
 """What the warps of a backward block share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cutlass import Int32
@@ -13,7 +13,6 @@ from fa_sm90._toolkit.attention.backward_pass import (
     BackwardWork,
     FragmentCoords,
 )
-from fa_sm90._toolkit.attention.block_mask import StepBits
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm90._toolkit.primitives.shared_memory import PANEL_COLUMNS, panel_count
@@ -108,10 +107,10 @@ class Sm90BackwardBlock(BackwardLoads):
         coords = FragmentCoords(work, step, self.record.buffer(item), first_key)
         if not self.variant.features.block_mask:
             return coords
-        stage, band = self._stage(item), fragment >> 2
-        row = stage.note() & CELL - 1 if self.variant.rows < CELL else Int32(0)
-        cells, key = stage.bits_of_band(band), FRAGMENT_ROWS * fragment
-        return coords._replace(bits=StepBits(stage.entry().is_partial(band), cells, row, key))
+        stage, key = self._stage(item), FRAGMENT_ROWS * fragment
+        row = stage.note() & CELL - 1 if self.variant.rows % CELL else Int32(0)
+        bits = stage.bits(stage.entry(), fragment >> 2, row, key)
+        return coords._replace(bits=replace(bits, has_one_row=stage.lists.has_one_row))
 
     def load_queries(self, work: BackwardWork, index: Int32, item: Int32) -> None:
         if self.variant.features.block_mask:
@@ -120,7 +119,7 @@ class Sm90BackwardBlock(BackwardLoads):
             place = (listed.tile(work), entry, step.head, step.first_row)
             fetched = FetchedStep.of(listed.lists, *place)
             self.q.acquire(item)
-            self._stage(item).fill(listed.lists, fetched, self.q, item)
+            self._stage(item).fill(fetched, self.q, item)
             self.load_step(work, step, item)
         else:
             super().load_queries(work, index, item)

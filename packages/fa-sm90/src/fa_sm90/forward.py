@@ -84,6 +84,7 @@ class Sm90ForwardBlock(QueryBlock):
 
         self.q.release(tile_index)
         wgmma.multiply(output, probs, self._values(last), keys, accumulate=True)
+        work, rows = self.recalled(work, rows, warp)
         factors = self.forward.store_lse(work, rows)
         wgmma.wait()
         self.v.release(last)

@@ -77,9 +77,12 @@ class Fp8ForwardBlock(QueryBlock):
         wgmma.wait()
         is_narrow = self.variant.features.head_dim_v <= _COLUMNS_AT_ONCE
         steps = self._overlapped_steps if cutlass.const_expr(is_narrow) else self._plain_steps
+        if cutlass.const_expr("late" in self.variant.knob):
+            steps = self._late_steps
         to_exponent = steps(work, first, rows, q, scores, output)
         self.q.release(tile_index)
         self._add_values(rows, output, scores, to_exponent, first + work.steps - 1)
+        work, rows = self.recalled(work, rows, warp)
         self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
 
     @cute.jit
@@ -99,7 +102,8 @@ class Fp8ForwardBlock(QueryBlock):
             first_key += self.variant.keys
             exponents = rows.softmax.exponents(scores, to_exponent)
             self._start_scores(scores, q, item + 1)
-            part = self._start_values(self._probs(rows, exponents), self.v.wait(item), 0)
+            probs = self._probs(rows, exponents)
+            part = self._start_values(probs, self.v.wait(item), 0)
             correction = [rows.softmax.correction[0], rows.softmax.correction[1]]
             wgmma.wait(pending=1)
             to_exponent = self._take_scores(rows, scores, factor, item + 1, first_key)
@@ -107,6 +111,36 @@ class Fp8ForwardBlock(QueryBlock):
             self.v.release(item)
             _accumulate(output, correction, part, 0)
         return to_exponent
+
+    @cute.jit
+    def _late_steps(
+        self,
+        work: ForwardWork,
+        first: Int32,
+        rows: QueryFragment,
+        q: Tile,
+        scores: cute.Tensor,
+        output: cute.Tensor,
+    ) -> Float32:
+        factor, first_key = self.forward.score_factor(work), work.first_key
+        probs = registers(self.variant.keys // 8, Int32)
+        rows.softmax.exponentiate(scores, self._take_scores(rows, scores, factor, first, first_key))
+        fp8.narrow(scores, probs)
+        self.v.wait(first)
+        for item in cutlass.range(first + 1, first + work.steps, unroll=1):
+            first_key += self.variant.keys
+            self._start_scores(scores, q, item)
+            part = self._start_values(probs, self.v.buffer(item - 1), 0)
+            correction = [rows.softmax.correction[0], rows.softmax.correction[1]]
+            wgmma.wait(pending=1)
+            to_exponent = self._take_scores(rows, scores, factor, item, first_key)
+            rows.softmax.exponentiate(scores, to_exponent)
+            self.v.wait(item)
+            wgmma.wait()
+            self.v.release(item - 1)
+            _accumulate(output, correction, part, 0)
+            fp8.narrow(scores, probs)
+        return probs
 
     @cute.jit
     def _plain_steps(
@@ -147,6 +181,9 @@ class Fp8ForwardBlock(QueryBlock):
         if factor < 0.0:  # the softmax has only its size
             fragment.scale_rows(scores, [Float32(-1), Float32(-1)])
         rows.cap_and_mask(scores, first_key)
+        if cutlass.const_expr("nomax" in self.variant.knob):
+            rows.softmax.row_max.fill(factor)
+            return factor
         return rows.softmax.update_row_max(scores)
 
     def _probs(self, rows: QueryFragment, exponents: cute.Tensor) -> cute.Tensor:
@@ -171,7 +208,11 @@ class Fp8ForwardBlock(QueryBlock):
         item: Int32,
     ) -> None:
         """The rest of a step, with nothing in flight beside it."""
-        probs = self._probs(rows, rows.softmax.exponents(scores, to_exponent))
+        probs = (
+            to_exponent
+            if "late" in self.variant.knob
+            else self._probs(rows, rows.softmax.exponents(scores, to_exponent))
+        )
         buffer = self.v.wait(item)
         for column in range(0, self.variant.features.head_dim_v, _COLUMNS_AT_ONCE):
             part = self._start_values(probs, buffer, column)
@@ -187,7 +228,12 @@ class Fp8ForwardBlock(QueryBlock):
         for item in cutlass.range(first, first + work.steps, unroll=1):
             target = self.tile(self.v.acquire(item), dim)
             source = self.tile(self.fp8_v.wait(item), self.variant.keys)
-            for chunk in cutlass.range(0, dim // 16, at_once, unroll=1):
+            for chunk in cutlass.range(
+                0,
+                0 if cutlass.const_expr("notr" in self.variant.knob) else dim // 16,
+                at_once,
+                unroll=1,
+            ):
                 places = [(own + i, chunk + j) for j in range(at_once) for i in range(2)]
                 fp8.transpose_blocks(source, target, places)
             make_visible_to_async_readers()

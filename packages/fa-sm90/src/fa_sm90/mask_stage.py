@@ -1,15 +1,16 @@
 """A step's part of a block mask in shared memory: its entry, a note, and its cells' bits.
 
-Where there is no room for those, it holds their addresses. The producer fills a stage under the
+Where there is no room for those, it holds their places. The producer fills a stage under the
 barriers of the tile that it belongs to.
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
+from fa_sm90._toolkit.attention.block_mask import StepBits
 from fa_sm90._toolkit.attention.list_layout import CELL_BYTES
 from fa_sm90._toolkit.attention.tile_lists import ListEntry, ResidentTile, TileLists
 from fa_sm90._toolkit.primitives import async_copy
@@ -36,29 +37,30 @@ class FetchedStep(NamedTuple):
 
 @dataclass(frozen=True)
 class MaskStage:
+    """The rows of a band's cells follow each other, so a tile of queries may start at any."""
+
+    lists: TileLists
     address: Int32
-    bands: Constexpr[int]
-    cells_in_band: Constexpr[int]
     cell_bytes: Constexpr[int]
 
     @staticmethod
     def of(lists: TileLists, ring: Channel, item: Int32) -> "MaskStage":
         cell_bytes = (ring.stage_bytes - MASK_HEADER_BYTES) // (lists.bands * lists.cells_in_band)
-        return MaskStage(ring.buffer(item), lists.bands, lists.cells_in_band, cell_bytes)
+        return MaskStage(lists, ring.buffer(item), cell_bytes)
 
     @cute.jit
-    def fill(self, lists: TileLists, step: FetchedStep, carrier: Channel, item: Int32) -> None:
+    def fill(self, step: FetchedStep, carrier: Channel, item: Int32) -> None:
         """The carrier's item must be acquired, and not yet published."""
         store_if(lane_index() == 0, self.address, [step.entry.word, step.note])
-        cells = self.bands * self.cells_in_band
+        cells = self.lists.bands * self.lists.cells_in_band
         if cutlass.const_expr(self.cell_bytes < CELL_BYTES):
-            store_if(
-                lane_index() < cells, self._cell(lane_index()), [lists.mask.bits_at(step.place)]
-            )
+            store_if(lane_index() < cells, self._cells + 4 * lane_index(), [step.place])
         elif step.entry.has_partial_band:
-            for cell in cutlass.range(cells, unroll=1):
-                bits = lists.mask.bits_at(Int32(cute.arch.shuffle_sync(step.place, cell)))
-                target = self._cell(cell) + 16 * lane_index()
+            for number in cutlass.range(cells, unroll=1):
+                bits = self.lists.mask.bits_at(Int32(cute.arch.shuffle_sync(step.place, number)))
+                half, chunk = divide(lane_index(), 16)
+                target = self._bits(*divide(number, self.lists.cells_in_band))
+                target += half * self._half_bytes + 16 * chunk
                 async_copy.copy_chunk(target, bits + Int64(16 * lane_index()), Int32(16))
             carrier.await_copies(item)
         cute.arch.sync_warp()
@@ -69,9 +71,21 @@ class MaskStage:
     def note(self) -> Int32:
         return load(self.address + 4, Int32)[0]
 
-    def bits_of_band(self, band: Int32) -> list[Any]:
-        cells = [self._cell(band * self.cells_in_band + n) for n in range(self.cells_in_band)]
-        return cells if self.cell_bytes == CELL_BYTES else [load(x, Int64)[0] for x in cells]
+    def bits(self, entry: ListEntry, band: Int32, row: Int32, key: Int32) -> StepBits:
+        count, is_partial = self.lists.cells_in_band, entry.is_partial(band)
+        if self.cell_bytes == CELL_BYTES:
+            cells = [self._bits(band, cell) for cell in range(count)]
+            return StepBits(is_partial, cells, row, key, self._half_bytes)
+        places = (load(self._cells + 4 * (band * count + n), Int32)[0] for n in range(count))
+        return StepBits(is_partial, list(map(self.lists.mask.bits_at, places)), row, key)
 
-    def _cell(self, number: Int32) -> Int32:
-        return self.address + MASK_HEADER_BYTES + number * self.cell_bytes
+    def _bits(self, band: Int32, cell: Int32 | int) -> Int32:
+        return self._cells + 2 * band * self._half_bytes + cell * (CELL_BYTES // 2)
+
+    @property
+    def _cells(self) -> Int32:
+        return self.address + MASK_HEADER_BYTES
+
+    @property
+    def _half_bytes(self) -> int:
+        return self.lists.cells_in_band * CELL_BYTES // 2

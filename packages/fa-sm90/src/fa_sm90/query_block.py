@@ -1,6 +1,6 @@
 """A persistent block that keeps a tile of queries while keys and values stream past."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from cutlass import Int32, cute
@@ -14,8 +14,9 @@ from fa_sm90._toolkit.attention.forward_loads import (
 from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import Channel, open_channels, pass_over
-from fa_sm90._toolkit.primitives.memory import shared_base
-from fa_sm90._toolkit.primitives.scalar import warp_index
+from fa_sm90._toolkit.primitives.memory import load, shared_base, store_if
+from fa_sm90._toolkit.primitives.scalar import lane_index, warp_index
+from fa_sm90._toolkit.primitives.sequences import Span
 from fa_sm90._toolkit.primitives.warp_roles import WorkQueue
 from fa_sm90.variants import QueryTiles
 
@@ -91,8 +92,36 @@ class QueryBlock(ForwardLoads):
         raise NotImplementedError
 
     def rows(self, work: ForwardWork, warp: Int32) -> QueryFragment:
-        stash = shared_base() + self.variant.memory.buffers["seen"]
-        return self.forward.rows(work, warp).stashed(stash)
+        rows = self.forward.rows(work, warp)
+        if self.variant.features.kv_source:
+            words = [
+                *work.queries,
+                work.keys.batch,
+                work.kv_head,
+                work.split,
+                rows.first,
+                rows.head,
+            ]
+            for first in (0, 4):
+                store_if(lane_index() == 0, self._stash + 32 * warp + 4 * first, words[first:][:4])
+        return rows.stashed(self._stash)
+
+    def recalled(
+        self, work: ForwardWork, rows: QueryFragment, warp: Int32
+    ) -> tuple[ForwardWork, QueryFragment]:
+        """For a tile's end. A request has more to remember than there are registers for."""
+        if not self.variant.features.kv_source:
+            return work, rows
+        words = (word for at in (0, 16) for word in load(self._stash + 32 * warp + at, Int32, 4))
+        *queries, request, kv_head, split, first, head = words
+        keys = work.keys._replace(batch=request)
+        work = work._replace(queries=Span(*queries), keys=keys, kv_head=kv_head, split=split)
+        return work, replace(rows, first=first, head=head)
+
+    @property
+    def _stash(self) -> Int32:
+        """The part that would hold the first warpgroup's intervals is free for `recalled`."""
+        return shared_base() + self.variant.memory.buffers["seen"]
 
     def at_item(
         self, rows: QueryFragment, item: Int32, first_key: Int32

@@ -1,6 +1,6 @@
 """What a block mask adds to a `QueryBlock`: the steps come from a list, and bits travel with K."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import cutlass
 from cutlass import Int32, cute
@@ -27,9 +27,8 @@ class MaskedQueryBlock(QueryBlock):
     def at_entry(
         self, rows: QueryFragment, item: Int32, entry: ListEntry
     ) -> tuple[QueryFragment, Int32]:
-        return self.forward.at_entry(
-            rows, entry, self.band, self.stage(item).bits_of_band(self.band)
-        )
+        first_key, row, key = self.forward.origin(rows, entry)
+        return replace(rows, bits=self.stage(item).bits(entry, self.band, row, key)), first_key
 
     def stage(self, item: Int32) -> MaskStage:
         return MaskStage.of(self.forward.lists, Channel.of(self.variant.memory, "mask", 0), item)
@@ -49,7 +48,7 @@ class MaskedQueryBlock(QueryBlock):
             item, run = first + step, self.forward.key_run_of(work, fetched.entry)
             self.queue.report_progress(tile_index, step, work.steps)
             self.k.acquire(item)
-            self.stage(item).fill(self.forward.lists, fetched, self.k, item)
+            self.stage(item).fill(fetched, self.k, item)
             self._fill(0, run, item)
             fetched = self._fetch(work, smaller(step + 1, work.steps - 1))
             self._fill(1, run, item)
