@@ -16,7 +16,7 @@ from fa_core.backend import cells
 from fa_core.backend.cells import CELL, EMPTY, FIRST_MIXED, FULL, cell_count
 from fa_core.backend.sequences import is_capturing
 
-_CELLS_AT_ONCE = 1 << 13  # an int64 for each of their scores takes 256 MB
+_CELLS_AT_ONCE = 1 << 14  # an int64 for each of their scores takes 512 MB
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -98,12 +98,18 @@ def assemble(places: Tensor, bits: Tensor, seq_q: int, seq_k: int) -> BlockMask:
 
 
 def _place_mixed_cells(source: MaskSource, grid: Sizes, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """Evaluates them twice, to keep the bits of no other cell."""
-    squares = (_evaluate(source, grid, x).flatten(1) for x in numbers.split(_CELLS_AT_ONCE))
-    places = torch.cat([_places(x.any(1), x.all(1), FIRST_MIXED) for x in squares])
-    mixed = (places == FIRST_MIXED).nonzero()[:, 0]
+    """Of a large mask it evaluates them twice, to keep the bits of no other cell."""
+    if len(numbers) <= _CELLS_AT_ONCE:
+        places, bits = _place_every_cell(source, grid, numbers)
+    else:
+        squares = (_evaluate(source, grid, x).flatten(1) for x in numbers.split(_CELLS_AT_ONCE))
+        places = torch.cat([_places(x.any(1), x.all(1), FIRST_MIXED) for x in squares])
+        bits = None
+    mixed = (places >= FIRST_MIXED).nonzero()[:, 0]
     places[mixed] = numbers[: len(mixed)].int() + FIRST_MIXED
-    return places, _bits(source, grid, mixed)
+    if bits is None:
+        return places, _bits(source, grid, mixed)
+    return places, torch.cat((bits[:FIRST_MIXED], bits[FIRST_MIXED:][mixed]))
 
 
 def _place_every_cell(source: MaskSource, grid: Sizes, numbers: Tensor) -> tuple[Tensor, Tensor]:
