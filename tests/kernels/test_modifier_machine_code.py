@@ -29,9 +29,13 @@ KERNELS = [
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)
 def test_machine_code(kernel, tmp_path, monkeypatch):
     monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
-    code, features = machine_code(kernel), kernel.variant.features
+    code = machine_code(kernel)
     for name, function in code.functions.items():
         assert function.stack_bytes == 0, f"{name} spills"
+    if kernel.name.startswith("pack-bias"):
+        assert code.function("_pack_kernel").count("VOTE") > 0
+        return
+    features = kernel.variant.features
     assert (str(0x21F0AAAD) in code.ptx) == features.dropout
     adds_to_dbias = features.dbias and kernel.name.startswith("backward")
     assert ("red.relaxed.gpu.global.add.f32" in code.ptx) == adds_to_dbias

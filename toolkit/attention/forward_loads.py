@@ -33,13 +33,7 @@ class ForwardSources(NamedTuple):
 
 def producer_warps(variant: TileShape) -> int:
     """Pages take one warp long to look up and copy. In an FP8 kernel the others are busy."""
-    return (
-        2
-        if variant.features.has_pages
-        and not hasattr(variant, "one")
-        and not variant.features.fp8_kv
-        else 1
-    )
+    return 2 if variant.features.has_pages and not variant.features.fp8_kv else 1
 
 
 def kv_channel(variant: Any, name: str, readers: int) -> Channel:
