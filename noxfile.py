@@ -149,11 +149,12 @@ def check(session: nox.Session) -> None:
     # Those two keep only one core busy, so they run beside the tests.
     with tempfile.TemporaryFile("w+") as log:
         with subprocess.Popen(others, stdout=log, stderr=subprocess.STDOUT) as beside:
-            session.run(*pytest, *WORKERS, *sample(7), "--ignore=tests/distributed")
+            session.run(*pytest, *WORKERS, *sample(13), "-mnot slow", "--ignore=tests/distributed")
             pytest_on_cuda_12(session, python, *COMPILE_CHECKS, *sample(101))
             session.run(*pytest, "tests/distributed")
             newest = with_newest_transformers(session, python)
-            session.run(*pytest, "tests/transformers_integration", "-m", "both_ends", env=newest)
+            both_ends = ("tests/transformers_integration", "-mboth_ends and not slow")
+            session.run(*pytest, *both_ends, env=newest)
         log.seek(0)
         print(log.read())
     if beside.returncode:

@@ -95,6 +95,7 @@ def _require_dsl_build(major):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "memcheck: a small case to run under compute-sanitizer")
+    config.addinivalue_line("markers", "slow: `check` leaves it to the session of its suite")
     config.addinivalue_line("markers", "needs(trait): generated only for backends with the trait")
     config.addinivalue_line("markers", "cuda_only: in tests/linear, generated only for a GPU")
     if major := config.getoption("dsl_cuda"):

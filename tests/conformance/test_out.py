@@ -156,5 +156,9 @@ def test_an_aligned_out_is_written_without_a_copy(backend):
     run(backend.name, inputs, out=out)
     torch.cuda.reset_peak_memory_stats()
     held = torch.cuda.memory_allocated()
+    if backend.config == "twin":  # each call allocates what stands for tensor memory
+        from ..sm100.twin import BLOCK_BYTES
+
+        held += BLOCK_BYTES * torch.cuda.get_device_properties().multi_processor_count
     run(backend.name, inputs, out=out)
     assert torch.cuda.max_memory_allocated() - held < out.nbytes // 2

@@ -39,6 +39,7 @@ def test_a_kernel_compiles_once_and_then_loads_from_disk():
     assert adder.compiled == []
 
 
+@pytest.mark.slow
 def test_twelve_processes_on_an_empty_cache_compile_once(directory):
     command = [sys.executable, adder.__file__]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(12)]

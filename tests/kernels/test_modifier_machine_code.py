@@ -1,4 +1,4 @@
-"""Bias, ALiBi and dropout compile into both passes of each kernel backend."""
+"""Bias, ALiBi, dropout and block masks compile into both passes of each kernel backend."""
 
 import pytest
 import torch
@@ -17,6 +17,8 @@ CASES = [
     ((9, 0), Problem.of(torch.bfloat16, 256, 256, softcap=True, backward=True, **EVERY)),
     ((12, 0), Problem.of(torch.bfloat16, 192, 192, backward=True, bias=torch.bool, dropout=True)),
     ((10, 0), Problem.of(torch.bfloat16, 64, 64, backward=True, alibi=True)),
+    ((10, 0), Problem.of(torch.bfloat16, 128, 128, backward=True, block_mask=True)),
+    ((8, 0), Problem.of(torch.bfloat16, 64, 64, backward=True, block_mask=True)),
     ((8, 0), Problem.of(torch.bfloat16, 64, 64, kv_cache=True, bias=torch.bfloat16, alibi=True)),
 ]
 KERNELS = [

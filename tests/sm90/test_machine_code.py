@@ -18,6 +18,8 @@ PROBLEMS = [
         Problem.of(torch.bfloat16, dim, dim, block_mask=True, backward=True)
         for dim in (64, 128, 256)
     ),
+    *(Problem.of(torch.bfloat16, dim, dim, torch.bool, backward=True) for dim in (64, 128)),
+    Problem.of(torch.bfloat16, 64, 64, alibi=True, backward=True),
     Problem.of(torch.bfloat16, 1, 1, packed=True, backward=True),
     Problem.of(torch.bfloat16, 104, 104, window=True, backward=True),
     Problem.of(torch.bfloat16, 128, 128, packed=True, key_range=True, backward=True),
@@ -25,7 +27,12 @@ PROBLEMS = [
     Problem.of(torch.bfloat16, 64, 256, key_range=True, backward=True),
     Problem.of(torch.bfloat16, 256, 40, sinks=True, backward=True),
 ]
-KERNELS = [kernel for problem in PROBLEMS for kernel in backend.plan(problem, HOPPER).kernels()]
+KERNELS = [
+    kernel
+    for problem in PROBLEMS
+    for kernel in backend.plan(problem, HOPPER).kernels()
+    if not kernel.name.startswith("pack-bias")
+]
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=lambda kernel: kernel.name)

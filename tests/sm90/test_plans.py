@@ -19,6 +19,7 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
     dims = (1, *range(8, 257, 8))
     switches = (
         *({"packed": True}, {"softcap": True}, {"alibi": True}, {"bias": torch.float16}),
+        {"bias": torch.bool},
         *({"block_mask": True}, {"block_mask": True, "softcap": True, "dropout": True}),
     )
     for dim, dim_v, switch, repeats in itertools.product(dims, dims, switches, (False, True)):
@@ -27,6 +28,8 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
         )
         assert backend.decline(problem, HOPPER) is None
         for kernel in backend.plan(problem, HOPPER).kernels():
+            if kernel.name.startswith("pack-bias"):  # it has no shared memory
+                continue
             for variant in filter(None, (kernel.variant, getattr(kernel.variant, "dq_variant", 0))):
                 memory = variant.memory
                 assert memory.size <= SHARED_MEMORY_LIMIT, kernel.name
@@ -124,6 +127,7 @@ def test_planning_does_not_load_the_dsl():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
 
 
+@pytest.mark.slow
 def test_a_second_precompile_compiles_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
     arguments = "-m fa_core precompile --arch sm_90a --head-dim 8 --layout dense --mask full"

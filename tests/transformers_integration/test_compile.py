@@ -98,6 +98,7 @@ def test_a_packed_mask_is_known_to_be_causal_in_a_graph():
 
 
 @on_the_backend
+@pytest.mark.slow
 @torch.no_grad()
 def test_a_hybrid_compiles_for_padded_batches_of_growing_length():
     """The second length is dynamic, which makes Inductor split any running sum on a GPU."""

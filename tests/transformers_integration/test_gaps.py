@@ -199,6 +199,7 @@ def test_one_graph_for_padding_with_and_without_gaps(family):
 
 
 @on_the_backend
+@pytest.mark.slow
 @pytest.mark.both_ends
 @pytest.mark.parametrize("seq", [FEW, MANY])
 def test_one_graph_for_a_mask_function_at_any_size(qwen2, with_a_rule, seq):

@@ -70,7 +70,7 @@ class CacheSource:
 
     @cute.jit
     def fill(self, channel: Channel, item: Int32, tile: Tile, run: KeyRun) -> None:
-        if cutlass.const_expr(self.parts is None):
+        if cutlass.const_expr(self.parts is None):  # noqa: SIM114 (decided while compiling)
             self._fill_at_once(channel, item, tile, run)
         elif self.cache.page_size.divide(run.first)[1] + tile.rows <= self.cache.k.shape[1]:
             self._fill_at_once(channel, item, tile, run)

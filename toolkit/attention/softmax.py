@@ -251,20 +251,17 @@ class Fp8Softmax(OnlineSoftmax):
             self.correction[half] = exp2(old - self.row_max[half])
         return self._scale_if_large(scores)
 
-    def exponents(self, scores: cute.Tensor, factor: Float32) -> cute.Tensor:
-        """The first half of `exponentiate`, after which the scores' registers are free."""
-        exponents = registers(cute.size(scores), Float32)
+    def exponentials(self, scores: cute.Tensor, factor: Float32) -> cute.Tensor:
+        """As `exponentiate`, but not in place."""
+        probs = registers(cute.size(scores), Float32)
         for i in range(cute.size(scores)):
-            exponents[i] = pinned(cute.math.fma(scores[i], factor, -self.row_max[fragment.half(i)]))
-        return exponents
-
-    def raise_two_to(self, exponents: cute.Tensor) -> None:
-        """The second half, in place."""
-        for i in range(cute.size(exponents)):
-            exponents[i] = exp2(exponents[i])
+            probs[i] = pinned(cute.math.fma(scores[i], factor, -self.row_max[fragment.half(i)]))
+        for i in range(cute.size(scores)):
+            probs[i] = exp2(probs[i])
         for half in range(2):
-            added = _row_fold(exponents, half, operator.add)
+            added = _row_fold(probs, half, operator.add)
             self.row_sum[half] = pinned(self.row_sum[half] * self.correction[half] + added)
+        return probs
 
 
 def _sum_rounded_up(a: Float32, b: Float32 | float) -> Float32:

@@ -77,11 +77,8 @@ class Fp8ForwardBlock(QueryBlock):
         wgmma.wait()
         is_narrow = self.variant.features.head_dim_v <= _COLUMNS_AT_ONCE
         steps = self._overlapped_steps if cutlass.const_expr(is_narrow) else self._plain_steps
-        if cutlass.const_expr("late" in self.variant.knob):
-            steps = self._late_steps
-        to_exponent = steps(work, first, rows, q, scores, output)
-        self.q.release(tile_index)
-        self._add_values(rows, output, scores, to_exponent, first + work.steps - 1)
+        probs = steps(work, first, rows, q, scores, output, tile_index)
+        self._add_values(rows, output, probs, first + work.steps - 1)
         work, rows = self.recalled(work, rows, warp)
         self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
 
@@ -94,34 +91,9 @@ class Fp8ForwardBlock(QueryBlock):
         q: Tile,
         scores: cute.Tensor,
         output: cute.Tensor,
-    ) -> Float32:
-        """All up to the last `_take_scores`. QK runs beside exponentials, and PV beside maxima."""
-        factor, first_key = self.forward.score_factor(work), work.first_key
-        to_exponent = self._take_scores(rows, scores, factor, first, first_key)
-        for item in cutlass.range(first, first + work.steps - 1, unroll=1):
-            first_key += self.variant.keys
-            exponents = rows.softmax.exponents(scores, to_exponent)
-            self._start_scores(scores, q, item + 1)
-            probs = self._probs(rows, exponents)
-            part = self._start_values(probs, self.v.wait(item), 0)
-            correction = [rows.softmax.correction[0], rows.softmax.correction[1]]
-            wgmma.wait(pending=1)
-            to_exponent = self._take_scores(rows, scores, factor, item + 1, first_key)
-            wgmma.wait()
-            self.v.release(item)
-            _accumulate(output, correction, part, 0)
-        return to_exponent
-
-    @cute.jit
-    def _late_steps(
-        self,
-        work: ForwardWork,
-        first: Int32,
-        rows: QueryFragment,
-        q: Tile,
-        scores: cute.Tensor,
-        output: cute.Tensor,
-    ) -> Float32:
+        tile_index: Int32,
+    ) -> cute.Tensor:
+        """A softmax runs beside the product before it. Returns the last step's probabilities."""
         factor, first_key = self.forward.score_factor(work), work.first_key
         probs = registers(self.variant.keys // 8, Int32)
         rows.softmax.exponentiate(scores, self._take_scores(rows, scores, factor, first, first_key))
@@ -140,6 +112,7 @@ class Fp8ForwardBlock(QueryBlock):
             self.v.release(item - 1)
             _accumulate(output, correction, part, 0)
             fp8.narrow(scores, probs)
+        self.q.release(tile_index)
         return probs
 
     @cute.jit
@@ -151,17 +124,20 @@ class Fp8ForwardBlock(QueryBlock):
         q: Tile,
         scores: cute.Tensor,
         output: cute.Tensor,
-    ) -> Float32:
+        tile_index: Int32,
+    ) -> cute.Tensor:
         """The same without registers to spare. The other warpgroup fills the gaps."""
         factor, first_key = self.forward.score_factor(work), work.first_key
         last = first + work.steps - 1
         for item in cutlass.range(first, last, unroll=1):
             to_exponent = self._take_scores(rows, scores, factor, item, first_key)
-            self._add_values(rows, output, scores, to_exponent, item)
+            self._add_values(rows, output, self._probs(rows, scores, to_exponent), item)
             self._start_scores(scores, q, item + 1)
             wgmma.wait()
             first_key += self.variant.keys
-        return self._take_scores(rows, scores, factor, last, first_key)
+        to_exponent = self._take_scores(rows, scores, factor, last, first_key)
+        self.q.release(tile_index)
+        return self._probs(rows, scores, to_exponent)
 
     def _start_scores(self, scores: cute.Tensor, q: Tile, item: Int32) -> None:
         k = self.tile(self.k.wait(item), self.variant.keys)
@@ -181,15 +157,11 @@ class Fp8ForwardBlock(QueryBlock):
         if factor < 0.0:  # the softmax has only its size
             fragment.scale_rows(scores, [Float32(-1), Float32(-1)])
         rows.cap_and_mask(scores, first_key)
-        if cutlass.const_expr("nomax" in self.variant.knob):
-            rows.softmax.row_max.fill(factor)
-            return factor
         return rows.softmax.update_row_max(scores)
 
-    def _probs(self, rows: QueryFragment, exponents: cute.Tensor) -> cute.Tensor:
+    def _probs(self, rows: QueryFragment, scores: cute.Tensor, to_exponent: Float32) -> cute.Tensor:
         probs = registers(self.variant.keys // 8, Int32)
-        rows.softmax.raise_two_to(exponents)
-        fp8.narrow(exponents, probs)
+        fp8.narrow(rows.softmax.exponentials(scores, to_exponent), probs)
         return probs
 
     def _start_values(self, probs: cute.Tensor, buffer: Int32, column: int) -> cute.Tensor:
@@ -200,19 +172,9 @@ class Fp8ForwardBlock(QueryBlock):
         return part
 
     def _add_values(
-        self,
-        rows: QueryFragment,
-        output: cute.Tensor,
-        scores: cute.Tensor,
-        to_exponent: Float32,
-        item: Int32,
+        self, rows: QueryFragment, output: cute.Tensor, probs: cute.Tensor, item: Int32
     ) -> None:
-        """The rest of a step, with nothing in flight beside it."""
-        probs = (
-            to_exponent
-            if "late" in self.variant.knob
-            else self._probs(rows, rows.softmax.exponents(scores, to_exponent))
-        )
+        """With nothing in flight beside it."""
         buffer = self.v.wait(item)
         for column in range(0, self.variant.features.head_dim_v, _COLUMNS_AT_ONCE):
             part = self._start_values(probs, buffer, column)
@@ -228,12 +190,7 @@ class Fp8ForwardBlock(QueryBlock):
         for item in cutlass.range(first, first + work.steps, unroll=1):
             target = self.tile(self.v.acquire(item), dim)
             source = self.tile(self.fp8_v.wait(item), self.variant.keys)
-            for chunk in cutlass.range(
-                0,
-                0 if cutlass.const_expr("notr" in self.variant.knob) else dim // 16,
-                at_once,
-                unroll=1,
-            ):
+            for chunk in cutlass.range(0, dim // 16, at_once, unroll=1):
                 places = [(own + i, chunk + j) for j in range(at_once) for i in range(2)]
                 fp8.transpose_blocks(source, target, places)
             make_visible_to_async_readers()

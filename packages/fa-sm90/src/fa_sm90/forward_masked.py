@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
 from fa_sm90._toolkit.attention.forward_loads import ForwardSources
@@ -14,7 +13,6 @@ from fa_sm90._toolkit.attention.tile_lists import ListEntry
 from fa_sm90._toolkit.primitives import fragment, wgmma
 from fa_sm90._toolkit.primitives.channel import pass_over
 from fa_sm90._toolkit.primitives.memory import registers
-from fa_sm90._toolkit.primitives.scalar import pinned
 from fa_sm90._toolkit.primitives.tile import Tile
 from fa_sm90.forward import Sm90ForwardBlock
 from fa_sm90.query_block import launch_blocks
@@ -37,9 +35,7 @@ def launch(
 def attention_forward_masked(
     variant: Constexpr[Sm90ForwardVariant], sources: ForwardSources, forward: ForwardPass
 ) -> None:
-    has_registers = (variant.warpgroups, variant.features.panels, variant.keys) == (2, 1, 128)
-    kind = LookaheadBlock if cutlass.const_expr(has_registers) else MaskedForwardBlock
-    kind.of(variant, sources, forward).run()
+    MaskedForwardBlock.of(variant, sources, forward).run()
 
 
 @dataclass(frozen=True)
@@ -127,65 +123,3 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
     def _next_entry(self, item: Int32) -> ListEntry:
         """Past the tile's end, it keeps nothing."""
         return ListEntry(cute.arch.make_warp_uniform(self.stage(item).note()))
-
-
-@dataclass(frozen=True)
-class LookaheadBlock(MaskedForwardBlock):
-    """With a second set of scores, both products of a step run beside a softmax."""
-
-    @cute.jit
-    def _attend_to_run(
-        self, all_rows: QueryFragment, q: Tile, output: cute.Tensor, entry: ListEntry, item: Int32
-    ) -> Int32:
-        features, keys = self.variant.features, self.variant.keys
-        scores, ahead = fragment.accumulator(keys), fragment.accumulator(keys)
-        probs = registers(keys // 2, self.forward.out.element_type)
-
-        following = self._next_entry(item)
-        later = item + Int32(following.keeps(self.band))
-        wgmma.multiply(scores, q, self.tile(self.k.buffer(item), keys), features.head_dim)
-        wgmma.multiply(ahead, q, self.tile(self.k.wait(later), keys), features.head_dim)
-        wgmma.wait(pending=1)
-        may_speculate = self._masked_step(all_rows, scores, item, entry)
-        all_rows.drop(scores, self.at_entry(all_rows, item, entry)[1])
-        entry, following = following, self._next_entry(later)
-        self.v.wait(item)
-        wgmma.wait()
-        self.k.release(item)
-        all_rows.softmax.rescale(output)
-        fragment.narrow(scores, probs)
-
-        item += 1
-        while entry.keeps(self.band):
-            for i in cutlass.range_constexpr(cute.size(scores)):
-                scores[i] = pinned(ahead[i])
-            later = item + Int32(following.keeps(self.band))
-            next_k = self.tile(self.k.wait(later), keys)
-            if cutlass.const_expr(self.variant.stages == 4):
-                wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
-                wgmma.multiply(ahead, q, next_k, features.head_dim)
-            else:
-                wgmma.multiply(ahead, q, next_k, features.head_dim)
-                wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
-            rows, first_key = self.at_entry(all_rows, item, entry)
-            k = self.tile(self.k.buffer(item), keys)
-            outcome = self._speculate(rows, may_speculate, scores, first_key, q, k)
-            if outcome == LOST:
-                may_speculate = self._masked_step(all_rows, scores, item, entry)
-            elif outcome == OUTGROWN:
-                may_speculate = self._raise_row_max(all_rows, scores, may_speculate)
-            entry, following = following, self._next_entry(later)
-            all_rows.drop(scores, first_key)
-            self.v.wait(item)
-            wgmma.wait()
-            self.k.release(item)
-            self.v.release(item - 1)
-            if outcome != KEPT:
-                all_rows.softmax.rescale(output)
-            fragment.narrow(scores, probs)
-            item += 1
-
-        wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
-        wgmma.wait()
-        self.v.release(item - 1)
-        return cute.arch.make_warp_uniform(item)

@@ -65,7 +65,12 @@ _BIASED_BACKWARD: dict[int, dict[str, Any]] = {
     2: {"rows": 64, "q_stages": 2, "bias_stages": 1},
 }
 # With ALiBi or dropout, but no bias.
-_MODIFIED_FORWARD = {1: (192, 64, 6, 2), 2: (192, 64, 4, 2), 3: (128, 64, 3, 1), 4: (128, 64, 2, 1)}
+_MODIFIED_FORWARD = {
+    1: (192, 128, 4, 2),
+    2: (192, 64, 4, 2),
+    3: (128, 64, 3, 1),
+    4: (128, 64, 2, 1),
+}
 _MODIFIED_ROWS = {1: 96, 2: 64, 3: 64, 4: 64}
 # Small enough to leave registers for reading a bias from global memory, and for every other option.
 _SMALL_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
@@ -77,6 +82,8 @@ _MASKED_SUMMING = {
     **_SUMMING,
     1: {"rows": 64, "keys": 128, "staged": True, "q_stages": 4, "dout_stages": 4},
 }
+# A boolean bias seldom follows blocks, so it keeps to the unmasked tiles where it can.
+_PACKED_BIAS_FORWARD = {**_MASKED_FORWARD, 2: (192, 64, 4, 1)}
 _MASKED_DQ = {**_DQ, 1: (128, 128, 3, 2, 3), 2: (128, 64, 4, 1, 4)}
 _MASKED_SOFTCAP_ROWS = {1: 64, 2: 32, 3: 64, 4: 64}
 
@@ -92,7 +99,8 @@ def forward_variant(problem: Problem) -> Sm90ForwardVariant:
         keys = fewer if features.softcap and features.panels == 4 else 64
         return Sm90ForwardVariant(features, rows=128, keys=keys)
     if features.block_mask:
-        return Sm90ForwardVariant(features, *_MASKED_FORWARD[features.panels])
+        table = _MASKED_FORWARD if problem.has("block_mask") else _PACKED_BIAS_FORWARD
+        return Sm90ForwardVariant(features, *table[features.panels])
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
     return Sm90ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
 
@@ -108,7 +116,7 @@ def backward_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
     if problem.has("deterministic") or features.panels not in _SUMMING:
         return two_kernel_variant(problem)
-    table = _MASKED_SUMMING if features.block_mask else _SUMMING
+    table = _MASKED_SUMMING if problem.has("block_mask") else _SUMMING
     return _suited(Sm90BackwardVariant(features, **table[features.panels]))
 
 

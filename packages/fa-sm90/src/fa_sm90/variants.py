@@ -126,7 +126,6 @@ class Fp8ForwardVariant(QueryTiles):
     """Its 128 keys are one panel of the transposed V."""
 
     v_stages: int = 2  # of V as it arrives, and as many of the transposed V
-    knob: str = ""
 
     @property
     def name(self) -> str:
