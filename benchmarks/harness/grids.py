@@ -206,8 +206,8 @@ FP8_ACCURACY = tuple(
         TRAINED,
         _LONG,
         # Enough rows for the kernel of a prefill. With one v, a sum that drops small terms shows.
-        _LONG._replace(seq_q=256),
-        _LONG._replace(seq_q=256, causal=False, values="last-key-ahead:10"),
+        _LONG._replace(seq_q=1536),
+        _LONG._replace(seq_q=1536, causal=False, values="last-key-ahead:10"),
     )
     for fp8 in ("kv", "qkv")
 )
