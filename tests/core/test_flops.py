@@ -9,7 +9,7 @@ from fa_core.backend import Call
 from fa_core.backend.collectives import Group
 from fa_core.backend.sharding import Layout
 from fa_core.distributed import ring_ops
-from fa_core.reference import blocks
+from fa_core.reference import keys
 
 from .helpers import cache_call, dense, int32, packed, run_python
 
@@ -62,7 +62,7 @@ def test_the_counter_may_be_imported_later():
 
 
 def test_the_reference_skips_the_keys_that_key_range_hides(monkeypatch):
-    product, sizes = blocks._per_row, []
+    product, sizes = keys._per_row, []
 
     def recorded(rows, matrix):
         sizes.append(rows.numel() * matrix.shape[-1])
@@ -73,7 +73,7 @@ def test_the_reference_skips_the_keys_that_key_range_hides(monkeypatch):
         out = fa.attention(*qkv, **mask)
         return (out, *torch.autograd.grad(out.sum(), qkv)), sum(sizes)
 
-    monkeypatch.setattr(blocks, "_per_row", recorded)
+    monkeypatch.setattr(keys, "_per_row", recorded)
     qkv, row = dense(2048, 2048, batch=1, requires_grad=True), torch.arange(2048)
     key_range = torch.stack([row - 63, row + 1], -1)[None]
     (ranged, ranged_work), (banded, banded_work) = work(key_range=key_range), work(window=(63, 0))

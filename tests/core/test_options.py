@@ -16,6 +16,8 @@ SAMPLES = {
     "causal": (True, "window"),
     "window": ((2, None), "window"),
     "key_range": (torch.tensor([1, 4]).expand(1, 5, 2), "key_range"),
+    "key_indices": (torch.tensor([1, 4]).expand(1, 5, 1, 2), "key_indices"),
+    "dim_v": (3, "latent"),
     "mask": (fa.block_mask(torch.eye(5, 7, dtype=torch.bool)), "block_mask"),
     "scale": (3.0, None),
     "softcap": (2.0, "softcap"),
@@ -32,19 +34,23 @@ SCALES = ("q_scale", "k_scale", "v_scale")  # which only calls in FP8 take
 NOT_OPTIONS = {"return_lse", "out", "max_seqlen_q", "max_seqlen_k", "k", "v", "cu_seqlens_q"}
 
 
+def operands(options, cast=list):
+    q, k, v = cast(dense(batch=1))
+    return q, k, None if "dim_v" in options else v
+
+
 def on_dense(cast=list, **options):
-    return fa.attention(*cast(dense(batch=1)), **options)
+    return fa.attention(*operands(options, cast), **options)
 
 
 def on_packed(cast=list, **options):
-    if "key_range" in options:
-        options["key_range"] = options["key_range"][0]
-    rows = (x[0] for x in cast(dense(batch=1)))
+    options |= {name: options[name][0] for name in options.keys() & {"key_range", "key_indices"}}
+    rows = (None if x is None else x[0] for x in operands(options, cast))
     return fa.attention_varlen(*rows, int32(0, 5), int32(0, 7), **options)
 
 
 def on_cache(cast=list, **options):
-    return fa.attention_with_kvcache(*cast(dense(batch=1)), int32(6), **options)
+    return fa.attention_with_kvcache(*operands(options, cast), int32(6), **options)
 
 
 def keywords(function):
@@ -100,7 +106,7 @@ def test_a_backend_is_declined_a_feature_that_it_does_not_list(install, on_hoppe
 
 @pytest.mark.parametrize("name", [x for x in keywords(fa.attention) if SAMPLES[x][1]])
 def test_explain_asks_for_the_same_features(spy, name):
-    fa.explain(*dense(batch=1), **{name: SAMPLES[name][0]})
+    fa.explain(*operands([name]), **{name: SAMPLES[name][0]})
     assert spy.problems[0].features == {SAMPLES[name][1]}
 
 
@@ -115,6 +121,7 @@ def test_the_fields_that_exported_programs_hold_keep_their_places():
         "cu_seqlens_k cache_seqlens page_table new_k new_v num_splits key_range softcap sinks bias "
         "alibi_slopes bias_needs_grad dropout_p dropout_seed "
         "q_scale k_scale v_scale q_factor k_factor v_factor out_dtype mask_cells mask_bits "
+        "dim_v key_indices "
     )
     assert (" ".join(Call._fields) + " ").startswith(released)
 

@@ -3,10 +3,12 @@
 from .compare import assert_identical, assert_matches
 from .inputs import (
     Inputs,
+    as_latent,
     boundaries,
     dense_inputs,
     packed_inputs,
     with_dlse,
+    with_key_indices,
     with_sinks,
 )
 from .key_ranges import KEY_RANGES, with_key_range
@@ -21,6 +23,7 @@ __all__ = [
     "LAYOUTS",
     "MAIN_DIMS",
     "Inputs",
+    "as_latent",
     "assert_identical",
     "assert_matches",
     "attend",
@@ -31,6 +34,7 @@ __all__ = [
     "packed_inputs",
     "run",
     "with_dlse",
+    "with_key_indices",
     "with_key_range",
     "with_sinks",
 ]

@@ -11,7 +11,7 @@ from .oracle import naive_attention
 # The relative error of a long fp32 sum, or of a GPU's approximate exp and log.
 FP32_NOISE = 64 * torch.finfo(torch.float32).eps
 
-MATHEMATICAL_OPTIONS = ("causal", "window", "scale", "softcap")
+MATHEMATICAL_OPTIONS = ("causal", "window", "scale", "softcap", "dim_v")
 
 
 def assert_matches(results, inputs, **options):

@@ -21,6 +21,7 @@ class Inputs(NamedTuple):
     bias: torch.Tensor | None = None
     alibi_slopes: torch.Tensor | None = None
     dropout: torch.Tensor | None = None  # each weight's factor, for the oracle alone
+    key_indices: torch.Tensor | None = None
 
     def map(self, function):
         return Inputs(*(None if tensor is None else function(tensor) for tensor in self))
@@ -90,6 +91,26 @@ def packed_inputs(backend, cu_q, cu_k=None, *, total_q=None, total_k=None, **sha
         cu_seqlens_k = torch.tensor(cu_k, dtype=torch.int32, device=backend.device)
     inputs = _random_inputs(backend, (total_q,), (total_k,), **shape)
     return inputs._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+
+
+def as_latent(inputs):
+    """Make v the first columns of k. A call with the option `dim_v` then leaves it out."""
+    return inputs._replace(v=inputs.k[..., : inputs.v.shape[-1]])
+
+
+def chosen_keys(rows, heads, count, keys, device, seed=0):
+    """`key_indices` in no order, with repeats and with entries on both sides of the sequence."""
+    generator = torch.Generator().manual_seed(seed)
+    indices = torch.randint(-1, keys + 2, (*rows, heads, count), generator=generator)
+    return indices.to(device, torch.int32)
+
+
+def with_key_indices(inputs, count, heads=1):
+    keys = inputs.k.shape[-3]
+    if inputs.cu_seqlens_k is not None:
+        keys = int(inputs.cu_seqlens_k.diff().max())
+    indices = chosen_keys(inputs.q.shape[:-2], heads, count, keys, inputs.q.device)
+    return inputs._replace(key_indices=indices)
 
 
 def with_dlse(inputs):

@@ -28,6 +28,7 @@ class CacheInputs(NamedTuple):
     cu_seqlens_q: torch.Tensor | None = None
     key_range: torch.Tensor | None = None
     sinks: torch.Tensor | None = None
+    key_indices: torch.Tensor | None = None
 
     def map(self, function, names=None):
         tensors = {name: getattr(self, name) for name in names or self._fields}
@@ -110,6 +111,13 @@ def _with_nan_in_unused_slots(inputs):
     return inputs.map(lambda x: x.masked_fill_(unused[..., None, None], torch.nan), CACHES)
 
 
+def as_latent_cache(inputs):
+    """Make the values the keys' first columns. A call with the option `dim_v` leaves them out."""
+    dim_v = inputs.v_cache.shape[-1]
+    v = None if inputs.k is None else inputs.k[..., :dim_v]
+    return inputs._replace(v_cache=inputs.k_cache[..., :dim_v], v=v)
+
+
 def with_caches_spread(inputs, elements):
     """The caches as views whose sequences or pages lie far apart, over so many elements."""
     count, size = len(inputs.k_cache), inputs.k_cache[0].numel()
@@ -162,6 +170,7 @@ def _as_packed(inputs, lengths):
         dout=q.new_zeros(*q.shape[:-1], inputs.v_cache.shape[-1]),
         sinks=inputs.sinks,
         key_range=None if inputs.key_range is None else inputs.key_range.flatten(0, -2),
+        key_indices=None if inputs.key_indices is None else inputs.key_indices.flatten(0, -3),
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=torch.tensor(boundaries(lengths)),
     )
@@ -169,6 +178,8 @@ def _as_packed(inputs, lengths):
 
 def attend_cache(backend_name, inputs, **options):
     arguments = inputs._asdict() | options
+    if "dim_v" in options:
+        arguments |= {"v_cache": None, "v": None}
     out, lse = fa.attention_with_kvcache(**arguments, return_lse=True, backend=backend_name)
     return {"out": out, "lse": lse}
 
@@ -215,8 +226,9 @@ def assert_sequences_match(judge, packed, plain, **options):
 
 def _one_sequence(results, plain, rows, keys):
     q, k, v, dout = plain.q[rows], plain.k[keys], plain.v[keys], plain.dout[rows]
-    key_range = None if plain.key_range is None else plain.key_range[None, rows]
-    inputs = Inputs(q[None], k[None], v[None], dout[None], sinks=plain.sinks, key_range=key_range)
+    by_row = {name: getattr(plain, name) for name in ("key_range", "key_indices")}
+    by_row = {name: x[None, rows] for name, x in by_row.items() if x is not None}
+    inputs = Inputs(q[None], k[None], v[None], dout[None], sinks=plain.sinks, **by_row)
     return {"out": results["out"][None, rows], "lse": results["lse"][None, :, rows]}, inputs
 
 

@@ -18,14 +18,14 @@ class Naive(NamedTuple):
 
 
 def naive_attention(
-    inputs, dtype, *, causal=False, window=None, scale=None, softcap=None, fp8_probs=False
+    inputs, dtype, *, causal=False, window=None, scale=None, softcap=None, dim_v=0, fp8_probs=False
 ):
     """Forward and backward, with every intermediate rounded to `dtype`."""
     packed = inputs.cu_seqlens_q is not None
     sequences = inputs.sequences() if packed else [(slice(None), slice(None))]
-    q, k, v, dout, dlse, key_range = (
+    q, k, v, dout, dlse, key_range, key_indices = (
         x[None] if packed and x is not None else x
-        for x in (inputs.q, inputs.k, inputs.v, inputs.dout, inputs.dlse, inputs.key_range)
+        for x in (*inputs[:5], inputs.key_range, inputs.key_indices)
     )
     batch, seq_q, heads, dim = q.shape
     scale = dim**-0.5 if scale is None else scale
@@ -43,6 +43,9 @@ def naive_attention(
     for number, (rows, keys) in enumerate(sequences):
         row_ranges = None if key_range is None else key_range[:, rows]
         visible = _visible(q[:, rows], k[:, keys], causal, window, row_ranges)
+        if key_indices is not None:
+            counts = _counts(key_indices[:, rows], visible.shape[2], heads)
+            visible &= counts.any(1)
         row_sees_a_key[:, rows], key_is_seen[:, keys] = visible.any(2), visible.any(1)
         for entries, q_heads, kv_heads in _pieces(visible.shape, heads, k.shape[2]):
             at_q, at_k = (entries, rows, q_heads), (entries, keys, kv_heads)
@@ -51,6 +54,9 @@ def naive_attention(
             leaves = [x.detach().to(dtype).requires_grad_() for x in operands]
             at = (*at_lse, keys)
             added = _added(inputs, shape, at, number if packed else entries, wide)
+            if key_indices is not None:  # a key that is listed twice has twice the weight
+                weights = counts[entries, q_heads].to(wide).log()
+                added = weights if added is None else added + weights
             dropout = 1 if inputs.dropout is None else inputs.dropout.expand(shape)[at].to(dtype)
             piece_out, piece_lse = _forward(
                 *leaves, added, dropout, visible[entries], scale, softcap, fp8_probs
@@ -66,6 +72,7 @@ def naive_attention(
             out[at_q], lse[at_lse] = piece_out.detach(), piece_lse.detach()
             dsinks[q_heads] += piece_dsinks
 
+    dk[..., :dim_v] += dv[..., :dim_v]
     results = {"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}
     if packed:
         results = {name: tensor[0] for name, tensor in results.items()}
@@ -93,6 +100,15 @@ def _visible(q, k, causal, window, key_range):
     if key_range is not None:
         visible &= (key >= key_range[..., :1]) & (key < key_range[..., 1:])
     return visible
+
+
+def _counts(key_indices, keys, heads):
+    """How often each row lists each key, as (batch, heads, rows, keys)."""
+    listed = key_indices.long().transpose(1, 2)
+    listed = listed.masked_fill((listed < 0) | (listed >= keys), keys)
+    counts = listed.new_zeros(*listed.shape[:3], keys + 1)
+    counts.scatter_add_(3, listed, torch.ones_like(listed))
+    return counts[..., :keys].repeat_interleave(heads // counts.shape[1], 1)
 
 
 def _added(inputs, shape, at, sequence, dtype):

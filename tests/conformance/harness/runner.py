@@ -13,6 +13,7 @@ def attend(backend_name, inputs, *, return_lse=True, **options):
     options = dict(
         options,
         key_range=inputs.key_range,
+        key_indices=inputs.key_indices,
         sinks=inputs.sinks,
         bias=inputs.bias,
         alibi_slopes=inputs.alibi_slopes,
@@ -20,15 +21,13 @@ def attend(backend_name, inputs, *, return_lse=True, **options):
         backend=backend_name,
     )
     if inputs.cu_seqlens_q is None:
-        return fa.attention(inputs.q, inputs.k, inputs.v, **options)
-    return fa.attention_varlen(
-        inputs.q, inputs.k, inputs.v, inputs.cu_seqlens_q, inputs.cu_seqlens_k, **options
-    )
+        return fa.attention(*inputs[:3], **options)
+    return fa.attention_varlen(*inputs[:3], inputs.cu_seqlens_q, inputs.cu_seqlens_k, **options)
 
 
 def differentiate(forward, inputs, *, fill_with_nan=True):
     """Run `forward(inputs) -> (out, lse)` and its backward. Return the results by name."""
-    names = ("q", "k", "v") if inputs.sinks is None else ("q", "k", "v", "sinks")
+    names = tuple(name for name in ("q", "k", "v", "sinks") if getattr(inputs, name) is not None)
     if inputs.bias is not None and inputs.bias.requires_grad:
         names += ("bias",)
     leaves = {name: getattr(inputs, name).detach().requires_grad_() for name in names}
@@ -48,6 +47,8 @@ def differentiate(forward, inputs, *, fill_with_nan=True):
 
 def run(backend, inputs, *, fill_with_nan=True, **options):
     """out, lse, dq, dk, dv and (with sinks) dsinks, from this backend and no other."""
+    if "dim_v" in options:
+        inputs = inputs._replace(v=None)
     return differentiate(
         lambda leaves: attend(backend.name, leaves, **options), inputs, fill_with_nan=fill_with_nan
     )

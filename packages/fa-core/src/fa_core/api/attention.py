@@ -27,28 +27,35 @@ from fa_core.ops import execution
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     *,
     return_lse: Literal[False] = False,
     **options: Unpack[DenseKeywords],
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[DenseKeywords]
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[DenseKeywords],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[DenseKeywords]
+    q: Tensor, k: Tensor, v: Tensor | None, *, return_lse: bool, **options: Unpack[DenseKeywords]
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     *,
     causal: bool = False,
     window: Window | None = None,
     key_range: Tensor | None = None,
+    key_indices: Tensor | None = None,
     mask: BlockMask | None = None,
+    dim_v: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -68,12 +75,15 @@ def attention(
     Args:
         q: `(batch, seq_q, heads, dim)`.
         k: `(batch, seq_k, kv_heads, dim)`. Query head `h` reads head `h // (heads // kv_heads)`.
-        v: `(batch, seq_k, kv_heads, dim_v)`.
+        v: `(batch, seq_k, kv_heads, dim_v)`, or None with `dim_v`.
         causal: Row `i` sees no key after its position, which is `i + seq_k - seq_q`.
         window: `(left, right)`, how many keys a row sees before and after its position.
             None or a negative number leaves a side open.
         key_range: Integer `(batch, seq_q, 2)`. Each row sees only the keys in its `[lo, hi)`.
+        key_indices: Integer `(batch, seq_q, kv_heads or 1, count)`. Each row sees only these keys.
+            An entry outside the sequence is no key, and a key that is listed twice counts twice.
         mask: From `block_mask`. A row sees only the keys that this and the other masks all leave.
+        dim_v: For latent attention, in which the values are `k[..., :dim_v]`.
         scale: The factor on the dot products; `dim ** -0.5` by default.
         softcap: Replaces each scaled score `x` with `softcap * tanh(x / softcap)`.
         sinks: `(heads,)`, one logit per head that joins the softmax's denominator.
@@ -113,6 +123,8 @@ def attention(
         out,
         deterministic,
         backend,
+        dim_v,
+        key_indices,
         dropout_p=dropout_p,
         mask=mask,
     )
@@ -124,7 +136,7 @@ def attention(
 def attention_varlen(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     *,
@@ -135,7 +147,7 @@ def attention_varlen(
 def attention_varlen(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     *,
@@ -146,7 +158,7 @@ def attention_varlen(
 def attention_varlen(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     *,
@@ -156,7 +168,7 @@ def attention_varlen(
 def attention_varlen(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cu_seqlens_q: Tensor,
     cu_seqlens_k: Tensor,
     *,
@@ -165,6 +177,8 @@ def attention_varlen(
     causal: bool = False,
     window: Window | None = None,
     key_range: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    dim_v: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -184,13 +198,14 @@ def attention_varlen(
     Args:
         q: `(total_q, heads, dim)`.
         k: `(total_k, kv_heads, dim)`.
-        v: `(total_k, kv_heads, dim_v)`.
+        v: `(total_k, kv_heads, dim_v)`, or None with `dim_v`.
         cu_seqlens_q: Integer `(sequences + 1,)`. Sequence `i` has the query rows from
             `cu_seqlens_q[i]` up to `cu_seqlens_q[i + 1]`. Rows in no sequence give 0.
         cu_seqlens_k: The same for the keys and values.
         max_seqlen_q: Accepted for callers that have it, and never read.
         max_seqlen_k: Likewise.
         key_range: Integer `(total_q, 2)`, counted from the first key of the row's sequence.
+        key_indices: Integer `(total_q, kv_heads or 1, count)`, counted likewise.
         bias: Broadcast to `(heads, total_q, total_k)`. What lies between sequences is not used.
 
     Returns:
@@ -214,6 +229,8 @@ def attention_varlen(
         out,
         deterministic,
         backend,
+        dim_v,
+        key_indices,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         dropout_p=dropout_p,
@@ -226,7 +243,7 @@ def attention_varlen(
 def attention_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     cache_seqlens: Tensor,
     *,
     return_lse: Literal[False] = False,
@@ -236,7 +253,7 @@ def attention_with_kvcache(
 def attention_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     cache_seqlens: Tensor,
     *,
     return_lse: Literal[True],
@@ -246,7 +263,7 @@ def attention_with_kvcache(
 def attention_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     cache_seqlens: Tensor,
     *,
     return_lse: bool,
@@ -255,7 +272,7 @@ def attention_with_kvcache(
 def attention_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
-    v_cache: Tensor,
+    v_cache: Tensor | None,
     cache_seqlens: Tensor,
     *,
     k: Tensor | None = None,
@@ -266,6 +283,8 @@ def attention_with_kvcache(
     causal: bool = False,
     window: Window | None = None,
     key_range: Tensor | None = None,
+    key_indices: Tensor | None = None,
+    dim_v: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -288,11 +307,11 @@ def attention_with_kvcache(
         q: `(batch, seq_q, heads, dim)`, or `(total_q, heads, dim)` with `cu_seqlens_q`.
         k_cache: `(batch, capacity, kv_heads, dim)`, or `(pages, page_size, kv_heads, dim)` with
             `page_table`.
-        v_cache: The same, with `dim_v`.
+        v_cache: The same, with the values' head dim, or None with `dim_v`.
         cache_seqlens: Integer `(batch,)`, the lengths before the append. It is not modified.
         k: Keys to append: `(batch, new, kv_heads, dim)`, or one for each packed query row. An FP8
             cache stores FP8 rows as they are, and others divided by `k_scale` and saturated.
-        v: Their values.
+        v: Their values, unless `dim_v` is given.
         page_table: Integer `(batch, pages_per_sequence)`. Key `j` of sequence `b` is row
             `j % page_size` of page `page_table[b, j // page_size]`.
         cu_seqlens_q: Integer `(batch + 1,)`, the boundaries of packed queries.
@@ -321,6 +340,8 @@ def attention_with_kvcache(
         out,
         deterministic,
         backend,
+        dim_v,
+        key_indices,
         new_k=k,
         new_v=v,
         cache_seqlens=cache_seqlens,
@@ -335,7 +356,7 @@ def attention_with_kvcache(
 def explain(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     *,
@@ -347,7 +368,9 @@ def explain(
     causal: bool = False,
     window: Window | None = None,
     key_range: Tensor | None = None,
+    key_indices: Tensor | None = None,
     mask: BlockMask | None = None,
+    dim_v: int | None = None,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
@@ -385,6 +408,8 @@ def explain(
         out,
         deterministic,
         backend,
+        dim_v,
+        key_indices,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         cache_seqlens=cache_seqlens,

@@ -10,6 +10,7 @@ from torch import Tensor
 from fa_core.api import checks, fp8_checks
 from fa_core.api.checks import DENSE_AXES, PACKED_AXES
 from fa_core.backend import FP8, Call, in_place
+from fa_core.backend.call import head_dim_v
 from fa_core.backend.checks import check_tensor
 
 _DENSE_CACHE_AXES = ("batch", "capacity", "kv_heads", "dim")
@@ -20,11 +21,15 @@ def checked(call: Call, out: Tensor | None = None) -> Call:
     check_tensor("q", call.q)
     (q,), k, v = checks.autocast(call.q), call.new_k, call.new_v
     batch = _check_queries(q, call.cu_seqlens_q)
-    _check_caches(q, call.k, call.v, paged=call.page_table is not None)
+    is_latent = call.v is None
+    _check_caches(q, call.k, call.k if is_latent else call.v, paged=call.page_table is not None)
     _check_sequences(batch, call.k, call.cache_seqlens, call.page_table)
     if out is not None:
-        checks.check_out(out, q, call.v, needs_grad=False)
-    if k is not None or v is not None:
+        checks.check_out(out, q, head_dim_v(call), needs_grad=False)
+    if k is not None and is_latent:
+        k, _ = _new_rows(q, call.k, call.k, k, k)
+        _check_new_dtypes(q, call, k, k)
+    elif k is not None or v is not None:
         k, v = _new_rows(q, call.k, call.v, k, v)
         _check_new_dtypes(q, call, k, v)
     checks.check_options(call)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fa_core.api import fp8_checks
 from fa_core.backend import FP8, Call, capacity
-from fa_core.backend.call import sequence_count
+from fa_core.backend.call import head_dim_v, sequence_count
 from fa_core.backend.checks import INDEX_DTYPES, check_tensor
 
 DENSE_AXES = ("batch", "seq", "heads", "dim")
@@ -26,17 +26,21 @@ def checked(call: Call, out: Tensor | None = None, *, packed: bool = False) -> C
     check_tensor("q", call.q)
     device = call.q.device
     check_tensor_on(device, "k", call.k)
-    check_tensor_on(device, "v", call.v)
-    q, k, v = autocast(call.q, call.k, call.v)
-    _check_dtypes(q, k, v)
-    _check_shapes(q.shape, k.shape, v.shape, packed)
+    if call.v is None:
+        (q, k), v = autocast(call.q, call.k), call.v
+    else:
+        check_tensor_on(device, "v", call.v)
+        q, k, v = autocast(call.q, call.k, call.v)
+    holds_values = k if v is None else v
+    _check_dtypes(q, k, holds_values)
+    _check_shapes(q.shape, k.shape, holds_values.shape, packed)
     if packed:
         _check_cu_seqlens(device, call.cu_seqlens_q, call.cu_seqlens_k)
     check_options(call)
     bias_needs_grad = _needs_grad(call.bias)
     needs_grad = bias_needs_grad or _needs_grad(q, k, v, call.sinks)
     if out is not None:
-        check_out(out, q, v, needs_grad)
+        check_out(out, q, head_dim_v(call), needs_grad)
     if not needs_grad and q is call.q and k is call.k and v is call.v:
         return call
     return call._replace(q=q, k=k, v=v, needs_grad=needs_grad, bias_needs_grad=bias_needs_grad)
@@ -46,7 +50,7 @@ def checked_packed(call: Call, out: Tensor | None = None) -> Call:
     return checked(call, out, packed=True)
 
 
-def check_out(out: Tensor, q: Tensor, v: Tensor, needs_grad: bool) -> None:
+def check_out(out: Tensor, q: Tensor, dim_v: int, needs_grad: bool) -> None:
     """`q` has been through autocast."""
     check_tensor_on(q.device, "out", out)
     if q.dtype == FP8:
@@ -54,7 +58,7 @@ def check_out(out: Tensor, q: Tensor, v: Tensor, needs_grad: bool) -> None:
             raise TypeError(f"out must be bfloat16, float16 or float32, got {out.dtype}")
     elif out.dtype != q.dtype:
         raise TypeError(f"out must have q's dtype, {q.dtype}, got {out.dtype}")
-    expected = (*q.shape[:-1], v.shape[-1])
+    expected = (*q.shape[:-1], dim_v)
     if tuple(out.shape) != expected:
         raise ValueError(f"out must have the result's shape, {expected}, got {tuple(out.shape)}")
     for size, stride in zip(out.shape, out.stride(), strict=True):
@@ -70,9 +74,15 @@ def check_out(out: Tensor, q: Tensor, v: Tensor, needs_grad: bool) -> None:
 
 
 def check_options(call: Call) -> None:
-    """The optional tensors that every kind of call takes."""
+    """Those that every kind of call takes."""
+    if call.v is None and call.dim_v > call.k.shape[-1]:
+        raise ValueError(
+            f"dim_v must be at most the keys' head dim, {call.k.shape[-1]}, got {call.dim_v}"
+        )
     if call.key_range is not None:
         _check_key_range(call.q, call.key_range)
+    if call.key_indices is not None:
+        _check_key_indices(call, call.key_indices)
     if call.sinks is not None:
         _check_sinks(call.q, call.sinks)
     if call.bias is not None:
@@ -195,6 +205,17 @@ def _check_key_range(q: Tensor, key_range: Tensor) -> None:
         raise ValueError(
             f"key_range must have shape {expected}, a [lo, hi) for each query row, "
             f"got {tuple(key_range.shape)}"
+        )
+
+
+def _check_key_indices(call: Call, indices: Tensor) -> None:
+    check_indices(call.q.device, "key_indices", indices)
+    rows, kv_heads = tuple(call.q.shape[:-2]), call.k.shape[-2]
+    has_rows = tuple(indices.shape[:-2]) == rows
+    if not has_rows or (indices.shape[-2] != 1 and indices.shape[-2] != kv_heads):
+        raise ValueError(
+            f"key_indices must have the query rows' shape, {rows}, followed by 1 or the "
+            f"{kv_heads} KV heads and by the count of keys, got {tuple(indices.shape)}"
         )
 
 

@@ -22,6 +22,8 @@ class SharedKeywords(TypedDict, total=False):
     causal: bool
     window: Window | None
     key_range: Tensor | None
+    key_indices: Tensor | None
+    dim_v: int | None
     scale: float | None
     softcap: float | None
     sinks: Tensor | None
@@ -57,7 +59,7 @@ class CacheKeywords(SharedKeywords, total=False):
 def make_call(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Any,
     causal: bool = False,
     window: Window | None = None,
     key_range: Tensor | None = None,
@@ -72,6 +74,8 @@ def make_call(
     out: Tensor | None = None,
     deterministic: bool = False,
     backend: str | None = None,
+    dim_v: int | None = None,
+    key_indices: Tensor | None = None,
     *,
     dropout_p: float = 0,
     cu_seqlens_q: Tensor | None = None,
@@ -135,7 +139,25 @@ def make_call(
         out_dtype,
         cells,
         bits,
+        0 if dim_v is None and v is not None else _latent_dim(dim_v, v, new_v, v_scale),
+        key_indices,
     )
+
+
+def _latent_dim(dim_v: Any, v: object, new_v: object, v_scale: object) -> int:
+    if dim_v is None:
+        raise TypeError("v must be a tensor, got NoneType: only with dim_v may it be None")
+    if not is_integer(dim_v):
+        raise TypeError(f"dim_v must be an integer or None, got {type(dim_v).__name__}")
+    if v is not None or new_v is not None or v_scale is not None:
+        raise ValueError(
+            "with dim_v the values are the keys' first columns, so v, v_cache and v_scale must "
+            "be None"
+        )
+    columns: int = torch.sym_int(dim_v)
+    if columns < 1:
+        raise ValueError(f"dim_v must be at least 1, got {columns}")
+    return columns
 
 
 def _mask_tensors(mask: object, q: object, k: object) -> tuple[Tensor, Tensor]:

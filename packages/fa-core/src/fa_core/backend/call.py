@@ -24,6 +24,7 @@ class Option(NamedTuple):
     gradient: str = ""  # its field in `Gradients`, if it is differentiable
     indices: bool = False  # a plan gets it as contiguous int32
     modifier: bool = False  # it changes single scores or weights
+    derived: bool = False  # an op may get None for it, though a plan never does
 
 
 class Call(NamedTuple):
@@ -44,7 +45,7 @@ class Call(NamedTuple):
     # k and v are caches: (batch, capacity, kv_heads, dim), or (pages, page_size, kv_heads, dim).
     q: Annotated[Tensor, Option(gradient="dq")]
     k: Annotated[Tensor, Option(gradient="dk")]
-    v: Annotated[Tensor, Option(gradient="dv")]
+    v: Annotated[Tensor, Option(gradient="dv", derived=True)]
     scale: Annotated[float | None, Option()] = None  # never None for a plan
     window_left: Annotated[int, Option("window")] = OPEN_SIDE  # in [0, OPEN_SIDE]
     window_right: Annotated[int, Option("window")] = OPEN_SIDE  # the same; 0 if causal
@@ -88,6 +89,10 @@ class Call(NamedTuple):
     # cells, with 1 on the first two axes where it is broadcast.
     mask_cells: Annotated[Tensor | None, Option("block_mask", indices=True)] = None
     mask_bits: Annotated[Tensor | None, Option("block_mask", indices=True)] = None
+    # If not 0, v and `new_v` are views of so many first columns of k and `new_k`, with k's scale.
+    dim_v: Annotated[int, Option("latent")] = 0
+    # In the rows' shape + (kv_heads or 1, count), where count is at least 1. Of any values.
+    key_indices: Annotated[Tensor | None, Option("key_indices", indices=True)] = None
 
 
 class Field(NamedTuple):
@@ -129,7 +134,7 @@ class Gradients(NamedTuple):
 
     dq: Tensor
     dk: Tensor
-    dv: Tensor
+    dv: Tensor  # with `dim_v` it is added to dk afterwards; it is empty if the plan has done so
     dsinks: Tensor | None = None
     dbias: Tensor | None = None
 
@@ -150,6 +155,10 @@ def capacity(call: Call) -> int:
 
 def sequence_count(call: Call) -> int:
     return call.q.shape[0] if call.cu_seqlens_q is None else call.cu_seqlens_q.shape[0] - 1
+
+
+def head_dim_v(call: Call) -> int:
+    return call.v.shape[-1] if call.v is not None else call.dim_v
 
 
 def out_dtype(call: Call) -> torch.dtype:

@@ -10,7 +10,7 @@ from typing import Any
 from fa_core.backend.batching import Folding
 
 _FOLDING = Folding(
-    batched=("q", "k", "v", "key_range", "out", "lse", "statistics", "dout", "dlse"),
+    batched=("q", "k", "v", "key_range", "key_indices", "out", "lse", "statistics", "dout", "dlse"),
     broadcast={"bias": 4, "alibi_slopes": 2},
 )
 

@@ -17,7 +17,7 @@ def _forward(arguments: Arguments) -> Rule:
     kv = "..." if arguments["k"].shape[-2] == 1 else ".h."  # every rank reads a lone KV head
     leaders = {"q": f"{b}.h.", "k": b + kv, "v": b + kv, "sinks": "h"}
     followers = {"cu_seqlens_q": ".", "cu_seqlens_k": ".", "key_range": f"{b}.."}
-    followers |= _scales(arguments, b)
+    followers |= _scales(arguments, b) | _key_indices(arguments, b)
     followers |= {"mask_bits": "..."}
     statistics = f"{b}h.." if keeps_statistics(_call(arguments)) else "."
     results = [f"{b}.h.", f"{b}h.", statistics, "."]
@@ -43,7 +43,7 @@ def _cache(arguments: Arguments) -> Rule:
     leaders = dict.fromkeys(("k", "v"), sequences + kv)
     followers = {"new_k": b + kv, "new_v": b + kv, "key_range": f"{b}..", "sinks": "h"}
     followers |= {"cache_seqlens": sequences, "page_table": "..", "cu_seqlens_q": "."}
-    followers |= _scales(arguments, b)
+    followers |= _scales(arguments, b) | _key_indices(arguments, b)
     (leaders if lone else followers)["q"] = f"{b}.h."
     return Rule(leaders, followers | _modifiers(arguments, b), [f"{b}.h.", f"{b}h."])
 
@@ -58,6 +58,11 @@ def _scales(arguments: Arguments, b: str) -> dict[str, str]:
     full = (b or ".") + ("." if arguments["k"].shape[-2] == 1 else "h")
     given = (name for name in ("q_scale", "k_scale", "v_scale") if arguments[name] is not None)
     return {name: full[2 - arguments[name].ndim :] for name in given}
+
+
+def _key_indices(arguments: Arguments, b: str) -> dict[str, str]:
+    indices = arguments["key_indices"]
+    return {"key_indices": b + ("..." if indices is None or indices.shape[-2] == 1 else ".h.")}
 
 
 def _modifiers(arguments: Arguments, b: str) -> dict[str, str]:

@@ -12,7 +12,8 @@ from fa_core.backend.call import sequence_count
 
 
 def is_empty(call: Call) -> bool:
-    return call.q.numel() == 0 or has_no_key(call)
+    chooses_none = call.key_indices is not None and call.key_indices.shape[-1] == 0
+    return call.q.numel() == 0 or chooses_none or has_no_key(call)
 
 
 def has_no_key(call: Call) -> bool:

@@ -23,7 +23,7 @@ from fa_core.backend import (
     out_dtype,
     sequences,
 )
-from fa_core.backend.call import FIELDS
+from fa_core.backend.call import FIELDS, head_dim_v
 from fa_core.ops import cache_checks, empty, operands
 from fa_core.ops.overlap import Extents
 
@@ -37,7 +37,7 @@ _DEFAULT_NUMBERS = [field.default for field in _NUMBERS]
 _FEATURES = [*(field.option.feature for field in _TENSORS + _NUMBERS), "fp8_q", "fp8_kv"]
 _KEPT_TO_APPEND = (
     *("backend", "cu_seqlens_q", "cache_seqlens", "page_table", "new_k", "new_v"),
-    *("k_scale", "v_scale", "k_factor", "v_factor"),
+    *("k_scale", "v_scale", "k_factor", "v_factor", "dim_v"),
 )
 
 _problems: dict[tuple[Any, ...], Problem] = {}
@@ -52,7 +52,7 @@ def problem_of(call: Call) -> Problem:
         q.dtype == FP8,
         call.k.dtype == FP8,
     )
-    key = (out_dtype(call), q.shape[-1], call.v.shape[-1], given, operands.bias_dtype(call))
+    key = (out_dtype(call), q.shape[-1], head_dim_v(call), given, operands.bias_dtype(call))
     if (problem := _problems.get(key)) is None:
         features = frozenset(compress(_FEATURES, given))
         problem = _problems[key] = Problem(*key[:3], features, key[4])
@@ -100,12 +100,16 @@ def backward(call: Call, results: Results, dout: Tensor, dlse: Tensor | None) ->
     plan = plan_of(call)
     if results.statistics is None and is_modified(call):
         results = results._replace(statistics=plan.forward(call).statistics)
-    return plan.backward(call, results, dout, dlse)
+    gradients = plan.backward(call, results, dout, dlse)
+    if call.dim_v and gradients.dv.numel():
+        gradients.dk[..., : call.dim_v] += gradients.dv
+    return gradients
 
 
 def check_caches_are_writable(call: Call) -> None:
     if call.new_k is not None:
         in_place.check_writable("k_cache", call.k)
+    if call.new_v is not None:
         in_place.check_writable("v_cache", call.v)
 
 
@@ -114,7 +118,7 @@ def _admitted(call: Call) -> Call:
     check_caches_are_writable(call)
     if call.new_k is not None:
         # A kernel writes through pointers, unseen by a graph that has saved the caches.
-        torch.autograd.graph.increment_version((call.k, call.v))
+        torch.autograd.graph.increment_version((call.k,) if call.dim_v else (call.k, call.v))
     if call.cu_seqlens_k is not None and sequences.checks_requested(call.q):
         sequences.check("cu_seqlens_q", call.cu_seqlens_q, call.q.shape[0])
         sequences.check("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])

@@ -12,15 +12,21 @@ from fa_core.backend.flops import Shapes, register
 
 def forward(shapes: Shapes) -> int:
     """The scores and the output."""
-    return 2 * _scores(shapes) * (shapes["q"][-1] + shapes["v"][-1])
+    return 2 * _scores(shapes) * (shapes["q"][-1] + _dim_v(shapes))
 
 
 def backward(shapes: Shapes) -> int:
     """The scores again, dq and dk; the weights' gradient and dv."""
-    return 2 * _scores(shapes) * (3 * shapes["q"][-1] + 2 * shapes["v"][-1])
+    return 2 * _scores(shapes) * (3 * shapes["q"][-1] + 2 * _dim_v(shapes))
+
+
+def _dim_v(shapes: Shapes) -> int:
+    return shapes["dim_v"] if shapes["v"] is None else shapes["v"][-1]
 
 
 def _scores(shapes: Shapes) -> int:
+    if shapes["key_indices"] is not None:
+        return _query_vectors(shapes) * shapes["key_indices"][-1]
     bounds = shapes["cu_seqlens_q"]
     sequences = 1 if bounds is None else torch.sym_max(bounds[0] - 1, 1)
     return _query_vectors(shapes) * shapes["k"][-3] // sequences
@@ -32,9 +38,11 @@ def _query_vectors(shapes: Shapes) -> int:
 
 
 def _on_cache(shapes: Shapes) -> int:
+    if shapes["key_indices"] is not None:
+        return forward(shapes)
     pages = 1 if shapes["page_table"] is None else shapes["page_table"][1]
     scores = _query_vectors(shapes) * pages * shapes["k"][1]
-    return 2 * scores * (shapes["q"][-1] + shapes["v"][-1])
+    return 2 * scores * (shapes["q"][-1] + _dim_v(shapes))
 
 
 register(torch.ops.fa_core.attend, forward)

@@ -22,7 +22,7 @@ from fa_core.backend import (
     lse_dtype,
     out_dtype,
 )
-from fa_core.backend.call import FIELDS, Field, tensors_of
+from fa_core.backend.call import FIELDS, Field, head_dim_v, tensors_of
 from fa_core.ops import batching_rules, fast_path
 
 library = torch.library.Library("fa_core", "DEF")
@@ -51,7 +51,8 @@ def call_schema(*written: str) -> str:
     def argument(field: Field) -> str:
         alias = f"({field.name}!)" if field.name in written else ""
         default = f"={field.default}" if field.name in Call._field_defaults else ""
-        return f"{_SCHEMA_TYPES[field.type]}{alias} {field.name}{default}"
+        optional = "?" if field.option.derived else ""
+        return f"{_SCHEMA_TYPES[field.type]}{alias}{optional} {field.name}{default}"
 
     return ", ".join(map(argument, FIELDS))
 
@@ -68,7 +69,7 @@ def fake_results(*fields: Any) -> tuple[Tensor, Tensor]:
     call = Call(*fields)
     q = call.q
     *batch, rows, heads, _ = q.shape
-    out = q.new_empty((*batch, rows, heads, call.v.shape[-1]), dtype=out_dtype(call))
+    out = q.new_empty((*batch, rows, heads, head_dim_v(call)), dtype=out_dtype(call))
     return out, q.new_empty((*batch, heads, rows), dtype=lse_dtype(q.dtype))
 
 

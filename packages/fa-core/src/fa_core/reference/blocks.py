@@ -17,7 +17,10 @@ from torch import Tensor
 from fa_core.backend import Call, Gradients, is_modified
 from fa_core.reference import sparsity
 from fa_core.reference.groups import BLOCK_ROWS, SequenceGroup
+from fa_core.reference.keys import ChosenKeys, SharedKeys
 from fa_core.reference.modifiers import BlockModifiers
+
+_GATHERED_AT_ONCE = 1 << 24  # elements of chosen keys
 
 
 class _Softmax(NamedTuple):
@@ -52,7 +55,7 @@ class BlockedAttention:
         lse = self.q.new_empty((*self.q.shape[:-1], 1))
         for rows, keys in self._blocks():
             softmax = self._softmax(rows, keys)
-            out[..., rows, :] = _per_row(softmax.dropped(softmax.weights), self.v[..., keys, :])
+            out[..., rows, :] = keys.combine(softmax.dropped(softmax.weights), self.v)
             lse[..., rows, :] = softmax.lse
         out.masked_fill_(self.lo >= self.hi, 0)
         return _join_heads(out), _join_heads(lse)[..., 0]
@@ -69,7 +72,7 @@ class BlockedAttention:
         dsinks = torch.zeros_like(self.sinks)
         for rows, keys in self._blocks():
             softmax = self._softmax(rows, keys)
-            dweights = softmax.dropped(_per_row(dout[..., rows, :], self.v[..., keys, :].mT))
+            dweights = softmax.dropped(keys.dot(dout[..., rows, :], self.v))
             delta = (softmax.weights * dweights).sum(-1, keepdim=True)
             if dlse is not None:
                 delta -= dlse[..., rows, :]
@@ -80,9 +83,9 @@ class BlockedAttention:
                 dscores *= 1 - softmax.tanh.square()
             dscores.mul_(self.scale).masked_fill_(softmax.hidden, 0)
 
-            dq[..., rows, :] = _per_row(dscores, self.k[..., keys, :])
-            dk[..., keys, :] += _per_key(dscores, self.q[..., rows, :])
-            dv[..., keys, :] += _per_key(softmax.dropped(softmax.weights), dout[..., rows, :])
+            dq[..., rows, :] = keys.combine(dscores, self.k)
+            keys.add_to(dk, dscores, self.q[..., rows, :])
+            keys.add_to(dv, softmax.dropped(softmax.weights), dout[..., rows, :])
             dsinks -= (softmax.sink_weights * delta).sum(-2, keepdim=True).sum(0)
         dq.masked_fill_(no_keys, 0)
         dsinks.masked_fill_(self.sinks == -math.inf, 0)
@@ -104,8 +107,13 @@ class BlockedAttention:
         hi = hi.masked_fill(row >= group.seq_q, 0)
         return lo[:, None, None, :, None], hi[:, None, None, :, None]
 
-    def _blocks(self) -> Iterator[tuple[slice, slice | Tensor]]:
+    def _blocks(self) -> Iterator[tuple[slice, SharedKeys | ChosenKeys]]:
         """Each block's rows, and the keys that the masks leave them."""
+        if self.call.key_indices is None or not len(self.key):
+            return self._blocks_of_shared_keys()
+        return self._blocks_of_chosen_keys(self.group.queries.take(self.call.key_indices))
+
+    def _blocks_of_shared_keys(self) -> Iterator[tuple[slice, SharedKeys]]:
         seq_q, seq_k = self.q.shape[-2], self.k.shape[-2]
         for first in range(0, seq_q, BLOCK_ROWS):
             end = min(first + BLOCK_ROWS, seq_q)
@@ -116,21 +124,34 @@ class BlockedAttention:
             ranged = self.call.key_range is not None and self.q.is_cpu
             keys = self._keys_seen(rows) if ranged else slice(lo, hi)
             kept = sparsity.kept_keys(self.call, self.group, rows, self.key[keys])
-            yield rows, keys if len(kept) == keys.stop - keys.start else kept
+            selection = keys if len(kept) == keys.stop - keys.start else kept
+            yield rows, SharedKeys(kept, self._outside(rows, kept), selection)
+
+    def _blocks_of_chosen_keys(self, indices: Tensor) -> Iterator[tuple[slice, ChosenKeys]]:
+        batch, seq_q, _, count = indices.shape
+        of_row = batch * self.kv_heads * count * max(self.k.shape[-1], self.v.shape[-1])
+        at_once = min(max(_GATHERED_AT_ONCE // of_row, 1), BLOCK_ROWS)
+        for first in range(0, seq_q, at_once):
+            rows = slice(first, min(first + at_once, seq_q))
+            numbers = indices[:, rows].transpose(1, 2)[:, :, None].long()
+            hidden = self._outside(rows, numbers)
+            yield rows, ChosenKeys(numbers.masked_fill(hidden, 0), hidden)
+
+    def _outside(self, rows: slice, keys: Tensor) -> Tensor:
+        return (keys < self.lo[..., rows, :]) | (keys >= self.hi[..., rows, :])
 
     def _keys_seen(self, rows: slice) -> slice:
         lo, hi = self.lo[..., rows, :], self.hi[..., rows, :]
         sees = lo < hi
         return slice(int(lo[sees].min()), int(hi[sees].max())) if sees.any() else slice(0, 0)
 
-    def _softmax(self, rows: slice, keys: slice | Tensor) -> _Softmax:
-        scores = _per_row(self.q[..., rows, :], self.k[..., keys, :].mT).mul_(self.scale)
+    def _softmax(self, rows: slice, keys: SharedKeys | ChosenKeys) -> _Softmax:
+        scores = keys.dot(self.q[..., rows, :], self.k).mul_(self.scale)
         tanh = None
         if self.call.softcap:
             tanh = scores.div_(self.call.softcap).tanh_()
             scores = tanh * self.call.softcap
-        key = self.key[keys]
-        hidden = (key < self.lo[..., rows, :]) | (key >= self.hi[..., rows, :])
+        key, hidden = keys.numbers, keys.hidden
         if self.call.mask_cells is not None:
             hidden = hidden | ~sparsity.visible(self.call, self.group, rows, key)
         modifiers = None
@@ -140,7 +161,7 @@ class BlockedAttention:
         scores.masked_fill_(hidden, -math.inf)
 
         peak = self.sinks.expand(*scores.shape[:-1], 1)
-        if len(key):
+        if scores.shape[-1]:
             peak = torch.maximum(peak, scores.amax(-1, keepdim=True))
         peak = peak.masked_fill(peak == -math.inf, 0)
         weights, sink_weights = scores.sub_(peak).exp_(), (self.sinks - peak).exp()
@@ -152,13 +173,3 @@ class BlockedAttention:
 
 def _join_heads(x: Tensor) -> Tensor:
     return x.flatten(1, 2).transpose(1, 2)
-
-
-def _per_row(rows: Tensor, matrix: Tensor) -> Tensor:
-    """`rows @ matrix`, without a copy of the matrix for each head of the group."""
-    return (rows.flatten(2, 3) @ matrix).view(*rows.shape[:-1], matrix.shape[-1])
-
-
-def _per_key(scores: Tensor, rows: Tensor) -> Tensor:
-    """`scores.mT @ rows`, summed over the heads of the group."""
-    return scores.flatten(2, 3).mT @ rows.flatten(2, 3)

@@ -73,7 +73,7 @@ def _append(call: Call, request: Request) -> int:
 
 def _own_options(call: Call, request: Request, seq_k: int) -> Call:
     """Those of a dense call of this one sequence."""
-    bias, slopes, key_range = call.bias, call.alibi_slopes, call.key_range
+    bias, slopes, key_range, chosen = call.bias, call.alibi_slopes, call.key_range, call.key_indices
     entry, rows = (request.rows, slice(None)) if call.cu_seqlens_q is None else (0, request.rows)
     if bias is not None:
         *batch, total, _, _ = call.q.shape
@@ -81,6 +81,7 @@ def _own_options(call: Call, request: Request, seq_k: int) -> Call:
     return call._replace(
         cu_seqlens_q=None,
         key_range=None if key_range is None else key_range[request.rows][None],
+        key_indices=None if chosen is None else chosen[request.rows][None],
         bias=bias,
         alibi_slopes=None if slopes is None else slopes[entry, rows][None],
         q_scale=fp8.of_sequence(call.q_scale, request.entry),

@@ -21,7 +21,8 @@ class BlockModifiers:
         self.position = (row + group.seq_k - group.seq_q)[:, None, None, :, None]
         # A packed tensor is one entry of a batch.
         entry, row = self.token // call.q.shape[-3], self.token % call.q.shape[-3]
-        column = group.keys.take(_numbered(call.k))[:, None, None, None, keys] % call.k.shape[-3]
+        first_key = group.keys.take(_numbered(call.k))[:, :1].sum(1).view(-1, 1, 1, 1, 1)
+        column = (first_key + keys) % call.k.shape[-3]
         self.place = (entry, self.head, row, column)
 
     def add_to(self, scores: Tensor, hidden: Tensor) -> Tensor:

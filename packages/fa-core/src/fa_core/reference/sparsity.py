@@ -25,11 +25,12 @@ def kept_keys(call: Call, group: SequenceGroup, rows: slice, keys: Tensor) -> Te
 def visible(call: Call, group: SequenceGroup, rows: slice, keys: Tensor) -> Tensor:
     """The block mask, to broadcast against scores `(batch, kv_heads, group, rows, keys)`."""
     assert call.mask_bits is not None
-    places = _cells(call, group, rows)[..., keys // CELL].repeat_interleave(CELL, 2)
-    row = torch.arange(rows.stop - rows.start, device=keys.device)
-    words = call.mask_bits[places[:, :, : len(row)], keys // 32 % 2, row[:, None] % CELL]
-    seen = (words >> (keys % 32).int() & 1).bool()
-    return seen.unflatten(1, (min(call.k.shape[2], seen.shape[1]), -1))
+    row = torch.arange(rows.start, rows.stop, device=keys.device)
+    cells = _cells(call, group, rows)[:, :, row // CELL - rows.start // CELL]
+    cells = cells.unflatten(1, (min(call.k.shape[2], cells.shape[1]), -1))
+    places = cells.take_along_dim(keys[(None,) * (5 - keys.ndim)] // CELL, -1)
+    words = call.mask_bits[places, keys // 32 % 2, row[:, None] % CELL]
+    return (words >> (keys % 32).int() & 1).bool()
 
 
 def _cells(call: Call, group: SequenceGroup, rows: slice) -> Tensor:
