@@ -15,7 +15,7 @@ MAX_HEAD_DIM = 256
 # Spelt out, so that an option that a later core adds is declined.
 TRAINING_FEATURES = frozenset(
     {"backward", "packed", "window", "key_range", "softcap", "sinks", "deterministic"}
-    | {"bias", "bias_grad", "alibi", "dropout", "block_mask"}
+    | {"bias", "bias_grad", "alibi", "dropout", "block_mask", "latent"}
 )
 SERVING_FEATURES = frozenset({"kv_cache", "paged", "fp8_kv", "fp8_q"})
 
@@ -23,6 +23,7 @@ SERVING_FEATURES = frozenset({"kv_cache", "paged", "fp8_kv", "fp8_q"})
 class KernelBackend(Backend):
     api_version = API_VERSION
     capabilities: str  # those that `runs_on` accepts, in words
+    max_head_dims = (MAX_HEAD_DIM, MAX_HEAD_DIM)  # of q and k, and of v
 
     @abstractmethod
     def runs_on(self, capability: tuple[int, int]) -> bool: ...
@@ -37,7 +38,8 @@ class KernelBackend(Backend):
             return f"the dtype of q, k and v is {problem.dtype}, but must be bfloat16 or float16"
         if problem.features >= {"block_mask", "fp8_kv"}:
             return "no kernel takes a mask beside FP8 keys and values"
-        for name, dim in (("q and k", problem.head_dim), ("v", problem.head_dim_v)):
-            if not 1 <= dim <= MAX_HEAD_DIM:
-                return f"the head dim of {name} is {dim}, but must be from 1 to {MAX_HEAD_DIM}"
+        dims = {"q and k": problem.head_dim, "v": problem.head_dim_v}
+        for (name, dim), limit in zip(dims.items(), self.max_head_dims, strict=True):
+            if not 1 <= dim <= limit:
+                return f"the head dim of {name} is {dim}, but must be from 1 to {limit}"
         return None

@@ -35,6 +35,9 @@ class Features:
     fp8_q: bool = False
     kv_source: str = ""
     block_mask: bool = False
+    # Only the kernels of `wide/` know of these two. The others take latent values as a view.
+    latent: bool = False
+    key_indices: bool = False
 
     @staticmethod
     def of(problem: Problem) -> Features:

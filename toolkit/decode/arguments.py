@@ -84,7 +84,8 @@ class SplitLimits(NamedTuple):
         most, least = split_kv.MAX_SPLITS, split_kv.MIN_STEPS
         if deterministic:
             most, least = split_kv.DETERMINISTIC_MAX_SPLITS, split_kv.DETERMINISTIC_MIN_STEPS
-        most = max(min(most, call.num_splits or most, -(-slots // keys) // least), 1)
+        reached = slots if call.key_indices is None else call.key_indices.shape[-1]
+        most = max(min(most, call.num_splits or most, -(-reached // keys) // least), 1)
         rounds, round_rows = 1, 0
         if deterministic:
             split_tokens = min(tokens, split_kv.DETERMINISTIC_MAX_TOKENS * requests)
@@ -97,6 +98,8 @@ class SplitLimits(NamedTuple):
         else:
             partial_rows = min(tokens * heads * most, resident_blocks * ROWS)
         tiles = (tokens * (heads // kv_heads) + (ROWS - 1) * requests) // ROWS * kv_heads
+        if call.key_indices is not None:
+            tiles = tokens * -(-heads // kv_heads // ROWS) * kv_heads
         if routes:  # a guess at what is left
             tiles = min(tiles, requests * kv_heads + resident_blocks)
         blocks = min(tiles * most, tiles + resident_blocks)
@@ -110,6 +113,18 @@ class Addresses(NamedTuple):
     lengths: Any = 0
     new_k: Any = 0
     new_v: Any = 0
+
+
+class KeyLists(NamedTuple):
+    """A call's `key_indices`."""
+
+    address: Any = 0
+    heads: Any = 0
+    length: Any = 0
+
+    @staticmethod
+    def of(indices: Tensor) -> KeyLists:
+        return KeyLists(indices.data_ptr(), *indices.shape[-2:])
 
 
 class RowStrides(NamedTuple):

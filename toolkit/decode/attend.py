@@ -27,8 +27,18 @@ from .kv_loader import THREADS, CacheLoader
 from .plan import KvCacheVariant
 from .prefetch import LINE_BYTES, L2Prefetcher, prefetch
 from .split_kv import ROWS
+from .split_planner import SplitPlanner
 
 _SHORT_CALL_BYTES = 64 << 20  # of keys and values
+
+
+class ItemCoords(NamedTuple):
+    number: Int32  # of the request
+    request: RequestRow
+    queries: Span
+    kv_head: Int32
+    split: Int32
+    rank: Int32  # of the tile, among those of this KV head
 
 
 class SplitWork(NamedTuple):
@@ -62,13 +72,32 @@ class DecodePass:
     modifiers: Any
     scales: Any
     group: Int32
+    lists: Any  # `KeyLists`, which only the kernels of `wide/` follow
 
-    def describe(self, item_number: Int32, tile_keys: int) -> SplitWork:
+    def items_of_block(self) -> tuple[Int32, Int32, Int32]:
+        """The first and the end, and how many the call has. A whole warp calls this."""
+        items = self.requests.read(self.requests.count).first_item
+        first, end = self.outputs.items_of_round(self.requests, items)
+        return first + cute.arch.block_idx()[0], end, items
+
+    def locate(self, item_number: Int32) -> ItemCoords:
         number = self.requests.holding_item(item_number)
         request = self.requests.read(number)
         queries = self.requests.queries(number, request)
         rest, kv_head = divide(item_number - request.first_item, self.cache.k.shape[2])
         rank, split = divide(rest, request.splits)
+        return ItemCoords(number, request, queries, kv_head, split, rank)
+
+    def describe(self, item_number: Int32, tile_keys: int) -> SplitWork:
+        work = self.describe_tile(item_number, tile_keys)
+        first = work.first_row
+        is_one_fragment = work.request.tokens * self.group - first <= FRAGMENT_ROWS
+        first_row = select(is_one_fragment, first, first + FRAGMENT_ROWS * warp_index())
+        return work._replace(first_row=first_row, is_one_fragment=is_one_fragment)
+
+    def describe_tile(self, item_number: Int32, tile_keys: int) -> SplitWork:
+        """As for the warp that has the first fragment to itself."""
+        number, request, queries, kv_head, split, rank = self.locate(item_number)
         # The last rows see most keys, so they go first.
         first = (ceil_div(request.tokens * self.group, ROWS) - 1 - rank) * ROWS
         tokens = Interval(divide(first, self.group)[0], ceil_div(first + ROWS, self.group))
@@ -77,16 +106,17 @@ class DecodePass:
         each = ceil_div(steps, request.splits) * tile_keys
         lo = smaller(reached.lo, reached.hi) + split * each
         keys = Interval(lo, smaller(lo + each, reached.hi))
-        is_one_fragment = request.tokens * self.group - first <= FRAGMENT_ROWS
-        first_row = select(is_one_fragment, first, first + FRAGMENT_ROWS * warp_index())
-        return SplitWork(number, request, queries, kv_head, split, first_row, keys, is_one_fragment)
+        return SplitWork(number, request, queries, kv_head, split, first, keys, Boolean(False))
 
     def owns_rows(self, work: SplitWork) -> Boolean:
         has_rows = work.first_row < work.request.tokens * self.group
         return select(work.is_one_fragment, warp_index() == 0, has_rows)
 
     def place(self, work: SplitWork, half: int) -> RowCoords:
-        row, rows = work.first_row + fragment.own_row(half), work.request.tokens * self.group
+        return self.place_of_row(work, fragment.own_row(half))
+
+    def place_of_row(self, work: SplitWork, within_fragment: Int32) -> RowCoords:
+        row, rows = work.first_row + within_fragment, work.request.tokens * self.group
         token, member = divide(smaller(row, rows - 1), self.group)
         return RowCoords(token, work.kv_head * self.group + member, row < rows)
 
@@ -123,9 +153,13 @@ class DecodePass:
             self._store_partial(work, output, rows.softmax)
 
     def _store_result(self, work: SplitWork, output: cute.Tensor, lses: list[Float32]) -> None:
-        places, span, out = [self.place(work, h) for h in range(2)], work.queries, self.outputs.out
+        places, out = [self.place(work, half) for half in range(2)], self.outputs.out
         targets = [(self.row_of(out, work, place), place.exists) for place in places]
         fragment.scatter_rows(output, out.element_type, targets.__getitem__)
+        self.store_lse(work, places, lses)
+
+    def store_lse(self, work: SplitWork, places: list[RowCoords], lses: list[Float32]) -> None:
+        span = work.queries
         for place, lse in zip(places, lses, strict=True):
             address = address_of(self.outputs.lse, span.batch, place.head, span.start + place.token)
             store_if(place.exists & ((lane_index() & 3) == 0), address, [lse])
@@ -138,14 +172,10 @@ class DecodePass:
 
 
 def launch(
-    variant: KvCacheVariant,
-    attention: DecodePass,
-    prefetcher: L2Prefetcher,
-    blocks: Int32,
-    stream: Any,
+    variant: KvCacheVariant, attention: DecodePass, planner: SplitPlanner, stream: Any
 ) -> None:
-    attention_on_cache(variant, attention, prefetcher).launch(
-        grid=blocks,
+    attention_on_cache(variant, attention, L2Prefetcher.of(attention.cache, planner)).launch(
+        grid=planner.limits.blocks,
         block=THREADS,
         smem=variant.memory.size,
         min_blocks_per_mp=2,
@@ -162,9 +192,7 @@ def attention_on_cache(
     if cutlass.const_expr(variant.overlaps_launches and not variant.features.packed_keys):
         prefetcher.prefetch_first_keys(cute.arch.block_idx()[0])
     follow_previous_kernel(variant.overlaps_launches)
-    items = attention.requests.read(attention.requests.count).first_item
-    first, end = attention.outputs.items_of_round(attention.requests, items)
-    first += cute.arch.block_idx()[0]
+    first, end, items = attention.items_of_block()
     # Only a call that is deterministic or has prefills can have more items than blocks.
     for number in cutlass.range(first, end, cute.arch.grid_dim()[0], unroll=1):
         _attend(variant, attention, attention.describe(number, variant.keys), items)

@@ -103,6 +103,9 @@ class DecodeOutputs:
         own = row + Int64(4 * fragment.own_column())
         for i in fragment.row_elements(output, half)[::2]:
             store_if(exists, own + 4 * fragment.column(i), [output[i], output[i + 1]])
+        self.store_sums(row, exists, half, softmax)
+
+    def store_sums(self, row: Int64, exists: Boolean, half: int, softmax: OnlineSoftmax) -> None:
         sums = [softmax.row_max[half], sum_across_quad(softmax.row_sum[half])]
         store_if(exists & ((lane_index() & 3) == 0), row + self.layout.sums, sums)
 

@@ -34,7 +34,7 @@ from ..primitives.allocation import allocator
 from ..primitives.layout import readable, trimmed
 from ..primitives.shared_memory import SharedMemory
 from ..primitives.sizes import multiprocessors
-from .arguments import NewRows, RotaryTables, Routing, RowStrides, SplitLimits
+from .arguments import KeyLists, NewRows, RotaryTables, Routing, RowStrides, SplitLimits
 from .split_kv import DECODING_SHARE, ROWS, Partials, RequestTable
 
 # Keys and stages within 99 KB, by the larger head dim in panels of 64 columns.
@@ -49,6 +49,11 @@ _NO_ROTARY = (*RotaryTables(), *RowStrides())
 
 def converts_fp8(device: Device) -> bool:
     return device.capability >= (8, 9)
+
+
+def kv_source(problem: Problem) -> str:
+    has_packed_keys = problem.has("packed") and not problem.has("kv_cache")
+    return PAGED if problem.has("paged") else PACKED if has_packed_keys else DENSE
 
 
 @dataclass(frozen=True)
@@ -83,9 +88,7 @@ class KvCachePlan(LaunchingPlan):
 
     @staticmethod
     def of(problem: Problem, device: Device, prefill: TiledVariant | None = None) -> KvCachePlan:
-        has_packed_keys = problem.has("packed") and not problem.has("kv_cache")
-        source = PAGED if problem.has("paged") else PACKED if has_packed_keys else DENSE
-        features = replace(Features.as_given(problem), kv_source=source)
+        features = replace(Features.as_given(problem), kv_source=kv_source(problem))
         tile = (_FP8_TILES if features.fp8_kv else _TILES)[features.panels]
         abilities = device.capability >= (9, 0), features.fp8_kv and converts_fp8(device)
         return KvCachePlan(KvCacheVariant(features, *abilities, *tile), device.arch, prefill)
@@ -225,8 +228,9 @@ def _inputs_reader(call: Call, features: Features) -> Any:
 
 
 def _addresses(call: Call) -> list[int]:
-    """The fields of `Addresses`."""
-    return [0 if x is None else x.data_ptr() for x in (call.cache_seqlens, call.new_k, call.new_v)]
+    """The fields of `Addresses`, and of `KeyLists` if the call has any."""
+    own = [0 if x is None else x.data_ptr() for x in (call.cache_seqlens, call.new_k, call.new_v)]
+    return own if call.key_indices is None else [*own, *KeyLists.of(call.key_indices)]
 
 
 @functools.cache

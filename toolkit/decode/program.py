@@ -10,10 +10,9 @@ from ..attention.mask import IntervalMask
 from ..primitives.symbolic import current_stream, scalars, take
 from . import append, attend, merge, split_planner
 from .append import SourceRows
-from .arguments import Addresses, NewRows, RotaryTables, Routing, RowStrides, SplitLimits
+from .arguments import Addresses, KeyLists, NewRows, RotaryTables, Routing, RowStrides, SplitLimits
 from .call import DecodeOutputs
 from .plan import KvCacheVariant
-from .prefetch import L2Prefetcher
 from .shared_arguments import SharedArguments
 
 
@@ -23,18 +22,21 @@ def _repeat(count: Int32, body: Callable[[Int32], None]) -> None:
         body(number)
 
 
-def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
-    """The function and symbolic arguments for it."""
+def kv_cache_program(
+    variant: KvCacheVariant, launch: Callable[..., None] = attend.launch
+) -> tuple[Any, tuple[Any, ...]]:
+    """The function and symbolic arguments for it.
+
+    `launch` gets the variant, the pass, the planner and the stream.
+    """
     features, overlaps = variant.features, variant.overlaps_launches
 
     @cute.jit
     def launch_all(*arguments: Any) -> None:
         shared, rest = SharedArguments.split(features, arguments)
-        inputs, addresses, partials = (
-            shared.inputs,
-            take(Addresses, rest),
-            shared.table + next(rest),
-        )
+        inputs, addresses = shared.inputs, take(Addresses, rest)
+        lists, chosen_keys = _take_lists(features.key_indices, rest)
+        partials = shared.table + next(rest)
         limits, routing, new = (
             _take_int32(SplitLimits, rest),
             _take_int32(Routing, rest),
@@ -48,7 +50,7 @@ def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
         requests, cache = shared.requests(limits.requests), KvCache.of(inputs)
         planner = split_planner.SplitPlanner(
             *(requests, limits, routing, addresses.lengths, *inputs.cu_seqlens, new.seq),
-            *(inputs.window_left, inputs.q.shape[2], inputs.k.shape[2], variant.keys),
+            *(inputs.window_left, inputs.q.shape[2], inputs.k.shape[2], variant.keys, chosen_keys),
         )
         appending = append.Append(
             requests, cache, new, k, v, shared.scales, rotary, given_q, inputs.q
@@ -59,6 +61,7 @@ def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
             shared.modifiers,
             shared.scales,
             inputs.group,
+            lists,
         )
 
         split_planner.launch(planner, overlaps, stream)
@@ -69,9 +72,7 @@ def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
             rows = limits.round_rows
             outputs = DecodeOutputs(shared.out, shared.lse, partials, number * rows, rows)
             attention = attend.DecodePass(inputs.q, inputs.sinks, cache, requests, outputs, *scores)
-            attend.launch(
-                variant, attention, L2Prefetcher.of(cache, planner), limits.blocks, stream
-            )
+            launch(variant, attention, planner, stream)
             # Where prefills may be split, one merge follows them.
             has_work = (
                 limits.max_splits > 1
@@ -82,9 +83,18 @@ def kv_cache_program(variant: KvCacheVariant) -> tuple[Any, tuple[Any, ...]]:
 
         _repeat(limits.rounds, launch_round)
 
-    numbers = (*Addresses(), 0, *SplitLimits(), *Routing(), *NewRows(), *RowStrides() * 2)
+    numbers = (*Addresses(), *KeyLists() * features.key_indices)
+    numbers += (0, *SplitLimits(), *Routing(), *NewRows(), *RowStrides() * 2)
     numbers += (*RotaryTables(), *RowStrides())
     return launch_all, (*SharedArguments.declared(features), *scalars(numbers), current_stream())
+
+
+def _take_lists(are_given: bool, arguments: Iterator[Any]) -> tuple[Any, Any]:
+    """Those and their length, or None for both."""
+    if not are_given:
+        return None, None
+    lists = take(KeyLists, arguments)
+    return lists, Int32(lists.length)
 
 
 def _take_int32(kind: Any, arguments: Iterator[Any]) -> Any:

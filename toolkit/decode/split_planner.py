@@ -44,6 +44,7 @@ class SplitPlanner:
     heads: Int32
     kv_heads: Int32
     tile_keys: Constexpr[int]
+    chosen_keys: Any = None  # how many each token lists. A tile then has the rows of one token
 
     def length(self, number: Int32) -> Int32:
         """Before the append."""
@@ -69,6 +70,8 @@ class SplitPlanner:
             first_key, old, last_key = self._span(self.cu_seqlens_k, capacity, number, last_key)
         keys = old + smaller(appended, capacity - old)
         reached = keys - larger(larger(keys - tokens, 0) - self.window_left, 0)
+        if self.chosen_keys is not None:
+            reached = self.chosen_keys
         sizes = (tokens, old, keys, ceil_div(reached, self.tile_keys))
         request = RequestRow(start, zero, zero, zero, *sizes, first_key, zero, zero, zero)
         return request, (last_token, last_key)
@@ -76,6 +79,8 @@ class SplitPlanner:
     def tiles(self, request: RequestRow) -> Int32:
         """Those of the split-KV kernel."""
         tiles = ceil_div(request.tokens * self._group, split_kv.ROWS) * self.kv_heads
+        if self.chosen_keys is not None:
+            tiles = request.tokens * ceil_div(self._group, split_kv.ROWS) * self.kv_heads
         return select(request.tiles == 0, tiles, 0)
 
     def prefill_tiles(self, request: RequestRow) -> Int32:

@@ -15,6 +15,11 @@ def registers(count: int, dtype: Any, fill: Any = None) -> cute.Tensor:
     return tensor
 
 
+def slice_of(tensor: cute.Tensor, first: int, count: int) -> cute.Tensor:
+    """A view of some of its registers."""
+    return cute.make_tensor(tensor.iterator + first, cute.make_layout(count))
+
+
 def pointer(address: Int32 | Int64, dtype: Any, alignment: int | None = None) -> cute.Pointer:
     """A 32-bit address is in shared memory, and a 64-bit one in global memory."""
     space = cute.AddressSpace.gmem if address.width == 64 else cute.AddressSpace.smem

@@ -83,6 +83,12 @@ class Sequences:
             return self._packed(number)
         return self._dense(divide(tile, self.tiles_in(side, self.rows[side]))[0])
 
+    def holding_row(self, side: int, batch: Int32, row: Int32) -> Sequence:
+        """The same for a row of a (batch, seq, heads, dim) tensor."""
+        if self.packed:
+            return self._packed(search(self.count, lambda n: self._boundary(n)[side], row))
+        return self._dense(batch)
+
     def numbered(self, number: Int32) -> Sequence:
         return self._packed(number) if self.packed else self._dense(number)
 

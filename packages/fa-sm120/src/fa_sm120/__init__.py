@@ -5,21 +5,23 @@ from fa_sm120 import _toolkit  # noqa: F401 (first, as it checks the version of 
 # isort: split
 from fa_core.backend import Device, Plan, Problem
 from fa_sm120 import tiles
-from fa_sm120._toolkit.attention.backend import SERVING_FEATURES, TRAINING_FEATURES, KernelBackend
 from fa_sm120._toolkit.decode.few_queries import kernel_plan
+from fa_sm120._toolkit.wide.backend import WideBackend, is_wide
+from fa_sm120._toolkit.wide.plan import wide_plan
 
 __all__ = ["backend"]
 
 
-class _Portable(KernelBackend):
+class _Portable(WideBackend):
     priority = 10  # below the package made for a GPU
-    features = TRAINING_FEATURES | SERVING_FEATURES
     capabilities = "8.0 or above"
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         return capability >= (8, 0)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
+        if is_wide(problem):
+            return wide_plan(problem, device)
         variants = tiles.forward_variant(problem, device), tiles.backward_variant(problem, device)
         return kernel_plan(problem, device, *variants)
 

@@ -4,25 +4,28 @@ from fa_sm90 import _toolkit  # noqa: F401 (first, as it checks the version of c
 
 # isort: split
 from fa_core.backend import Device, Plan, Problem
-from fa_sm90._toolkit.attention.backend import SERVING_FEATURES, TRAINING_FEATURES, KernelBackend
 from fa_sm90._toolkit.attention.plan import KernelPlan
 from fa_sm90._toolkit.decode.few_queries import kernel_plan
 from fa_sm90._toolkit.decode.plan import KvCachePlan
+from fa_sm90._toolkit.wide.backend import WideBackend, is_wide
+from fa_sm90._toolkit.wide.plan import wide_plan
 from fa_sm90.plan import TwoWayPlan
 from fa_sm90.tiles import backward_variant, forward_variant, fp8_forward_variant, two_kernel_variant
+from fa_sm90.wide.variants import wide_forward_variant
 
 __all__ = ["backend"]
 
 
-class _Hopper(KernelBackend):
+class _Hopper(WideBackend):
     priority = 90
-    features = TRAINING_FEATURES | SERVING_FEATURES
     capabilities = "9.0 (Hopper)"
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         return capability == (9, 0)
 
     def plan(self, problem: Problem, device: Device) -> Plan:
+        if is_wide(problem):
+            return wide_plan(problem, device, wide_forward_variant(problem))
         if problem.has("fp8_kv") and not problem.modified:
             return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)

@@ -1,0 +1,1 @@
+"""Hopper's forward for head dims above 256."""
