@@ -19,8 +19,7 @@ def allocator(
     strides = [1]
     for size in shape[:0:-1]:
         strides.append(strides[-1] * size)
-    on_current = partial(
-        torch._C._dynamo.guards._empty_strided_cuda, tuple(shape), tuple(strides[::-1]), dtype
-    )
+    empty_strided = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    on_current = partial(empty_strided, tuple(shape), tuple(strides[::-1]), dtype)
     index, current = device.index, torch._C._cuda_getDevice
     return lambda: on_current() if current() == index else anywhere()

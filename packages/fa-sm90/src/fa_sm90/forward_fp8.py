@@ -161,6 +161,7 @@ class Fp8ForwardBlock(QueryBlock):
 
     def _probs(self, rows: QueryFragment, scores: cute.Tensor, to_exponent: Float32) -> cute.Tensor:
         probs = registers(self.variant.keys // 8, Int32)
+        assert isinstance(rows.softmax, Fp8Softmax)
         fp8.narrow(rows.softmax.exponentials(scores, to_exponent), probs)
         return probs
 
