@@ -107,8 +107,8 @@ def test_wrong_call_names_the_argument_and_its_value(backend, fault):
 @pytest.mark.parametrize(
     ("shape", "was", "must_be"),
     [
-        ({"dim": 1032, "dim_v": 64}, "1032", "256"),
-        ({"dim": 64, "dim_v": 1032}, "1032", "256"),
+        ({"dim": 1032, "dim_v": 64}, "1032", "must be from 1 to"),
+        ({"dim": 64, "dim_v": 1032}, "1032", "must be from 1 to"),
         ({"dtype": torch.float32}, "float32", "16"),
     ],
     ids=["dim", "dim_v", "dtype"],

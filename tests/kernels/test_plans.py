@@ -13,6 +13,7 @@ from fa_sm90._toolkit.attention import plan as plan_module
 from fa_sm90._toolkit.decode import plan as kv_cache_plan
 from fa_sm90._toolkit.decode.arguments import Routing, SplitLimits
 from fa_sm90._toolkit.decode.plan import KvCachePlan
+from fa_sm90._toolkit.wide import plan as wide_plan
 
 
 def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="meta", **fields):
@@ -151,6 +152,41 @@ def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, pac
         assert_declared(*launch)
 
 
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("kind", ["separate", "biased", "latent", "chosen", "chosen latent"])
+def test_so_do_the_wide_kernels(launches, monkeypatch, packed, kind):
+    monkeypatch.setattr(wide_plan, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
+    rows = (4,) if packed else (1, 4)
+    q, k, v = (torch.zeros(*rows, 2, dim).half().requires_grad_() for dim in (300, 300, 270))
+    options = {"sinks": torch.zeros(2, requires_grad=True), "scale": -1.0}
+    if "latent" in kind:
+        v, options["dim_v"] = None, 270
+    if "chosen" in kind:
+        options["key_indices"] = torch.zeros(*rows, 1, 5).long()
+    if "biased" in kind:
+        options["bias"] = torch.ones(4, dtype=torch.bool)
+    bounds = [torch.tensor([0, 1, 4])] * 2 if packed else []
+    (fa.attention_varlen if packed else fa.attention)(q, k, v, *bounds, **options).sum().backward()
+    assert [variant.name.split("-")[1] for variant, _ in launches] == ["forward", "backward"]
+    for launch in launches:
+        assert_declared(*launch)
+    assert (k.grad.shape, k.grad.dtype) == (k.shape, k.dtype)
+
+
+def test_so_does_a_step_on_a_latent_cache_which_is_read_in_place(launches, monkeypatch):
+    monkeypatch.setattr(wide_plan, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
+    q, cache = torch.zeros(2, 1, 16, 576).half(), torch.zeros(3, 64, 1, 576).half()
+    where = {"page_table": torch.zeros(2, 3).int(), "key_indices": torch.zeros(2, 1, 1, 9).int()}
+    fa.attention_with_kvcache(
+        q, cache, None, torch.tensor([5, 9]), k=q[:, :, :1], dim_v=512, **where
+    )
+    ((variant, arguments),) = launches
+    assert_declared(variant, arguments)
+    assert arguments[1].data_ptr() == arguments[2].data_ptr() == cache.data_ptr()
+
+
 def plan_for_hopper(problem, *_):
     return dispatch.plan(problem, Device("cuda", (9, 0)))
 
@@ -165,3 +201,6 @@ def assert_declared(variant, arguments):
 
     *declared, _stream = variant.program()[1]
     assert list(map(kind, arguments)) == list(map(kind, declared))
+    for given, wanted in zip(arguments, declared, strict=True):
+        if hasattr(wanted, "shape") and isinstance(wanted.shape[-1], int):
+            assert given.shape[-1] == wanted.shape[-1]

@@ -22,7 +22,10 @@ FEATURES = {
     "Head dims 1 to 128": [{"head_dim": n, "head_dim_v": n} for n in range(1, 129)],
     "Head dims 129 to 256, without gradients": [x | INFERENCE for x in LARGE],
     "Head dims 129 to 256, with gradients": LARGE,
-    "Head dims above 256": [{"head_dim": 257}, {"head_dim_v": 512}],
+    "Head dims to 576, and to 512 for v": [{"head_dim": 576}, {"head_dim_v": 512}],
+    "Larger head dims": [{"head_dim": 577}, {"head_dim_v": 513}],
+    "`dim_v`": [{"latent": True}],
+    "`key_indices`": [{"key_indices": True, "deterministic": False}],
     "Another head dim for v": [{"head_dim": 96}, {"head_dim_v": 128}],
     "Packed sequences": [{"packed": True}],
     "`causal` and `window`": [{"window": True}],
@@ -35,6 +38,7 @@ FEATURES = {
     "FP8 keys and values": [{"fp8_kv": True, "kv_cache": x} | INFERENCE for x in (False, True)],
     "FP8 queries too": [{"fp8_kv": True, "fp8_q": True} | INFERENCE],
 }
+WIDE = ("Head dims to 576, and to 512 for v", "`key_indices`")
 
 
 def table(heading):
@@ -67,7 +71,9 @@ def test_the_table_has_every_feature():
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_alone_and_with_every_switch(feature):
-    apart = {"bias", "block_mask", "kv_cache", "paged", "fp8_kv", "fp8_q"}
+    apart = {"bias", "block_mask", "kv_cache", "paged", "fp8_kv", "fp8_q", "key_indices"}
+    if feature in WIDE:
+        apart |= {"alibi", "dropout"}
     switches = dict.fromkeys(OPTIONS - apart, True)
     for others, changes in itertools.product(({}, switches), FEATURES[feature]):
         assert answers(PLAIN | others | changes) == table("Features")[feature]

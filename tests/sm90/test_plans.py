@@ -85,8 +85,8 @@ def test_typical_keys(queries, keys, window, sequences, expected):
     ("problem", "device", "cause"),
     [
         (Problem.of(torch.float32, 64, 64), HOPPER, "float32"),
-        (Problem.of(torch.bfloat16, 264, 64), HOPPER, "q and k is 264"),
-        (Problem.of(torch.bfloat16, 64, 257), HOPPER, "v is 257"),
+        (Problem.of(torch.bfloat16, 577, 64), HOPPER, "q and k is 577, but must be from 1 to 576"),
+        (Problem.of(torch.bfloat16, 64, 513), HOPPER, "v is 513, but must be from 1 to 512"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (8, 0)), "capability 8.0"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (10, 0)), "capability 10.0"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cpu"), "cpu"),

@@ -21,6 +21,7 @@ from fa_core.integrations.sdpa.arguments import SdpaArguments
 # The last two stand for plain tensors in a trace. Other subclasses know only PyTorch's ops.
 _PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_MAX_HEAD_DIM = 256  # our kernels above it have not been timed beside PyTorch's
 _FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
 
 
@@ -64,7 +65,7 @@ def _shapes_fit(call: SdpaArguments) -> bool:
     q, k, v = call.query.shape, call.key.shape, call.value.shape
     if not len(q) == len(k) == len(v) >= 3 or 0 in (*q, *k, *v):
         return False
-    if q[-1] != k[-1] or k[-3:-1] != v[-3:-1]:
+    if q[-1] != k[-1] or k[-3:-1] != v[-3:-1] or q[-1] > _MAX_HEAD_DIM or v[-1] > _MAX_HEAD_DIM:
         return False
     if not (q[-3] == k[-3] or k[-3] == 1 or (call.enable_gqa and q[-3] % k[-3] == 0)):
         return False
