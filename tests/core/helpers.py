@@ -11,7 +11,8 @@ import torch
 from fa_core import dispatch, reference
 from fa_core.backend import API_VERSION, FP8, Backend, Device, Plan, Problem
 from fa_core.backend.call import FEATURES
-from fa_core.dispatch import gate, registry, verdicts
+from fa_core.backend.selftest import admission, verdicts
+from fa_core.dispatch import registry
 
 HOPPER = Device("cuda", (9, 0))
 
@@ -48,7 +49,7 @@ def forget():
     registry.entry_points.cache_clear()
     dispatch.cached_plan.cache_clear()
     verdicts._in_use.clear()
-    gate._warned.clear()
+    admission._warned.clear()
     metadata.MetadataPathFinder().invalidate_caches()
 
 

@@ -1,5 +1,6 @@
 """When the self-test runs and what follows from its verdict. A stand-in gives the verdicts."""
 
+import logging
 import multiprocessing
 import time
 import warnings
@@ -8,9 +9,11 @@ import pytest
 import torch
 
 import fa_core as fa
+from fa_core.backend.compiler import source_digest
+from fa_core.backend.selftest import child, machine, verdicts
+from fa_core.backend.selftest.child import Outcome, Verdict
 from fa_core.cli import main
-from fa_core.dispatch import machine, selftest, verdicts
-from fa_core.dispatch.selftest import Outcome, Suite, Verdict
+from fa_core.dispatch.selftest import Suite, trial_of
 
 from .helpers import FakeBackend, cache_call, dense, forget
 
@@ -23,15 +26,16 @@ class Examiner:
     def __init__(self):
         self.outcomes, self.runs = dict.fromkeys(Suite, Outcome.PASSED), []
 
-    def __call__(self, backend, device, suite, time_limit):
-        self.runs.append((backend, suite))
-        return Verdict(self.outcomes[suite], "a case\nout of memory\n")
+    def __call__(self, command, device, time_limit):
+        _, backend, suite = command
+        self.runs.append((backend, Suite(suite)))
+        return Verdict(self.outcomes[Suite(suite)], "a case\nout of memory\n")
 
 
 @pytest.fixture
 def examiner(monkeypatch):
-    monkeypatch.setattr(selftest, "run", Examiner())
-    return selftest.run
+    monkeypatch.setattr(child, "run", Examiner())
+    return child.run
 
 
 @pytest.fixture
@@ -47,12 +51,61 @@ def call_in_a_new_process():
         fa.attention(*dense())
 
 
-def test_a_pass_is_silent_and_serves_every_problem_and_process(new, spy, examiner):
+def test_a_pass_gives_no_warning_and_serves_every_problem_and_process(new, spy, examiner):
     fa.attention(*dense())
     fa.attention(*dense(dim=16), causal=True)
     call_in_a_new_process()
     assert examiner.runs == [("new", Suite.ATTENTION)]
     assert (len(new.forwards), len(spy.forwards)) == (3, 0)
+
+
+def test_it_says_that_it_is_running_before_it_waits(new, examiner, caplog, monkeypatch):
+    def run(*arguments):
+        (said,) = caplog.records
+        assert (said.name, said.levelno) == ("fa_core.selftest", logging.WARNING)
+        assert "running the attention self-test of new" in said.message
+        assert "FA_SKIP_SELFTEST=1" in said.message
+        return examiner(*arguments)
+
+    monkeypatch.setattr(child, "run", run)
+    fa.attention(*dense())
+    call_in_a_new_process()
+    assert (len(examiner.runs), len(caplog.records)) == (1, 1)
+
+
+def test_the_waiver_skips_the_test_and_ignores_a_failure(new, spy, examiner, monkeypatch):
+    examiner.outcomes[Suite.ATTENTION] = Outcome.MISMATCH
+    monkeypatch.setenv("FA_SKIP_SELFTEST", "1")
+    fa.attention(*dense())
+    assert not examiner.runs
+    assert main(["selftest", "--backend", "new", "--suite", "attention"]) == 1
+    forget()
+    fa.attention(*dense())
+    assert len(new.forwards) == 2
+    assert "waived by FA_SKIP_SELFTEST" in str(fa.explain(*dense()))
+    monkeypatch.setenv("FA_SKIP_SELFTEST", "0")
+    assert fa.explain(*dense()).backend == "spy"
+
+
+def test_kernels_that_may_run_untested_do_so_with_one_warning(new, spy, examiner):
+    new.may_run_untested = lambda problem, device: problem.head_dim == 8
+    examiner.outcomes = dict.fromkeys(Suite, Outcome.COULD_NOT_RUN)
+    with pytest.warns(RuntimeWarning, match=r"uses new untested, .*\(out of memory\)") as caught:
+        fa.attention(*dense())
+        fa.attention_with_kvcache(**cache_call())
+    assert (len(caught), len(new.forwards)) == (1, 2)
+    assert fa.explain(*dense()).selftest == "untested"
+    assert "used untested" in str(fa.explain(*dense()))
+    with pytest.warns(RuntimeWarning, match="backend spy and not new"):
+        fa.attention(*dense(dim=16))
+
+
+@pytest.mark.parametrize("outcome", [Outcome.MISMATCH, Outcome.HANG, Outcome.DECLINED])
+def test_no_other_failure_is_let_through(new, spy, examiner, outcome):
+    new.may_run_untested = lambda problem, device: True
+    examiner.outcomes[Suite.ATTENTION] = outcome
+    call_in_a_new_process()
+    assert (len(new.forwards), len(spy.forwards)) == (0, 1)
 
 
 def test_each_suite_has_its_own_verdict(new, spy, examiner):
@@ -142,7 +195,11 @@ def test_precompile_needs_no_verdict(new, examiner):
     assert new.cache and not examiner.runs
 
 
-@pytest.mark.parametrize("change", ["model", "driver", "core", "backend", "sources"])
+def digest_with_a_change_to(changed):
+    return lambda package: "another" if package == changed else source_digest(package)
+
+
+@pytest.mark.parametrize("change", ["model", "driver", "core", "backend", "sources", "cases"])
 def test_a_change_of_circumstances_tests_again(new, examiner, monkeypatch, tmp_path, change):
     fa.attention(*dense())
     if change == "backend":
@@ -152,7 +209,8 @@ def test_a_change_of_circumstances_tests_again(new, examiner, monkeypatch, tmp_p
             "model": (machine, "model", lambda device: "another"),
             "driver": (machine, "driver_version", lambda: "another"),
             "core": (verdicts, "__version__", "another"),
-            "sources": (verdicts, "source_digest", lambda package: "another"),
+            "sources": (verdicts, "source_digest", digest_with_a_change_to("fake_new")),
+            "cases": (verdicts, "source_digest", digest_with_a_change_to("fa_core")),
         }[change]
         monkeypatch.setattr(target, name, value)
     call_in_a_new_process()
@@ -211,13 +269,13 @@ def test_of_eight_ranks_one_runs_the_test(new, monkeypatch, outcome):
         return Verdict(outcome, "")
 
     def rank():
-        record = verdicts.Record("new", torch.device("cpu"), Suite.ATTENTION)
+        record = verdicts.Record(trial_of("new", Suite.ATTENTION), torch.device("cpu"))
         start.wait(60)
         verdict = record.obtain()
         with agreeing.get_lock():
             agreeing.value += verdict.outcome is outcome
 
-    monkeypatch.setattr(selftest, "run", slow_test)
+    monkeypatch.setattr(child, "run", slow_test)
     ranks = [context.Process(target=rank) for _ in range(8)]
     for process in ranks:
         process.start()

@@ -10,8 +10,9 @@ import torch
 import fa_core
 from fa_core import dispatch, linear_package
 from fa_core.backend import Device, Problem
+from fa_core.backend.selftest import machine
 from fa_core.backend.store import cache_directory
-from fa_core.dispatch import machine, registry
+from fa_core.dispatch import registry
 
 _TOOLCHAIN = ("nvidia-cutlass-dsl", "apache-tvm-ffi", "cuda-python")
 _TYPICAL = Problem.of(torch.bfloat16, 128, 128, window=True, backward=True)

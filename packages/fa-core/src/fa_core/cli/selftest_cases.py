@@ -1,11 +1,12 @@
-"""The self-test's child process: `python -m fa_core.cli.selftest_cases BACKEND DEVICE SUITE`."""
+"""The self-test's child process: `python -m fa_core.cli.selftest_cases BACKEND SUITE DEVICE`."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import pairwise
 from typing import Any
 from unittest import mock
 
@@ -15,17 +16,21 @@ from torch import Tensor
 from fa_core.api.attention import attention, attention_varlen, attention_with_kvcache, explain
 from fa_core.api.block_mask import block_mask
 from fa_core.backend import FP8
+from fa_core.backend.selftest import judging
+from fa_core.backend.selftest.judging import Tensors
+from fa_core.cli import selftest_inputs as inputs
+from fa_core.cli.selftest_inputs import HEADS, KV_HEADS
 from fa_core.dispatch.registry import REFERENCE
-from fa_core.dispatch.selftest import DECLINED_STATUS, MISMATCH_STATUS, Suite
+from fa_core.dispatch.selftest import Suite
 
-# Right results in bf16 differ from the exact ones by about 0.3% of their norm.
-_TOLERANCE = 0.01
 _CACHES = ("k_cache", "v_cache")  # an append is a copy, so these must be exact
-_HEADS, _KV_HEADS = 6, 2
 _SCALES = {"k_scale": 0.5, "v_scale": 0.25}  # division by these is exact in any precision
 _PREFILL = {"causal": True, "deterministic": True}  # only then does so small a one count as such
+_CU_SEQLENS_Q, _CU_SEQLENS_K = (0, 0, 130, 390), (0, 70, 300, 520)
 
-Tensors = dict[str, Tensor]
+# No kernel of ours has larger tiles, or larger splits of a deterministic decode's keys.
+_TILE_ROWS, _TILE_KEYS, _SPLIT_KEYS = 256, 128, 512
+
 Arguments = dict[str, Any]
 
 
@@ -43,6 +48,19 @@ class Case:
         dims = f"head dims {self.dim} and {self.dim_v}"
         return ", ".join((str(self.dtype), dims, *self.switches, *options))
 
+    @property
+    def is_crowded(self) -> bool:
+        """Whether it runs again with many tiles. Dropout would treat each copy differently."""
+        return "dropout_p" not in self.options
+
+    @property
+    def tiles(self) -> int:
+        """The fewest that the forward or the backward has."""
+        queries, keys = [400] * 2, [530] * 2
+        if "packed" in self.switches:
+            queries, keys = _lengths(_CU_SEQLENS_Q), _lengths(_CU_SEQLENS_K)
+        return min(_query_tiles(queries), KV_HEADS * sum(-(-n // _TILE_KEYS) for n in keys))
+
     def tensors(self) -> Tensors:
         """The tensor arguments by name, on the CPU, with ragged edges."""
         batch = () if "packed" in self.switches else (2,)
@@ -50,8 +68,8 @@ class Case:
             "k", "v", (*batch, 530)
         )
         if not batch:
-            tensors["cu_seqlens_q"] = torch.tensor([0, 0, 130, 390])
-            tensors["cu_seqlens_k"] = torch.tensor([0, 70, 300, 520])
+            tensors["cu_seqlens_q"] = torch.tensor(_CU_SEQLENS_Q)
+            tensors["cu_seqlens_k"] = torch.tensor(_CU_SEQLENS_K)
         return tensors
 
     def results(self, tensors: Tensors, backend: str) -> Tensors:
@@ -70,54 +88,72 @@ class Case:
             out, lse = attend(**arguments, **self.options, return_lse=True, backend=backend)
         results = {"out": out.detach(), "lse": lse.detach()}
         if out.requires_grad:
-            dout = torch.randn(out.shape, generator=torch.Generator().manual_seed(1))
-            out.backward(dout.to(self.dtype).to(out))
+            dout = judging.incoming_gradient(out[..., :HEADS, :].shape).to(out)
+            out.backward(inputs.repeat_heads("dout", dout, out.shape[-2] // HEADS))
             results |= {f"d{name}": x.grad for name, x in leaves.items() if x.grad is not None}
         return results
 
     def _queries(self, rows: tuple[int, ...], keys: int, columns: int) -> Tensors:
-        tensors = {"q": torch.randn(*rows, _HEADS, self.dim).to(self.dtype)}
+        tensors = {"q": inputs.peaked_queries(rows, self.dim).to(self.dtype)}
         if "sinks" in self.switches:
-            tensors["sinks"] = torch.linspace(2, 5, _HEADS)
+            tensors["sinks"] = torch.linspace(2, 5, HEADS)
         if "bias" in self.switches:
-            bias, is_mask = torch.randn(_HEADS, rows[-1], columns), self.bias_dtype == torch.bool
+            bias, is_mask = torch.randn(HEADS, rows[-1], columns), self.bias_dtype == torch.bool
             tensors["bias"] = _blocks(*bias.shape) if is_mask else bias.to(self.bias_dtype)
         if "mask" in self.switches:
-            tensors["mask"] = _blocks(_HEADS, rows[-1], columns)
+            tensors["mask"] = _blocks(HEADS, rows[-1], columns)
         if "alibi_slopes" in self.switches:
-            tensors["alibi_slopes"] = torch.linspace(0.001, 0.05, _HEADS)
+            tensors["alibi_slopes"] = torch.linspace(0.001, 0.05, HEADS)
         if "key_range" in self.switches:
             tensors["key_range"] = torch.randint(keys, (*rows, 2)).sort().values
         return tensors
 
     def _keys(self, k: str, v: str, rows: tuple[int, ...]) -> Tensors:
-        dims = {k: self.dim, v: self.dim_v}
-        return {x: torch.randn(*rows, _KV_HEADS, dim).to(self.dtype) for x, dim in dims.items()}
+        drawn = {k: inputs.spiked_keys(rows, self.dim), v: torch.randn(*rows, KV_HEADS, self.dim_v)}
+        return {name: x.to(self.dtype) for name, x in drawn.items()}
 
 
 @dataclass(frozen=True)
 class CacheCase(Case):
-    """Three sequences that append a key for each query."""
+    """Sequences that append a key for each query."""
 
     seq_q: int = 1  # unless packed
     page_size: int = 0  # for a dense cache
     fp8: tuple[str, ...] = ()  # the names of those tensors
+    _: KW_ONLY
+    cached: tuple[int, ...] = (1500, 0, 207)  # each sequence's keys
+    capacity: int = 1600
+    cu_seqlens_q: tuple[int, ...] = (0, 1, 150, 155)
+    crowded: bool = False  # copies of a cache that is mostly idle would take too much memory
 
     def __str__(self) -> str:
         pages = [f"pages of {self.page_size}"] if self.page_size else []
-        return ", ".join((super().__str__(), *pages, *(f"FP8 {name}" for name in self.fp8)))
+        fp8 = (f"FP8 {name}" for name in self.fp8)
+        return ", ".join((super().__str__(), f"{self.capacity} slots", *pages, *fp8))
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.crowded
+
+    @property
+    def tiles(self) -> int:
+        """Of a prefill if packed, and otherwise of a deterministic decode."""
+        if "packed" in self.switches:
+            return _query_tiles([n for n in _lengths(self.cu_seqlens_q) if n > 1])
+        return KV_HEADS * sum(n // _SPLIT_KEYS for n in self.cached)
 
     def tensors(self) -> Tensors:
-        rows = (160,) if "packed" in self.switches else (3, self.seq_q)
-        tensors = self._queries(rows, keys=1500, columns=1600) | self._keys("k", "v", rows)
-        tensors["cache_seqlens"] = torch.tensor([1500, 0, 207])
+        batch = len(self.cached)
+        rows = (self.cu_seqlens_q[-1] + 5,) if "packed" in self.switches else (batch, self.seq_q)
+        tensors = self._queries(rows, max(self.cached), self.capacity) | self._keys("k", "v", rows)
+        tensors["cache_seqlens"] = torch.tensor(self.cached)
         if "packed" in self.switches:
-            tensors["cu_seqlens_q"] = torch.tensor([0, 1, 150, 155])
-        slots = (3, 1600)
+            tensors["cu_seqlens_q"] = torch.tensor(self.cu_seqlens_q)
+        slots = (batch, self.capacity)
         if self.page_size:
-            slots = (3 * 1600 // self.page_size, self.page_size)
-            tensors["page_table"] = torch.randperm(slots[0]).view(3, -1)
-            tensors["page_table"][2, 1] = -1  # reads as zeros
+            slots = (batch * self.capacity // self.page_size, self.page_size)
+            tensors["page_table"] = torch.randperm(slots[0]).view(batch, -1)
+            tensors["page_table"][-1, 1] = -1  # reads as zeros
         tensors |= self._keys("k_cache", "v_cache", slots)
         return tensors | {name: tensors[name].to(FP8) for name in self.fp8}
 
@@ -130,7 +166,16 @@ class CacheCase(Case):
         return {"out": out, "lse": lse, **caches}
 
 
-# One for each family of kernels.
+_LONG_DECODE: Arguments = {"cached": (8100,), "capacity": 8192, "crowded": True}
+_LONG_PREFILL: Arguments = {
+    "cached": (700, 0, 207),
+    "capacity": 720,
+    "cu_seqlens_q": (0, 1, 601, 901),
+    "crowded": True,
+}
+
+# Compiling takes most of a suite's time, so a case is cheap if it has another's dtype, head dims
+# and switches.
 CASES: dict[Suite, tuple[Case, ...]] = {
     Suite.ATTENTION: (
         Case(torch.float16, 64, 64, ("packed",), {"window": (100, 20), "softcap": 5.0}),
@@ -172,6 +217,11 @@ CASES: dict[Suite, tuple[Case, ...]] = {
             CacheCase(torch.bfloat16, 104, 104, ("packed",), _PREFILL, page_size=n)
             for n in (0, 5, 16)
         ),
+        CacheCase(torch.bfloat16, 128, 128, (), {"deterministic": True}, **_LONG_DECODE),
+        *(
+            CacheCase(torch.bfloat16, 104, 104, ("packed",), _PREFILL, page_size=n, **_LONG_PREFILL)
+            for n in (0, 5, 16)
+        ),
     ),
     Suite.FP8: (
         CacheCase(torch.float16, 64, 64, (), _SCALES, fp8=_CACHES),
@@ -179,8 +229,27 @@ CASES: dict[Suite, tuple[Case, ...]] = {
             torch.bfloat16, 128, 128, ("packed",), _SCALES | _PREFILL, page_size=16, fp8=_CACHES
         ),
         CacheCase(torch.bfloat16, 256, 256, (), _SCALES, 4, fp8=("q", "k", "v", *_CACHES)),
+        CacheCase(
+            torch.bfloat16,
+            128,
+            128,
+            ("packed",),
+            _SCALES | _PREFILL,
+            page_size=16,
+            fp8=_CACHES,
+            **_LONG_PREFILL,
+        ),
     ),
 }
+
+
+def _lengths(boundaries: tuple[int, ...]) -> list[int]:
+    return [end - start for start, end in pairwise(boundaries)]
+
+
+def _query_tiles(lengths: list[int]) -> int:
+    """A tile holds rows of all the heads of one KV head."""
+    return KV_HEADS * sum(-(-n * (HEADS // KV_HEADS) // _TILE_ROWS) for n in lengths)
 
 
 def _blocks(heads: int, rows: int, keys: int) -> Tensor:
@@ -198,49 +267,46 @@ def _same_dropout() -> AbstractContextManager[object]:
     return mock.patch("fa_core.ops.attention.draw_seed", seed)
 
 
-def errors(case: Case, backend: str, device: str) -> dict[str, float]:
-    """Each result's distance from the float64 reference on the CPU, relative to its norm."""
-    torch.manual_seed(0)
+def errors(case: Case, backend: str, device: str) -> Iterator[dict[str, float]]:
+    """Each result's distance from the float64 reference on the CPU, for each run of the case."""
     tensors = case.tensors()
-    actual = case.results({name: x.to(device, copy=True) for name, x in tensors.items()}, backend)
+    actual = case.results(judging.on_device(tensors, device), backend)
     if not actual:
-        return {}
-    exact = {name: _in_float64(x) for name, x in tensors.items()}
-    expected = case.results(exact, REFERENCE)
-    return {x: _distance(x, actual[x].cpu().double(), expected[x].double()) for x in actual}
+        return
+    expected = judging.on_device(case.results(judging.in_float64(tensors), REFERENCE), device)
+    yield {name: _distance(name, x, expected[name]) for name, x in actual.items()}
 
-
-def _in_float64(x: Tensor) -> Tensor:
-    return x.double() if x.is_floating_point() and x.dtype != FP8 else x
+    copies = inputs.copies_to_crowd(device, case.tiles) if case.is_crowded else 1
+    if copies > 1:
+        print(f"  with {copies} copies of the heads", flush=True)
+        many = {name: inputs.repeat_heads(name, x, copies) for name, x in tensors.items()}
+        actual = case.results(judging.on_device(many, device), backend)
+        yield {name: _distance(name, x, expected[name]) for name, x in actual.items()}
 
 
 def _distance(name: str, actual: Tensor, expected: Tensor) -> float:
-    # A row without keys has an lse of -inf on both sides.
-    difference = torch.where(actual == expected, 0, actual - expected)
-    if name == "out":  # by its worst row: long sequences have small outputs, which the norm hides
-        error, size = (x.flatten(-2).norm(dim=-1) for x in (difference, expected))
-        return float(torch.where(error == 0, 0, error / size).max())
-    return float(difference.norm() / expected.nan_to_num(neginf=0).norm())
+    """The worst of any KV head in any copy: peaked heads have large results, which hide others."""
+    axis = inputs.head_axis(name)
+    assert axis is not None
+
+    def pieces(x: Tensor) -> Tensor:
+        if name == "out":  # by row too, since long sequences have small outputs
+            return x.reshape(-1, x.shape[-2:].numel() // KV_HEADS)
+        # A sink's gradient is one sum, which may be small by chance.
+        return x.movedim(axis, 0).reshape(1 if name == "dsinks" else KV_HEADS, -1)
+
+    copies, exact = actual.split(expected.shape[axis], axis), pieces(expected.double())
+    return float(
+        torch.stack([judging.relative_error(pieces(x.double()), exact) for x in copies]).max()
+    )
 
 
 def main(backend: str, device: str, suite: str) -> int:
-    if torch.device(device).index is not None:
-        torch.cuda.set_device(device)  # or a context would take memory on GPU 0 too
-    matches = []
-    for case in CASES[Suite(suite)]:
-        print(case, flush=True)  # first, so that a hang shows where it was
-        found = errors(case, backend, device)
-        if not found:
-            print("  declined", flush=True)
-            continue
-        within = (error <= (0 if name in _CACHES else _TOLERANCE) for name, error in found.items())
-        matches.append(all(within))  # false for NaN
-        figures = ", ".join(f"{name} {error:.1e}" for name, error in found.items())
-        print(f"  {'ok' if matches[-1] else 'WRONG'}: {figures}", flush=True)
-    if not matches:
-        return DECLINED_STATUS
-    return 0 if all(matches) else MISMATCH_STATUS
+    def check(case: Case) -> Iterator[bool]:
+        return (judging.judge(found, exact=_CACHES) for found in errors(case, backend, device))
+
+    return judging.run_cases(CASES[Suite(suite)], check, device)
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(backend=sys.argv[1], suite=sys.argv[2], device=sys.argv[3]))

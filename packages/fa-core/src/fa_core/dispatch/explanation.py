@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 _SELFTEST_NOTES = {
     "pending": "  a self-test precedes the first call; if it fails, the next backend is used",
     "passed": "  it has passed the self-test on this GPU",
+    "waived": "  its self-test is waived by FA_SKIP_SELFTEST",
+    "untested": "  its self-test could not run on this GPU, so it is used untested",
 }
 
 
@@ -18,7 +20,7 @@ class Explanation:
     backend: str | None  # None if no backend accepts the call
     plan: str  # empty if no backend accepts the call
     refusals: Mapping[str, str] = field(hash=False)  # by backend name
-    selftest: str = ""  # "pending" or "passed" if the backend's kernels need the self-test
+    selftest: str = ""  # if the kernels need it: "pending", "passed", "waived" or "untested"
 
     def __str__(self) -> str:
         choice = f"{self.backend}: {self.plan}" if self.backend else "no backend accepts this call"

@@ -2,22 +2,15 @@
 
 from __future__ import annotations
 
-import re
-import warnings
-
 import torch
 
 from fa_core.backend import Device, Problem
+from fa_core.backend.selftest import admission
+from fa_core.backend.selftest.admission import Ruling
 from fa_core.dispatch import registry
-from fa_core.dispatch.selftest import Outcome, Suite
-from fa_core.dispatch.verdicts import Record
+from fa_core.dispatch.selftest import Suite, trial_of
 
-ADVICE = (
-    "`python -m fa_core selftest` tests again and prints a report for a bug ticket. "
-    "`backend=` forces a backend without the test."
-)
-
-_warned: set[tuple[str, Suite]] = set()
+ADVICE = f"{admission.ADVICE} `backend=` forces a backend without it."
 
 
 class Gate:
@@ -28,38 +21,37 @@ class Gate:
     ) -> None:
         self._problem, self._device, self._gpu, self._may_test = problem, device, gpu, may_test
         self._suite = Suite.covering(problem)
+        self._admitted: Ruling | None = None  # unless the chosen backend needs no test
         self.failures: dict[str, str] = {}
-        self.status = ""  # of the backend that was let through, as `Explanation.selftest`
 
-    def objection(self, backend: str) -> str | None:
+    @property
+    def status(self) -> str:
+        """Of the backend that was let through, as `Explanation.selftest`."""
+        return "" if self._admitted is None else self._admitted.status
+
+    def objection(self, name: str) -> str | None:
         """Why the backend must not be used, if so."""
-        if registry.load(backend).is_proven(self._problem, self._device):
+        backend = registry.load(name)
+        if backend.is_proven(self._problem, self._device):
             return None
-        record = Record(backend, self._gpu, self._suite)
-        verdict = record.obtain() if self._may_test else record.known()
-        if verdict is None or verdict.outcome is Outcome.PASSED:
-            self.status = "pending" if verdict is None else "passed"
+        is_lenient = getattr(backend, "may_run_untested", lambda problem, device: False)
+        ruling = admission.rule(
+            trial_of(name, self._suite),
+            self._gpu,
+            may_test=self._may_test,
+            may_run_untested=is_lenient(self._problem, self._device),
+        )
+        if ruling.status != "failed":
+            self._admitted = ruling
             return None
-        cause = verdict.outcome.value
-        if verdict.outcome is Outcome.COULD_NOT_RUN:
-            cause += f" ({_last_error(verdict.log)})"
-        self.failures[backend] = f"its {self._suite.value} self-test on this GPU {cause}"
-        return self.failures[backend]
+        self.failures[name] = ruling.cause
+        return ruling.cause
 
-    def warn_of_failures(self, stand_in: str) -> None:
-        """Warn once in a process of each failed self-test."""
-        news = [name for name in self.failures if (name, self._suite) not in _warned]
+    def warn_of_failures(self, chosen: str) -> None:
+        """Warn once in a process of each self-test that did not pass."""
+        news = [name for name in self.failures if admission.is_news(name, self._suite.value)]
         if news:
-            _warned.update((name, self._suite) for name in news)
             causes = "; ".join(f"not {name}, because {self.failures[name]}" for name in news)
-            warnings.warn(
-                f"fa uses the backend {stand_in} and {causes}. {ADVICE}",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-
-
-def _last_error(log: str) -> str:
-    # CUDA's errors end with lines of general advice, so the last line is only the second choice.
-    exceptions: list[str] = re.findall(r"^[\w.]*Error\b.*", log, re.MULTILINE)
-    return (exceptions or log.strip().splitlines())[-1][:200]
+            admission.warn(f"fa uses the backend {chosen} and {causes}. {ADVICE}")
+        if self._admitted is not None:
+            admission.warn_if_untested(chosen, self._admitted)
