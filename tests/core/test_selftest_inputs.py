@@ -16,7 +16,7 @@ CARRIED = [fault for fault in FAULTS if "carried" in fault]
 IN_THE_FORWARD = FAULTS[:6]
 
 PLAIN = CASES[Suite.ATTENTION][1]
-PREFILL = next(x for x in CASES[Suite.KV_CACHE] if x.is_crowded and "packed" in x.switches)
+PREFILL = next(x for x in CASES[Suite.KV_CACHE] if x.is_crowded and x.seq_q > 1)
 
 
 @pytest.fixture

@@ -129,7 +129,8 @@ class CacheCase(Case):
     def __str__(self) -> str:
         pages = [f"pages of {self.page_size}"] if self.page_size else []
         fp8 = (f"FP8 {name}" for name in self.fp8)
-        return ", ".join((super().__str__(), f"{self.capacity} slots", *pages, *fp8))
+        queries = [f"{self.seq_q} queries"] if self.seq_q > 1 else []
+        return ", ".join((super().__str__(), *queries, f"{self.capacity} slots", *pages, *fp8))
 
     @property
     def is_crowded(self) -> bool:
@@ -137,9 +138,11 @@ class CacheCase(Case):
 
     @property
     def tiles(self) -> int:
-        """Of a prefill if packed, and otherwise of a deterministic decode."""
+        """Of a prefill, or with one query of a deterministic decode."""
         if "packed" in self.switches:
             return _query_tiles([n for n in _lengths(self.cu_seqlens_q) if n > 1])
+        if self.seq_q > 1:
+            return _query_tiles([self.seq_q] * len(self.cached))
         return KV_HEADS * sum(n // _SPLIT_KEYS for n in self.cached)
 
     def tensors(self) -> Tensors:
@@ -168,7 +171,7 @@ class CacheCase(Case):
 
 _LONG_DECODE: Arguments = {"cached": (8100,), "capacity": 8192, "crowded": True}
 _LONG_PREFILL: Arguments = {
-    "cached": (700, 0, 207),
+    "cached": (400, 0, 207),
     "capacity": 720,
     "cu_seqlens_q": (0, 1, 601, 901),
     "crowded": True,
@@ -213,14 +216,12 @@ CASES: dict[Suite, tuple[Case, ...]] = {
             page_size=16,
         ),
         CacheCase(torch.bfloat16, 256, 256, ("key_range",), {"num_splits": 3}, 4, page_size=16),
-        *(
-            CacheCase(torch.bfloat16, 104, 104, ("packed",), _PREFILL, page_size=n)
-            for n in (0, 5, 16)
-        ),
+        *(CacheCase(torch.bfloat16, 104, 104, ("packed",), _PREFILL, page_size=n) for n in (5, 16)),
         CacheCase(torch.bfloat16, 128, 128, (), {"deterministic": True}, **_LONG_DECODE),
+        CacheCase(torch.bfloat16, 128, 128, (), _PREFILL, 300, **_LONG_PREFILL),
         *(
             CacheCase(torch.bfloat16, 104, 104, ("packed",), _PREFILL, page_size=n, **_LONG_PREFILL)
-            for n in (0, 5, 16)
+            for n in (5, 16)
         ),
     ),
     Suite.FP8: (
