@@ -167,10 +167,18 @@ def test_declining_every_case_is_no_pass(install):
         assert selftest_cases.main("idle", "cpu", suite.value) == child.DECLINED_STATUS
 
 
-def test_fp8_has_a_suite_of_its_own():
+@pytest.mark.parametrize(
+    ("dim", "feature", "suite"),
+    [
+        (64, "fp8_kv", Suite.FP8),
+        (264, "latent", Suite.WIDE),
+        (576, "key_indices", Suite.KEY_INDICES),
+    ],
+)
+def test_a_suite_of_its_own_covers_the_cache_too(dim, feature, suite):
     for on_cache in (False, True):
-        problem = Problem.of(torch.bfloat16, 64, 64, kv_cache=on_cache, fp8_kv=True)
-        assert Suite.covering(problem) is Suite.FP8
+        problem = Problem.of(torch.bfloat16, dim, 64, kv_cache=on_cache, **{feature: True})
+        assert Suite.covering(problem) is suite
 
 
 def test_an_interpreter_that_cannot_start(monkeypatch, tmp_path):

@@ -12,6 +12,7 @@ from .tiled_model import FAULTS, TiledModel
 
 FEW, MANY = 14, 192  # multiprocessors. An RTX PRO 6000 has 188.
 SUITES = [Suite.ATTENTION, Suite.MODIFIERS, Suite.MASKS, Suite.KV_CACHE, Suite.FP8]
+SUITES += [Suite.WIDE, Suite.KEY_INDICES]
 CARRIED = [fault for fault in FAULTS if "carried" in fault]
 IN_THE_FORWARD = FAULTS[:6]
 

@@ -38,7 +38,7 @@ class TiledModel(Backend):
     features = frozenset(
         {"backward", "packed", "window", "key_range", "softcap", "sinks", "deterministic"}
         | {"bias", "bias_grad", "alibi", "dropout", "block_mask"}
-        | {"kv_cache", "paged", "fp8_kv", "fp8_q"}
+        | {"kv_cache", "paged", "fp8_kv", "fp8_q", "latent", "key_indices"}
     )
 
     def __init__(self, blocks, fault=None):
@@ -192,6 +192,8 @@ class KvHead:
             scores -= self.of_queries(call.alibi_slopes[..., None]) * self.ahead.abs()
         if call.bias is not None and call.bias.dtype != torch.bool:
             scores += self.of_scores(call.bias)
+        if call.key_indices is not None:
+            scores += self._times_listed(call.key_indices).log()
         self.scores = scores.masked_fill(~self._visible(call, fault), -math.inf)
         self.kept = self._kept(call).expand_as(scores)
         self.dropout_scale = 1 / (1 - call.dropout_p)
@@ -220,6 +222,10 @@ class KvHead:
             own = call.mask_cells[self.entry % len(call.mask_cells), self.heads]
             visible = visible & cells.unpack(own, call.mask_bits)[:, self.rows, self.keys]
         return visible
+
+    def _times_listed(self, indices):
+        listed = (indices[self.entry] if indices.ndim == 4 else indices)[self.rows, self.number]
+        return (listed[..., None] == self.key).sum(1)
 
     def _kept(self, call):
         if call.dropout_seed is None:

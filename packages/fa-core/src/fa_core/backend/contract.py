@@ -121,3 +121,7 @@ class Backend(ABC):
     def is_proven(self, problem: Problem, device: Device) -> bool:
         """Whether its authors have run these kernels. If not, a self-test precedes their use."""
         return True
+
+    def may_run_untested(self, problem: Problem, device: Device) -> bool:
+        """Whether it is used, with a warning, where that test cannot run."""
+        return False

@@ -26,6 +26,7 @@ from fa_core.dispatch.selftest import Suite
 _CACHES = ("k_cache", "v_cache")  # an append is a copy, so these must be exact
 _SCALES = {"k_scale": 0.5, "v_scale": 0.25}  # division by these is exact in any precision
 _PREFILL = {"causal": True, "deterministic": True}  # only then does so small a one count as such
+_CHOSEN_KEYS = 70
 _CU_SEQLENS_Q, _CU_SEQLENS_K = (0, 0, 130, 390), (0, 70, 300, 520)
 
 # No kernel of ours has larger tiles, or larger splits of a deterministic decode's keys.
@@ -39,7 +40,7 @@ class Case:
     dtype: torch.dtype
     dim: int
     dim_v: int
-    switches: tuple[str, ...] = ()  # "packed", or the names of tensor options
+    switches: tuple[str, ...] = ()  # "packed", "latent", or the names of tensor options
     options: dict[str, Any] = field(default_factory=dict)
     bias_dtype: torch.dtype = field(default=torch.float32, kw_only=True)
 
@@ -78,6 +79,7 @@ class Case:
         names = [name for name in names if tensors[name].is_floating_point()]
         leaves: Tensors = {name: tensors[name].detach().requires_grad_() for name in names}
         given: Arguments = {n: block_mask(x) if n == "mask" else x for n, x in tensors.items()}
+        given |= self._latent("v")
         for arguments in (given | leaves, given):
             if explain(**arguments, **self.options, backend=backend).backend:
                 break
@@ -106,10 +108,17 @@ class Case:
             tensors["alibi_slopes"] = torch.linspace(0.001, 0.05, HEADS)
         if "key_range" in self.switches:
             tensors["key_range"] = torch.randint(keys, (*rows, 2)).sort().values
+        if "key_indices" in self.switches:  # with repeats, and entries outside the sequence
+            tensors["key_indices"] = torch.randint(-1, keys + 9, (*rows, KV_HEADS, _CHOSEN_KEYS))
         return tensors
 
+    def _latent(self, values: str) -> Arguments:
+        return {values: None, "dim_v": self.dim_v} if "latent" in self.switches else {}
+
     def _keys(self, k: str, v: str, rows: tuple[int, ...]) -> Tensors:
-        drawn = {k: inputs.spiked_keys(rows, self.dim), v: torch.randn(*rows, KV_HEADS, self.dim_v)}
+        drawn = {k: inputs.spiked_keys(rows, self.dim)}
+        if "latent" not in self.switches:
+            drawn[v] = torch.randn(*rows, KV_HEADS, self.dim_v)
         return {name: x.to(self.dtype) for name, x in drawn.items()}
 
 
@@ -161,12 +170,12 @@ class CacheCase(Case):
         return tensors | {name: tensors[name].to(FP8) for name in self.fp8}
 
     def results(self, tensors: Tensors, backend: str) -> Tensors:
-        arguments: Arguments = {**tensors, **self.options, "backend": backend}
+        arguments = {**tensors, **self._latent("v_cache"), **self.options, "backend": backend}
         caches = {name: arguments.pop(name) for name in _CACHES}
         if not explain(**arguments | {"k": caches["k_cache"], "v": caches["v_cache"]}).backend:
             return {}
         out, lse = attention_with_kvcache(**caches, **arguments, return_lse=True)
-        return {"out": out, "lse": lse, **caches}
+        return {"out": out, "lse": lse} | {name: x for name, x in caches.items() if x is not None}
 
 
 _LONG_DECODE: Arguments = {"cached": (8100,), "capacity": 8192, "crowded": True}
@@ -240,6 +249,24 @@ CASES: dict[Suite, tuple[Case, ...]] = {
             fp8=_CACHES,
             **_LONG_PREFILL,
         ),
+    ),
+    Suite.WIDE: (
+        Case(torch.bfloat16, 512, 512, (), {"causal": True}),
+        Case(
+            torch.float16,
+            320,
+            264,
+            ("packed", "key_range", "sinks", "bias"),
+            {"softcap": 5.0},
+            bias_dtype=torch.bool,
+        ),
+        Case(torch.bfloat16, 576, 512, ("packed", "latent"), {"window": (100, 20)}),
+        CacheCase(torch.bfloat16, 576, 512, ("packed", "latent"), {"causal": True}, page_size=5),
+    ),
+    Suite.KEY_INDICES: (
+        Case(torch.bfloat16, 576, 512, ("packed", "latent", "key_indices"), {"causal": True}),
+        Case(torch.float16, 104, 128, ("key_indices", "sinks")),
+        CacheCase(torch.bfloat16, 576, 512, ("latent", "key_indices"), {}, 2, page_size=16),
     ),
 }
 

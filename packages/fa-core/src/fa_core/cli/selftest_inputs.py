@@ -22,7 +22,7 @@ _TILES_PER_MULTIPROCESSOR = 3  # the third is the first to reuse one of two buff
 
 # The tensors that have an axis of heads. A gradient has that of its tensor.
 _HEAD_AXES = {
-    **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "out", "lse"), -2),
+    **dict.fromkeys(("q", "k", "v", "k_cache", "v_cache", "key_indices", "out", "lse"), -2),
     **dict.fromkeys(("sinks", "alibi_slopes"), -1),
     **dict.fromkeys(("bias", "mask"), -3),
 }

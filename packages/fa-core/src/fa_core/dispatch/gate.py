@@ -34,12 +34,11 @@ class Gate:
         backend = registry.load(name)
         if backend.is_proven(self._problem, self._device):
             return None
-        is_lenient = getattr(backend, "may_run_untested", lambda problem, device: False)
         ruling = admission.rule(
             trial_of(name, self._suite),
             self._gpu,
             may_test=self._may_test,
-            may_run_untested=is_lenient(self._problem, self._device),
+            may_run_untested=backend.may_run_untested(self._problem, self._device),
         )
         if ruling.status != "failed":
             self._admitted = ruling

@@ -17,9 +17,15 @@ class Suite(enum.Enum):
     MASKS = "masks"
     KV_CACHE = "kv-cache"
     FP8 = "fp8"
+    WIDE = "wide"
+    KEY_INDICES = "key-indices"
 
     @staticmethod
     def covering(problem: Problem) -> Suite:
+        if problem.has("key_indices"):
+            return Suite.KEY_INDICES
+        if max(problem.head_dim, problem.head_dim_v) > 256:
+            return Suite.WIDE
         if problem.has("fp8_kv"):
             return Suite.FP8
         if problem.has("kv_cache"):

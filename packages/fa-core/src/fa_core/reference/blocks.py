@@ -20,7 +20,7 @@ from fa_core.reference.groups import BLOCK_ROWS, SequenceGroup
 from fa_core.reference.keys import ChosenKeys, SharedKeys
 from fa_core.reference.modifiers import BlockModifiers
 
-_GATHERED_AT_ONCE = 1 << 24  # elements of chosen keys
+_GATHERED_AT_ONCE = 1 << 21  # elements of chosen keys
 
 
 class _Softmax(NamedTuple):

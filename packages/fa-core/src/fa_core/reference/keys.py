@@ -53,8 +53,8 @@ class ChosenKeys(NamedTuple):
         return entry.view(-1, 1, 1, 1), head.view(-1, 1, 1), self.numbers[:, :, 0]
 
     def _seen(self, by_key: Tensor) -> Tensor:
-        """The stand-in for a hidden key may hold NaN."""
-        return by_key.masked_fill(self.hidden[:, :, 0, ..., None], 0)
+        """In place. The stand-in for a hidden key may hold NaN."""
+        return by_key.masked_fill_(self.hidden[:, :, 0, ..., None], 0)
 
 
 def _per_row(rows: Tensor, matrix: Tensor) -> Tensor:
