@@ -77,3 +77,11 @@ def test_gradient_of_sinks(backend):
     inputs = packed_inputs(backend, cu_seqlens, heads=6, dtype=torch.float16)
     inputs = with_dlse(with_sinks(with_key_range(inputs, "packing")))
     check_repeats(backend, inputs, causal=True, softcap=20.0)
+
+
+@pytest.mark.parametrize("margin", [8, 10_000])
+def test_free_multiprocessors_change_no_result(backend, margin):
+    inputs = dense_inputs(backend, 2, backend.size(1500, cpu=150), dim=128)
+    check(backend, inputs, causal=True, sm_margin=margin)
+    options = {"causal": True, "deterministic": True}
+    assert_identical(*(run(backend, inputs, sm_margin=x, **options) for x in (margin, 0)))

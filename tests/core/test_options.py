@@ -26,6 +26,7 @@ SAMPLES = {
     "alibi_slopes": (torch.ones(4), "alibi"),
     "dropout_p": (0.5, "dropout"),
     "deterministic": (True, "deterministic"),
+    "sm_margin": (8, None),
     "backend": ("spy", None),
     "num_splits": (3, None),
     "page_table": (int32(0).view(1, 1), "paged"),
@@ -110,9 +111,9 @@ def test_explain_asks_for_the_same_features(spy, name):
     assert spy.problems[0].features == {SAMPLES[name][1]}
 
 
-def test_only_what_every_backend_must_honour_has_no_feature():
+def test_only_a_hint_and_what_every_backend_must_honour_have_no_feature():
     free = {field.name for field in FIELDS if not field.option.feature}
-    assert free == {"q", "k", "v", "scale", "backend"}
+    assert free == {"q", "k", "v", "scale", "backend", "sm_margin"}
 
 
 def test_the_fields_that_exported_programs_hold_keep_their_places():
@@ -121,9 +122,17 @@ def test_the_fields_that_exported_programs_hold_keep_their_places():
         "cu_seqlens_k cache_seqlens page_table new_k new_v num_splits key_range softcap sinks bias "
         "alibi_slopes bias_needs_grad dropout_p dropout_seed "
         "q_scale k_scale v_scale q_factor k_factor v_factor out_dtype mask_cells mask_bits "
-        "dim_v key_indices "
+        "dim_v key_indices sm_margin "
     )
     assert (" ".join(Call._fields) + " ").startswith(released)
+
+
+@pytest.mark.parametrize(
+    ("margin", "error"), [(-1, ValueError), (0.0, TypeError), (None, TypeError)]
+)
+def test_a_wrong_margin_is_named(margin, error):
+    with pytest.raises(error, match="sm_margin must"):
+        on_dense(sm_margin=margin)
 
 
 def test_a_misspelt_feature_is_an_error():

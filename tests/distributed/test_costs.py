@@ -23,7 +23,7 @@ class Watch:
 
     def __init__(self):
         self.events, self.sent, self.saved = [], 0, 0
-        self.received, self.most_held = [], 0
+        self.received, self.most_held, self.margins = [], 0, set()
 
     def all_to_all_single(self, x, received, sent, group):
         self.events.append("send")
@@ -39,9 +39,10 @@ class Watch:
         return FUNCTIONAL.wait_tensor(x)
 
     def noting(self, op):
-        def run(*arguments):
+        def run(call, *arguments):
             self.events.append("compute")
-            return op(*arguments)
+            self.margins.add(call.sm_margin)
+            return op(call, *arguments)
 
         return run
 
@@ -67,7 +68,13 @@ def _watch(call, layout="contiguous", **options):
     ):
         torch.autograd.grad(out, list(leaves.values()), call.gradients["out"])
     return [
-        SimpleNamespace(events=" ".join(x.events), sent=x.sent, saved=x.saved, held=x.most_held)
+        SimpleNamespace(
+            events=" ".join(x.events),
+            sent=x.sent,
+            saved=x.saved,
+            held=x.most_held,
+            margins=x.margins,
+        )
         for x in (forward, backward)
     ]
 
@@ -93,20 +100,30 @@ def test_bytes_sent_and_saved_by_attention(world, method):
 
 
 def test_the_default_exchanges_heads_if_they_divide(four_cpus):
-    for heads, sends in (((8, 4), 4), ((8, 2), 6)):
+    for heads, sends in (((8, 4), 4), ((8, 2), 3)):
         call, _, _ = _call_and_bytes(four_cpus, heads=heads)
         assert four_cpus.run(_watch, call)[0][0].events.count("send") == sends
 
 
 def test_the_ring_computes_while_it_sends_and_holds_few_shards(four_cpus):
     call, _, _ = _call_and_bytes(four_cpus)
-    send, wait = "send send ", "wait wait "  # K and V, or their gradients
+    send, wait = "send ", "wait "  # K and V together, or their gradients
     for forward, backward in four_cpus.run(_watch, call, method="ring"):
         assert forward.events == "compute " + f"{send}compute {wait}" * 3 + "compute"
         first, middle = f"{send}compute {send}{wait}", f"{send}compute {wait}{send}{wait}"
         assert backward.events + " " == f"{first}{middle}{middle}compute {wait}{send}{wait}"
-        assert forward.held <= 4
-        assert backward.held <= 8
+        assert forward.held <= 2
+        assert backward.held <= 4
+
+
+@pytest.mark.parametrize(
+    ("method", "given", "margin"),
+    [("ring", None, 8), ("ring", 0, 0), ("heads", None, 0), ("heads", 4, 4)],
+)
+def test_the_ring_leaves_multiprocessors_to_its_transfers(four_cpus, method, given, margin):
+    call, _, _ = _call_and_bytes(four_cpus)
+    for forward, backward in four_cpus.run(_watch, call, method=method, sm_margin=given):
+        assert forward.margins == backward.margins == {margin}
 
 
 @pytest.mark.parametrize(("layout", "hops"), [("contiguous", 1), ("zigzag", 2)])

@@ -187,6 +187,19 @@ def test_so_does_a_step_on_a_latent_cache_which_is_read_in_place(launches, monke
     assert arguments[1].data_ptr() == arguments[2].data_ptr() == cache.data_ptr()
 
 
+@pytest.mark.parametrize(("margin", "blocks"), [(0, 132), (8, 124), (500, 1)])
+def test_persistent_kernels_leave_the_margin_free(launches, monkeypatch, margin, blocks):
+    for module in (plan_module, backward_launches):
+        monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
+    q = torch.zeros(1, 300, 32, 64, dtype=torch.half, requires_grad=True)
+    fa.attention(q, q, q, sm_margin=margin).sum().backward()
+    with torch.no_grad():
+        fa.attention_with_kvcache(q, q, q, torch.tensor([300]), sm_margin=margin)
+    del launches[2]  # the split-KV kernel's
+    assert [arguments[-1] for _, arguments in launches] == [blocks] * 3
+
+
 def plan_for_hopper(problem, *_):
     return dispatch.plan(problem, Device("cuda", (9, 0)))
 

@@ -149,6 +149,11 @@ def table_sequences(call: Call) -> int:
     return int(SequenceTable.sequences(call.cu_seqlens_q.shape[0]))
 
 
+def persistent_blocks(call: Call, multiprocessors: int) -> int:
+    """Such a block keeps its multiprocessor until the kernel ends."""
+    return max(multiprocessors - call.sm_margin, 1)
+
+
 def scratch(call: Call, size: int) -> Tensor:
     return call.q.new_empty(size, dtype=torch.uint8)
 

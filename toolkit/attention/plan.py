@@ -16,7 +16,7 @@ from ..primitives.layout import is_readable, readable, trimmed
 from ..primitives.sequence_table import SequenceTable
 from ..primitives.sizes import multiprocessors
 from . import arguments
-from .arguments import prepared, result_allocator, scratch, table_sequences
+from .arguments import persistent_blocks, prepared, result_allocator, scratch, table_sequences
 from .backward_launches import BackwardSlice, allocate_workspace, head_split_count, max_sequences
 from .features import Features
 from .mask_arguments import (
@@ -96,7 +96,7 @@ class KernelPlan(LaunchingPlan):
         new_table = allocator(
             (_table_size(call, self.forward_variant),), torch.uint8, call.q.device
         )
-        blocks = multiprocessors(call.q.get_device())
+        blocks = persistent_blocks(call, multiprocessors(call.q.get_device()))
 
         def forward(call: Call, out: torch.Tensor | None) -> Results:
             out, lse = allocate(out)
@@ -133,7 +133,7 @@ class KernelPlan(LaunchingPlan):
                 *(*part.modifiers, *mask_tensors(part.call), *part.by_row, int(dlse is not None)),
                 *allocate_workspace(part.call, variant),
                 *(*gating, *part.padding, table),
-                multiprocessors(call.q.get_device()),
+                persistent_blocks(call, multiprocessors(call.q.get_device())),
             )
         if call.scale != given.scale:  # its sign was moved into q
             dq.neg_()

@@ -26,7 +26,7 @@ from fa_core.backend import (
 )
 
 from ..attention import arguments
-from ..attention.arguments import prepared, result_allocator
+from ..attention.arguments import persistent_blocks, prepared, result_allocator
 from ..attention.features import DENSE, PACKED, PAGE_BOX_ROWS, PAGED, SCATTERED, Features
 from ..attention.plan import LaunchingPlan
 from ..attention.variants import TiledVariant
@@ -114,7 +114,8 @@ class KvCachePlan(LaunchingPlan):
         return super().prepare(call, out) if self._with_readable_rows(call) is call else None
 
     def launcher_for(self, call: Call, rotary: tuple[Any, ...] = _NO_ROTARY) -> PreparedForward:
-        features, blocks = self.features, multiprocessors(call.q.get_device())
+        features = self.features
+        blocks = persistent_blocks(call, multiprocessors(call.q.get_device()))
         # Loaded whether it is needed or not, so that a new length never compiles.
         split, prefill = self.load(self.variant), self._prefill_launcher(call)
         routing = self._routing(call, blocks)

@@ -11,7 +11,7 @@ from torch import Tensor
 from fa_core.backend import Call, Device, Gradients, Kernel, Problem, Results
 
 from ..attention import arguments
-from ..attention.arguments import prepared, scratch, table_sequences
+from ..attention.arguments import persistent_blocks, prepared, scratch, table_sequences
 from ..decode.arguments import KeyLists, SplitLimits
 from ..decode.plan import KvCachePlan, KvCacheVariant
 from ..primitives.layout import readable, trimmed
@@ -72,7 +72,7 @@ class WidePlan(KvCachePlan):
 
     def _limits(self, call: Call, routes: bool) -> SplitLimits:
         """A block takes all the registers of a multiprocessor."""
-        resident = multiprocessors(call.q.get_device())
+        resident = persistent_blocks(call, multiprocessors(call.q.get_device()))
         return SplitLimits.of(call, self.variant.keys, self.features.head_dim_v, resident, routes)
 
 

@@ -67,6 +67,7 @@ def attention(
     v_scale: Scale = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int = 0,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -99,6 +100,7 @@ def attention(
         v_scale: The same for v.
         out: A tensor of any strides that takes the result and is returned. Not with gradients.
         deterministic: Makes gradients repeat bit for bit.
+        sm_margin: Leaves so many multiprocessors free for other streams, such as NCCL's.
         return_lse: Also returns the log of each row's denominator, `(batch, heads, seq_q)`.
         backend: Forces a backend, such as `"sm90"` or `"reference"`.
 
@@ -125,6 +127,7 @@ def attention(
         backend,
         dim_v,
         key_indices,
+        sm_margin,
         dropout_p=dropout_p,
         mask=mask,
     )
@@ -190,6 +193,7 @@ def attention_varlen(
     v_scale: Scale = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int = 0,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -231,6 +235,7 @@ def attention_varlen(
         backend,
         dim_v,
         key_indices,
+        sm_margin,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         dropout_p=dropout_p,
@@ -295,6 +300,7 @@ def attention_with_kvcache(
     v_scale: Scale = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int = 0,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -342,6 +348,7 @@ def attention_with_kvcache(
         backend,
         dim_v,
         key_indices,
+        sm_margin,
         new_k=k,
         new_v=v,
         cache_seqlens=cache_seqlens,
@@ -382,6 +389,7 @@ def explain(
     v_scale: Scale = None,
     out: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int = 0,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Explanation:
@@ -410,6 +418,7 @@ def explain(
         backend,
         dim_v,
         key_indices,
+        sm_margin,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         cache_seqlens=cache_seqlens,

@@ -34,6 +34,7 @@ class SharedKeywords(TypedDict, total=False):
     v_scale: Scale
     out: Tensor | None
     deterministic: bool
+    sm_margin: int
     backend: str | None
 
 
@@ -76,6 +77,7 @@ def make_call(
     backend: str | None = None,
     dim_v: int | None = None,
     key_indices: Tensor | None = None,
+    sm_margin: int = 0,
     *,
     dropout_p: float = 0,
     cu_seqlens_q: Tensor | None = None,
@@ -141,7 +143,17 @@ def make_call(
         bits,
         0 if dim_v is None and v is not None else _latent_dim(dim_v, v, new_v, v_scale),
         key_indices,
+        0 if type(sm_margin) is int and sm_margin == 0 else _margin(sm_margin),
     )
+
+
+def _margin(sm_margin: Any) -> int:
+    if not is_integer(sm_margin):
+        raise TypeError(f"sm_margin must be an integer, got {type(sm_margin).__name__}")
+    free: int = torch.sym_int(sm_margin)
+    if free < 0:
+        raise ValueError(f"sm_margin must not be negative, got {free}")
+    return free if free < OPEN_SIDE else OPEN_SIDE
 
 
 def _latent_dim(dim_v: Any, v: object, new_v: object, v_scale: object) -> int:

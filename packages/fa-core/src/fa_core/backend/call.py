@@ -93,6 +93,8 @@ class Call(NamedTuple):
     dim_v: Annotated[int, Option("latent")] = 0
     # In the rows' shape + (kv_heads or 1, count), where count is at least 1. Of any values.
     key_indices: Annotated[Tensor | None, Option("key_indices", indices=True)] = None
+    # How many multiprocessors a persistent kernel should leave free. A hint, so it is no feature.
+    sm_margin: Annotated[int, Option()] = 0
 
 
 class Field(NamedTuple):

@@ -16,6 +16,8 @@ from fa_core.backend.checks import check_flag, check_tensor, is_integer
 from fa_core.backend.sharding import named
 from fa_core.distributed import heads, ring_ops
 
+_RING_MARGIN = 8
+
 
 @overload
 def attention(
@@ -34,6 +36,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int | None = None,
     return_lse: Literal[False] = False,
     backend: str | None = None,
 ) -> Tensor: ...
@@ -56,6 +59,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int | None = None,
     return_lse: Literal[True],
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -78,6 +82,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int | None = None,
     return_lse: bool,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
@@ -99,6 +104,7 @@ def attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     deterministic: bool = False,
+    sm_margin: int | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -119,6 +125,8 @@ def attention(
         key_range: This rank's `(batch, shard, 2)`. It counts keys from the start of the whole
             sequence, or of the row's document.
         sinks: `(heads,)`, the same on every rank. Its gradient is the sum of the ranks'.
+        sm_margin: By default the ring leaves 8 multiprocessors to its transfers, and head
+            exchange none.
 
     Returns:
         This rank's shard of `out`, or of `(out, lse)`.
@@ -152,6 +160,7 @@ def attention(
         sinks=sinks,
         deterministic=deterministic,
         backend=backend,
+        sm_margin=0 if sm_margin is None else sm_margin,
     )
     call = checks.checked(call)
     if call.k.dtype == FP8:
@@ -166,6 +175,8 @@ def attention(
     if _exchanges_heads(method, k.shape[2], ranks.size):
         out, lse = heads.attend(call, placed, return_lse)
     else:
+        if sm_margin is None and ranks.size > 1:
+            call = call._replace(sm_margin=_RING_MARGIN)
         out, lse = ring_ops.attend(call, placed)
     return (out, lse) if return_lse and lse is not None else out
 

@@ -2,6 +2,8 @@
 
 The backward sends K and V round again, with the sums of their gradients one step behind. So a rank
 never holds more than a few shards, whatever the number of ranks.
+
+K and V travel in one buffer. A second launch of NCCL would find the attention kernel in its way.
 """
 
 from __future__ import annotations
@@ -30,7 +32,8 @@ def forward(call: Call, layout: Layout) -> tuple[Tensor, Tensor]:
 
 def backward(call: Call, layout: Layout, results: Outputs) -> list[Tensor]:
     blocks = Blocks(call, layout.group.size)
-    dq, *sums = (x.new_zeros(x.shape, dtype=results.lse.dtype) for x in call[:3])
+    dq = call.q.new_zeros(call.q.shape, dtype=results.lse.dtype)
+    sums = dq.new_zeros(call.k.numel() + call.v.numel())
     for step, kv, onward in _visits(call, layout):
         terms = []
         for block in step.blocks:
@@ -38,13 +41,12 @@ def backward(call: Call, layout: Layout, results: Outputs) -> list[Tensor]:
             dq[:, block.rows] += dq_term
             terms.append((block.keys, kv_terms))
         if step.distance:
-            sums = [collectives.wait(x) for x in sums]
-        for keys, kv_terms in terms:
-            for total, term in zip(sums, kv_terms, strict=True):
-                total[:, keys] += term
+            sums = collectives.wait(sums)
+        _add_terms(_apart(sums, call), terms)
         if onward:
-            sums = [collectives.start_shift(x, onward, layout.group) for x in sums]
-    gradients = [dq.to(call.q.dtype), *(collectives.wait(x).to(call.q.dtype) for x in sums)]
+            sums = collectives.start_shift(sums, onward, layout.group)
+    dk, dv = (x.to(call.q.dtype, copy=True) for x in _apart(collectives.wait(sums), call))
+    gradients = [dq.to(call.q.dtype), dk, dv]
     return gradients if call.sinks is None else [*gradients, _dsinks(call.sinks, results)]
 
 
@@ -52,16 +54,36 @@ def _visits(call: Call, layout: Layout) -> Iterator[tuple[Step, list[Tensor], in
     """Each step, its K and V, and the distance to their next stop, which at last is home."""
     if not call.q.numel():
         return
-    shards = [call.k, call.v]
     sizes = call.q.shape[1], call.k.shape[1], call.window_left, call.window_right
     *steps, last = schedule.steps(Geometry(layout, *sizes))
+    shards, joined = [call.k, call.v], _joined(call) if steps else call.k
     for step, following in zip(steps, [*steps, last][1:], strict=True):
         onward = following.distance - step.distance
-        arriving = [collectives.start_shift(x, onward, layout.group) for x in shards]
+        arriving = collectives.start_shift(joined, onward, layout.group)
         yield step, shards, onward
+        joined = collectives.wait(arriving)
         # In place, so that the caller lets go of the old pair before the next is allocated.
-        shards[:] = [collectives.wait(x) for x in arriving]
+        shards[:] = _apart(joined, call)
     yield last, shards, -last.distance
+
+
+def _joined(call: Call) -> Tensor:
+    joined = call.k.new_empty(call.k.numel() + call.v.numel())
+    for part, shard in zip(_apart(joined, call), (call.k, call.v), strict=True):
+        part.copy_(shard)
+    return joined
+
+
+def _apart(joined: Tensor, call: Call) -> list[Tensor]:
+    """Views in the shapes of k and v."""
+    k, v = joined.split([call.k.numel(), call.v.numel()])
+    return [k.view(call.k.shape), v.view(call.v.shape)]
+
+
+def _add_terms(sums: list[Tensor], terms: list[tuple[slice, list[Tensor]]]) -> None:
+    for keys, kv_terms in terms:
+        for total, term in zip(sums, kv_terms, strict=True):
+            total[:, keys] += term
 
 
 def _without_keys(call: Call, layout: Layout) -> tuple[Tensor, Tensor]:
