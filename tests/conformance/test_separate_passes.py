@@ -106,7 +106,7 @@ def test_what_cannot_be_honoured_is_named(backend):
         fa2_backward(x, out, lse.mT)
     with pytest.raises(NotImplementedError, match="return_softmax is not supported with dropout_p"):
         fa2_passes._flash_attn_forward(*x[:3], *fa2_options(x, dropout_p=0.1), True)
-    for name in ("k_new", "qv", "kv_batch_idx", "leftpad_k", "rotary_cos"):
+    for name in ("k_new", "kv_batch_idx", "leftpad_k", "rotary_cos"):
         with pytest.raises(NotImplementedError, match=name):
             fa3_passes._flash_attn_forward(*x[:3], **{name: x.k})
     with pytest.raises(NotImplementedError, match="sequed_k"):

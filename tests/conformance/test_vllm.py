@@ -6,7 +6,14 @@ import torch
 import fa_core as fa
 from fa_core.compat.vllm import flash_attn_varlen_func, get_scheduler_metadata
 
-from .harness import assert_identical, assert_matches, boundaries, packed_inputs, with_sinks
+from .harness import (
+    as_latent,
+    assert_identical,
+    assert_matches,
+    boundaries,
+    packed_inputs,
+    with_sinks,
+)
 from .harness.fp8 import FP8
 from .harness.kvcache import int32
 from .test_drop_ins import without_sync
@@ -141,7 +148,7 @@ def test_the_lse_of_a_request_without_context(backend, fa_version, expected):
 @pytest.mark.parametrize(
     "name",
     [
-        *("q_v", "dropout_p", "return_attn_probs", "output_scale", "cp_world_size", "cp_rank"),
+        *("dropout_p", "return_attn_probs", "output_scale", "cp_world_size", "cp_rank"),
         *("cp_tot_seqused_k", "mask_mod", "block_sparse_tensors", "dynamic_causal"),
     ],
 )
@@ -161,3 +168,24 @@ def test_wrong_arguments(backend):
     ]:
         with pytest.raises(error, match=message):
             flash_attn_varlen_func(**call | wrong)
+
+
+@runs
+@pytest.mark.parametrize("layout", ["v first", "k first", "apart"])
+def test_latent_attention(backend, layout):
+    shape = {"heads": 4, "kv_heads": 1, "dim": 576, "dim_v": 512}
+    x = as_latent(packed_inputs(backend, boundaries([1, 2]), boundaries([32, 27]), **shape))
+    pool = torch.cat([x.k, x.k.new_full((5, 1, 576), torch.nan)]).view(4, PAGE, 1, 576).flip(0)
+    v, k = pool.split([512, 64], -1)
+    if layout == "k first":
+        k, v = torch.cat([k, v], -1).split([64, 512], -1)
+    elif layout == "apart":
+        k, v = k.contiguous(), v.contiguous()
+    cache = {"seqused_k": x.cu_seqlens_k.diff(), "block_table": int32(backend, [[3, 2], [1, 0]])}
+    options = {"softmax_scale": 0.07, "causal": True, "return_softmax_lse": True}
+    q_v, q = x.q.split([512, 64], -1)
+    with without_sync(backend):
+        out, lse = flash_attn_varlen_func(
+            q, k, v, 2, x.cu_seqlens_q, 32, q_v=q_v, **cache, **options
+        )
+    assert_matches({"out": out, "lse": lse}, x, causal=True, scale=0.07)

@@ -38,7 +38,7 @@ SIGNATURES = {
     fa3.flash_attn_varlen_func: f"q k v {LENGTHS} seqused_q seqused_k {FA3_OPTIONS}",
 }
 REFUSED = {
-    *("qv", "gather_kv_indices", "score_mod", "score_mod_bwd", "mask_mod", "scales"),
+    *("score_mod", "score_mod_bwd", "mask_mod", "scales"),
     *("block_sparse_tensors", "block_sparse_tensors_bwd"),
 }
 FUNCTIONS = [getattr(module, name) for module in (fa2, fa3, fa4) for name in module.__all__]

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fa_core.api.merge import merge_attention
 from fa_core.api.options import Window
-from fa_core.compat import chunks, kvcache, rotary, varlen
+from fa_core.compat import chunks, kvcache, latent, rotary, varlen
 from fa_core.compat.kvcache import Cache, Rows
-from fa_core.compat.options import refuse, scales, translate
+from fa_core.compat.options import scales, translate
 from fa_core.compat.varlen import Lengths
 
 __all__ = [
@@ -43,8 +43,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Return `out`, or with `return_attn_probs`, `(out, lse)`."""
-    refuse(qv=qv)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options = latent.with_qv(options, qv, q, k, v)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     out, lse = varlen.attend_dense(q, k, v, options, chunks.size(attention_chunk))
     return (out, lse) if return_attn_probs else out
@@ -99,8 +99,8 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on packed sequences, of which `seqused_*` rows count."""
-    refuse(qv=qv)
     options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options = latent.with_qv(options, qv, q, k, v)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     rows, keys = Lengths(cu_seqlens_q, seqused_q), Lengths(cu_seqlens_k, seqused_k)
     out, lse = varlen.attend(q, k, v, rows, keys, options, chunk=chunks.size(attention_chunk))
@@ -140,8 +140,8 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append `k` and `v` in place and attend. Return `out`, or also `lse` and two empty tensors."""
-    refuse(qv=qv)
     options = translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits)
+    options = latent.with_qv(options, qv, q, k_cache, v_cache)
     options |= scales((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     chunk = chunks.size(attention_chunk)
     rotation = rotary.from_arguments(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fa_core.compat import chunks, passes, varlen
+from fa_core.compat import chunks, latent, passes, varlen
 from fa_core.compat.options import refuse, scales, translate
 from fa_core.compat.varlen import Lengths
 from fa_core.compat.vllm import get_scheduler_metadata
@@ -49,10 +49,11 @@ def _flash_attn_forward(
     sm_margin: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return `(out, lse, empty, empty)`. To append or rotate, call `flash_attn_with_kvcache`."""
-    refuse(qv=qv, k_new=k_new, v_new=v_new, cu_seqlens_k_new=cu_seqlens_k_new)
+    refuse(k_new=k_new, v_new=v_new, cu_seqlens_k_new=cu_seqlens_k_new)
     refuse(kv_batch_idx=kv_batch_idx, leftpad_k=leftpad_k)
     refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, seqlens_rotary=seqlens_rotary)
     options = translate(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    options = latent.scaled_by_q_alone(latent.with_qv(options, qv, q, k, v), q)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     rows, keys = Lengths(cu_seqlens_q, seqused_q), Lengths(cu_seqlens_k, seqused_k)
     out, lse = varlen.attend(q, k, v, rows, keys, options, page_table, chunks.size(attention_chunk))

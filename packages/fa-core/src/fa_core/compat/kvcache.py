@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fa_core.api import cache_checks, checks
 from fa_core.api.attention import attention_with_kvcache
-from fa_core.backend import OPEN_SIDE, Call, Rotary, sequences
+from fa_core.backend import OPEN_SIDE, Call, Rotary, in_place, sequences
 from fa_core.backend.sequences import as_int32
-from fa_core.compat import chunks, rotary
+from fa_core.compat import chunks, latent, rotary
 from fa_core.compat.options import Options
 
 
@@ -58,6 +58,8 @@ def attend(
     chunk: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Rotate, append and attend. Return `(out, lse)`."""
+    if k is None and v is not None:
+        raise ValueError("k must be given with v, got None")
     if k is not None and cache.seqlens is None:
         raise ValueError("cache_seqlens must be given with k and v, got None")
     _check_indices(cache)
@@ -65,15 +67,17 @@ def attend(
     key_range = None if cache.leftpad is None else _keys_from(cache.leftpad, q)
     if chunk:
         key_range = _own_chunks(chunk, q, cache._replace(page_table=page_table), lengths, k)
+    # A call without queries appends if the boundaries may differ, or if `qv` may copy the caches.
+    appends_first = k is not None and ("qv" in options or k.cu_seqlens is not q.cu_seqlens)
     if rotation is not None:
         if k is None:
             raise ValueError("k and v must be given with rotary_cos and rotary_sin, got None")
         rotation = rotary.checked(rotation, q.tensor, q.batch)
-        if not _plan_may_rotate(q, k):
+        if appends_first or _is_cast(q, k):
             (q, k), rotation = _rotated(q, k, rotation, cache, lengths), None
-    new: Options = {"k": None if k is None else k.tensor, "v": v}
-    if k is not None and k.cu_seqlens is not q.cu_seqlens:
-        # The boundaries may differ, so a call without queries appends first.
+    new: Options = {} if k is None else {"k": k.tensor, "v": v}
+    if k is not None and appends_first:
+        _check_queries(q, cache._replace(page_table=page_table), lengths, options.get("qv"))
         no_queries = k.tensor[..., :0, :].to(q.tensor.dtype)
         where: Options = {"page_table": page_table, "cu_seqlens_q": k.cu_seqlens}
         scales: Options = {"k_scale": options.get("k_scale"), "v_scale": options.get("v_scale")}
@@ -89,7 +93,7 @@ def attend(
     }
     if rotation is not None:
         return rotary.attend(rotation, q.tensor, cache.k, cache.v, arguments)
-    return attention_with_kvcache(q.tensor, cache.k, cache.v, return_lse=True, **arguments)
+    return latent.attend_to_cache(q.tensor, cache.k, cache.v, arguments)
 
 
 def _check_indices(cache: Cache) -> None:
@@ -123,18 +127,22 @@ def _keys_from(firsts: Tensor, q: Rows) -> Tensor:
     return torch.stack([lo, torch.full_like(lo, OPEN_SIDE)], -1)
 
 
-def _own_chunks(chunk: int, q: Rows, cache: Cache, lengths: Tensor, k: Rows | None) -> Tensor:
-    # A wrong shape is named before it is computed with.
+def _check_queries(q: Rows, cache: Cache, lengths: Tensor, qv: Tensor | None = None) -> None:
+    """So that a fault is named before anything is computed with it, or appended."""
     where: Options = {"page_table": cache.page_table, "cu_seqlens_q": q.cu_seqlens}
     cache_checks.checked(Call(q.tensor, cache.k, cache.v, cache_seqlens=lengths, **where))
+    in_place.refuse_gradients("flash_attn_with_kvcache", "flash_attn_func", qv=qv)
+
+
+def _own_chunks(chunk: int, q: Rows, cache: Cache, lengths: Tensor, k: Rows | None) -> Tensor:
+    _check_queries(q, cache, lengths)
     seq_k = cache.clamped(cache.clamped(lengths) + (0 if k is None else k.counts()))
     return chunks.key_range(chunk, q.tensor, q.cu_seqlens, seq_k, cache.leftpad)
 
 
-def _plan_may_rotate(q: Rows, k: Rows) -> bool:
-    """Not after a cast, which would round the rows twice."""
-    is_cast = checks.would_autocast(q.tensor) or checks.would_autocast(k.tensor)
-    return k.cu_seqlens is q.cu_seqlens and not is_cast
+def _is_cast(q: Rows, k: Rows) -> bool:
+    """A plan must not rotate after that, or the rows would be rounded twice."""
+    return checks.would_autocast(q.tensor) or checks.would_autocast(k.tensor)
 
 
 def _rotated(

@@ -12,9 +12,11 @@ from torch import Tensor
 from fa_core.api import checks
 from fa_core.api.attention import attention, attention_varlen
 from fa_core.backend import Call, sequences
-from fa_core.compat import chunks, kvcache
+from fa_core.compat import chunks, kvcache, latent
 from fa_core.compat.kvcache import Cache, Rows
 from fa_core.compat.options import Options, for_parts
+
+_BY_ROW = ("qv", "key_indices")  # the options that are dense or packed as q is
 
 
 class Lengths(NamedTuple):
@@ -48,7 +50,8 @@ def attend(
         return _with_gradient_for(sinks, out, lse)
     if rows.is_plain and keys.is_plain:
         return attend_dense(q, k, v, options, chunk)
-    if keys.cu_seqlens is None and rows.used is None and not _trains(q, k, v, options.get("sinks")):
+    trains = _trains(q, k, v, options.get("sinks"), options.get("qv"))
+    if keys.cu_seqlens is None and rows.used is None and not trains:
         return _on_cache(q, Cache(k, v, keys.used), rows, options, chunk)
 
     cu_seqlens_q, cu_seqlens_k = _boundaries(q, rows), _boundaries(k, keys)
@@ -59,11 +62,12 @@ def attend(
         cu_seqlens_k = _joined(cu_seqlens_k, *[_used_ends(cu_seqlens_k, keys)] * 2)
         options = for_parts(options, 3)
     packed = (_packed(q, rows), _packed(k, keys), _packed(v, keys))
+    options = _packed_options(options, rows)
     if chunk:
         checks.checked_packed(Call(*packed, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k))
         seq_k = sequences.boundaries(cu_seqlens_k, packed[1].shape[0]).diff()
         options = {**options, "key_range": chunks.key_range(chunk, packed[0], cu_seqlens_q, seq_k)}
-    out, lse = attention_varlen(*packed, cu_seqlens_q, cu_seqlens_k, return_lse=True, **options)
+    out, lse = latent.attend(attention_varlen, *packed, cu_seqlens_q, cu_seqlens_k, **options)
     return _shaped_like(q, out, lse)
 
 
@@ -74,7 +78,7 @@ def attend_dense(
         checks.checked(Call(q, k, v))  # a wrong shape is named before it is computed with
         seq_k = torch.full((q.shape[0],), k.shape[1], device=q.device)
         options = {**options, "key_range": chunks.key_range(chunk, q, None, seq_k)}
-    return attention(q, k, v, return_lse=True, **options)
+    return latent.attend(attention, q, k, v, **options)
 
 
 def _on_cache(
@@ -88,7 +92,7 @@ def _on_cache(
     lengths = kvcache.lengths_of(cache, cache.page_table.shape[0])
     lengths = torch.stack([lengths, torch.zeros_like(lengths)], 1).flatten()
     doubled = Cache(cache.k, cache.v, lengths, cache.page_table.repeat_interleave(2, 0))
-    options = for_parts(options, 2)
+    options = _packed_options(for_parts(options, 2), rows)
     packed = Rows(_packed(q, rows), cu_seqlens)
     return _shaped_like(q, *kvcache.attend(packed, doubled, options, chunk=chunk))
 
@@ -106,6 +110,10 @@ def _trains(*tensors: Tensor | None) -> bool:
 
 def _packed(x: Tensor, lengths: Lengths) -> Tensor:
     return x.flatten(0, 1) if lengths.cu_seqlens is None else x
+
+
+def _packed_options(options: Options, rows: Lengths) -> Options:
+    return {name: _packed(x, rows) if name in _BY_ROW else x for name, x in options.items()}
 
 
 def _boundaries(x: Tensor, lengths: Lengths) -> Tensor:

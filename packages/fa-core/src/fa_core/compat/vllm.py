@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fa_core.api.attention import attention_varlen, attention_with_kvcache
+from fa_core.api.attention import attention_varlen
+from fa_core.compat import latent
 from fa_core.compat.options import fa2_lse, refuse, scales, translate
 
 __all__ = ["flash_attn_varlen_func", "get_scheduler_metadata"]
@@ -55,7 +56,6 @@ def flash_attn_varlen_func(
     Returns `out`, or with `return_softmax_lse` also `lse`, which is `(heads, tokens)`.
     """
     refuse(
-        q_v=q_v,
         dropout_p=dropout_p or None,
         return_attn_probs=return_attn_probs or None,
         output_scale=output_scale,
@@ -74,16 +74,16 @@ def flash_attn_varlen_func(
     deterministic = deterministic or num_splits == 1
     left, right = (-1, -1) if window_size is None else window_size
     options = translate(softmax_scale, causal, (left, right), softcap, deterministic)
+    options = latent.scaled_by_q_alone(latent.with_qv(options, q_v, q, k, v, "q_v"), q)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     options |= {"sinks": s_aux, "alibi_slopes": alibi_slopes, "out": out}
     if seqused_k is not None and cu_seqlens_k is None:
         options |= {"page_table": block_table, "num_splits": num_splits or None}
-        result, lse = attention_with_kvcache(
-            q, k, v, seqused_k, cu_seqlens_q=cu_seqlens_q, return_lse=True, **options
-        )
+        options |= {"cache_seqlens": seqused_k, "cu_seqlens_q": cu_seqlens_q}
+        result, lse = latent.attend_to_cache(q, k, v, options)
     elif cu_seqlens_k is not None and seqused_k is None and block_table is None:
-        result, lse = attention_varlen(
-            q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=True, **options
+        result, lse = latent.attend(
+            attention_varlen, q, k, v, cu_seqlens_q, cu_seqlens_k, **options
         )
     else:
         raise ValueError(
