@@ -44,6 +44,8 @@ SIZES = {
     r"(.*_)?(num|n)_(local_|routed_)?experts|.*experts_per_tok(en)?|(moe_)?top_?k(_experts)?": 2,
     r"moe_k|zero_expert_num|.*_(hidden|encoder|decoder|transformer|mtp)_layers": 2,
     r".*sliding_window(_size)?|local_attention|attention_window_size": 4,
+    r"index_topk|indexer_budget": 4,
+    r"index_kpool|indexer_compress_ratio": 2,
     r"(.*_)?image_size": IMAGE,
     r"patch_size": 8,
     r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_(size|dim)|d_model|lora_rank)(_.*)?": WIDTH,

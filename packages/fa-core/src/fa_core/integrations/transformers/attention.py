@@ -13,18 +13,22 @@ import fa_core
 from fa_core.integrations.transformers import (
     calls,
     checks,
+    chosen_keys,
     dense,
     encoding,
     families,
     hybrids,
+    indexers,
+    intervals,
     keywords,
     packing,
+    wide_heads,
 )
 from fa_core.integrations.transformers.intervals import Intervals
 
-# What some models pass to choose keys one by one.
-_UNSUPPORTED = ("indices", "block_indices")
-_KNOWN = (*keywords.MARKS_OF_PACKING, hybrids.STARTS, hybrids.FAULTS)
+# MiniMax-M3's blocks of keys. In transformers 5.27 the padding does not come with them.
+_UNSUPPORTED = ("block_indices",)
+_KNOWN = (*keywords.MARKS_OF_PACKING, hybrids.STARTS, hybrids.FAULTS, indexers.FIRST_TOKENS)
 
 _logger = logging.get_logger(__name__)
 
@@ -52,11 +56,13 @@ def forward(
     position_bias: Tensor | None = None,
     sinks: Tensor | None = None,
     deterministic: bool | None = None,
+    indices: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """From `(batch, heads, seq, dim)` to `(batch, seq, heads, dim)`, and no attention weights.
 
     `s_aux` has a sink for each head, and `sinks` one for each query: `(batch, heads, seq, 1)`.
+    `indices` is `(batch, seq, count)`: of the keys that the mask leaves, a query sees only these.
     """
     _refuse_unsupported(module, kwargs)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
@@ -66,7 +72,13 @@ def forward(
     config = getattr(module, "config", None)
     by_flags = attention_mask is None and not families.computes_with_mask(config)
     reach = None if sliding_window is None else sliding_window - 1
-    masking = _masking(module, q, k, attention_mask, _may_be_packed(module, q, k, causal), kwargs)
+    if indices is not None:
+        chosen_keys.check(indices, q, type(module).__name__)
+    # Indices that come without a mask are already within their sequences.
+    may_be_packed = _may_be_packed(module, q, k, causal) and (indices is None or not by_flags)
+    masking = _masking(module, q, k, attention_mask, indices, may_be_packed, kwargs)
+    if wide_heads.are_wide(q, v):
+        masking = _for_wide_heads(masking)
     result = fa_core.attention(
         *(checks.spoiled(q, masking.faults), k, v),
         causal=causal if by_flags else masking.causal,
@@ -115,6 +127,7 @@ def _masking(
     q: Tensor,
     k: Tensor,
     mask: Tensor | None,
+    indices: Tensor | None,
     may_be_packed: bool,
     kwargs: Mapping[str, Any],
 ) -> _Masking:
@@ -133,7 +146,16 @@ def _masking(
             )
         else:
             # Whoever writes a dense mask may well restart positions for a shared prefix.
-            (keys, bias, faults), position_ids = dense.split(mask, module), None
+            position_ids = None
+            if indices is not None and mask.dtype == torch.bool:
+                bias = mask  # of which only the chosen entries are read
+            else:
+                keys, bias, faults = dense.split(mask, module)
+
+    if indices is not None:
+        visible_keys = bias if bias is not None and bias.dtype == torch.bool else None
+        span, chosen = chosen_keys.select(indices, seq_k, visible_keys)
+        keys, bias = _narrowed(keys, span), _joined(None if bias is visible_keys else bias, chosen)
 
     marks = (position_ids, kwargs, is_real)
     starts = packing.find_starts(batch, seq_q, *marks) if may_be_packed else None
@@ -146,6 +168,20 @@ def _masking(
         keys = _narrowed(keys, packing.own_sequence(starts.to(q.device), own_key))
     key_range = None if keys is None else torch.stack([x.expand(batch, seq_q) for x in keys], -1)
     return _Masking(key_range, bias, blocks, causal, faults)
+
+
+def _for_wide_heads(masking: _Masking) -> _Masking:
+    if masking.blocks is not None:
+        assert masking.key_range is not None
+        visible = masking.blocks.to_dense()
+        # These kernels skip no tile of a bias, and compiled code has not looked for intervals.
+        keys = Intervals(*masking.key_range.unbind(-1)).intersect(intervals.hull(visible[:, 0]))
+        bias = visible if masking.bias is None else masking.bias & visible
+        return masking._replace(key_range=torch.stack([*keys], -1), bias=bias, blocks=None)
+    if masking.bias is None:
+        return masking
+    bias, faults = wide_heads.as_boolean(masking.bias)
+    return masking._replace(bias=bias, faults=masking.faults if faults is None else faults)
 
 
 def _joined(position_bias: Tensor | None, mask: Tensor | None) -> Tensor | None:

@@ -69,6 +69,9 @@ class ModelCall:
 
     def _real_tokens(self, seq: int) -> Tensor | None:
         # `generate` prepares the masks of a static cache.
+        counts = self.mask.get("indexed_attention") if isinstance(self.mask, Mapping) else None
+        if isinstance(counts, Tensor) and counts.ndim == 2:  # an indexer's, of real tokens so far
+            return counts[:, -seq - 1 :].diff() > 0
         for mask in self.mask.values() if isinstance(self.mask, Mapping) else [self.mask]:
             if isinstance(mask, Tensor) and encoding.is_ours(mask):
                 return encoding.real_queries(mask, seq)

@@ -11,7 +11,7 @@ from fa_core.integrations.transformers import checks, intervals
 from fa_core.integrations.transformers.intervals import Intervals
 
 # Old code masks with -10000, which bf16 rounds up.
-_HIDDEN = -9000.0
+HIDDEN = -9000.0
 
 # The layers whose last mask that could be read needed a bias.
 _biased: WeakSet[nn.Module] = WeakSet()
@@ -41,7 +41,7 @@ def as_intervals(mask: Tensor) -> tuple[Intervals, Tensor]:
     lo, hi = keys = intervals.hull(visible)
     is_exact = intervals.is_gapless(visible, keys)
     if mask.dtype != torch.bool:
-        is_exact = is_exact & (visible | (mask <= _HIDDEN)).all(-1)
+        is_exact = is_exact & (visible | (mask <= HIDDEN)).all(-1)
     if mask.shape[1] > 1:
         is_exact = is_exact & (lo == lo[:, :1]) & (hi == hi[:, :1])
     return Intervals(lo[:, 0], hi[:, 0]), is_exact.all()
@@ -57,7 +57,7 @@ def _may_have_weight(mask: Tensor) -> Tensor:
         return mask
     mask = mask.detach()
     peak = mask.amax(-1, keepdim=True)
-    return ~(mask <= torch.where(peak <= _HIDDEN, peak, peak.clamp(max=0) + _HIDDEN))
+    return ~(mask <= torch.where(peak <= HIDDEN, peak, peak.clamp(max=0) + HIDDEN))
 
 
 def _check_dtype(mask: Tensor) -> None:

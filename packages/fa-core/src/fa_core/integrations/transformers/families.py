@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from types import ModuleType
 from typing import Any
 
 # Module, text model and linear-attention layer of the hybrids that run on fa-linear.
@@ -22,6 +23,12 @@ _COMPUTE_WITH_MASK = frozenset(
         *("siglip2", "t5gemma2"),
     }
 )
+# Their indexer ranks single tokens, so it can be kept within a packed sequence.
+_INDEX_TOKENS = frozenset(
+    {"axk2", "deepseek_v32", "dots3_note", "glm_moe_dsa", "hy_v4", "hy_v4_vl", "mistral_large4"}
+)
+# They give the attention function their indexer's choice as `indices`.
+_PASS_INDICES = _INDEX_TOKENS | {"glm5_next", "qwen4", "qwen4_exp", "qwen4_moe"}
 # They mix tokens outside attention, though their `layer_types` do not say so.
 _MIX_TOKENS = frozenset({"blt", "falcon_h1", "mobilebert", "sam3_lite_text"})
 # They count positions through the whole row, whatever `position_ids` say.
@@ -33,6 +40,8 @@ _COUNT_POSITIONS = frozenset(
 )
 
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
+# transformers renamed this kind when the indexer stopped reading a 4-D mask.
+_INDEXED_BY_MASK, _INDEXED_BY_COUNTS = "deepseek_sparse_attention", "indexed_attention"
 _TOWERS = ("vision_config", "audio_config", "audio_video_config")
 
 
@@ -42,15 +51,26 @@ def has_own_attention(model: Any) -> bool:
     return shipped is not None and not shipped._can_set_attn_implementation()
 
 
+def module_of(model: type) -> ModuleType | None:
+    return sys.modules.get((_shipped(model) or model).__module__)
+
+
 def tables_of_layers(model: type) -> list[dict[str, Any]]:
     """The dicts in a model's file that hold an attention class for each implementation."""
-    module = sys.modules.get((_shipped(model) or model).__module__)
-    tables = [x for x in getattr(module, "__dict__", {}).values() if type(x) is dict]
+    tables = [x for x in getattr(module_of(model), "__dict__", {}).values() if type(x) is dict]
     return [table for table in tables if isinstance(table.get("eager"), type)]
 
 
 def computes_with_mask(config: Any) -> bool:
     return _family(type(config)) in _COMPUTE_WITH_MASK
+
+
+def indexes_by_mask(config: Any) -> bool:
+    return _INDEXED_BY_MASK in (getattr(config, "layer_types", None) or ())
+
+
+def passes_indices(model: type) -> bool:
+    return _family(model) in _PASS_INDICES
 
 
 def is_tower(config: Any) -> bool:
@@ -66,7 +86,8 @@ def obstacle_to_packing(model: Any) -> str | None:
     if getattr(config, "is_encoder_decoder", False):
         return "its cross-attention sees all of them"
     layers = getattr(config, "layer_types", None) or ()
-    has_others = any(layer not in _PLAIN_LAYERS for layer in layers)
+    indexed = (_INDEXED_BY_MASK, _INDEXED_BY_COUNTS) if family in _INDEX_TOKENS else ()
+    has_others = any(layer not in (*_PLAIN_LAYERS, *indexed) for layer in layers)
     if has_others or family in _MIX_TOKENS or getattr(model, "_is_stateful", False):
         return "its layers mix tokens by other means than plain attention"
     return "it counts positions through the whole row" if family in _COUNT_POSITIONS else None

@@ -54,7 +54,9 @@ def create(
     if families.computes_with_mask(config):
         if sequence is None and _eager_has_no_mask(attention_mask, kv_length, kwargs):
             return None
-        return _additive(padded.rows(0, q_length), sequence, dtype)
+        return _additive(_boolean(padded, sequence), dtype)
+    if families.indexes_by_mask(config):
+        return _boolean(padded, sequence)
 
     is_causal, visible = mask_function is masking_utils.causal_mask_function, None
     # Open, since stock makes no mask for this and a model may then misstate `kv_length`.
@@ -116,12 +118,17 @@ def _eager_has_no_mask(padding: Tensor | None, kv_length: int, hints: Mapping[st
     return padding is None or (checks.can_read(padding) and bool(padding.all()))
 
 
-def _additive(visible: Tensor, sequence: Intervals | None, dtype: torch.dtype) -> Tensor:
+def _boolean(pattern: Pattern, sequence: Intervals | None) -> Tensor:
+    visible = pattern.rows(0, pattern.seq_q)
     if sequence is not None:
         keys = torch.arange(visible.shape[-1], device=visible.device)
         visible = visible & (keys >= sequence.lo[..., None]) & (keys < sequence.hi[..., None])
+    return visible[:, None]
+
+
+def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:
     zeros = torch.zeros(visible.shape, dtype=dtype, device=visible.device)
-    return zeros.masked_fill(~visible, torch.finfo(dtype).min)[:, None]
+    return zeros.masked_fill(~visible, torch.finfo(dtype).min)
 
 
 def _padding(

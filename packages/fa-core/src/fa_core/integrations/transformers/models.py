@@ -13,23 +13,14 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from fa_core.integrations.transformers import calls, checks, families
+from fa_core.integrations.transformers import calls, checks, families, indexers, shared_layers
+from fa_core.integrations.transformers.wrapping import NAME, Method, wrap
 
-NAME = "fa_core"
-
-Method = Callable[..., Any]
+__all__ = ["NAME", "Method", "keeping_sequences_apart", "watch_choice_of_attention", "wrap"]
 
 
 def watch_choice_of_attention() -> None:
     wrap(PreTrainedModel, "get_correct_attn_implementation", _preparing_model)
-
-
-def wrap(owner: Any, name: str, wrapper: Callable[[Method], Method]) -> None:
-    stock = getattr(owner, name)
-    if not hasattr(stock, "fa_core_stock"):
-        method: Any = functools.wraps(stock)(wrapper(stock))
-        method.fa_core_stock = stock
-        setattr(owner, name, method)
 
 
 def _preparing_model(stock: Method) -> Method:
@@ -40,10 +31,25 @@ def _preparing_model(stock: Method) -> Method:
                 _refuse_own_attention(type(self).__name__)
             for table in families.tables_of_layers(type(self)):
                 table.setdefault(NAME, _refusing_layer(table["eager"].__name__))
-            wrap(type(self), "forward", keeping_sequences_apart)
+            _wrap_model(type(self))
         return stock(self, requested_attention, *args, **kwargs)
 
     return choose
+
+
+def _wrap_model(model: type) -> None:
+    module, for_layers = families.module_of(model), None
+    if families.passes_indices(model):
+        if hasattr(module, "build_attention_mask_from_topk"):
+            wrap(module, "build_attention_mask_from_topk", indexers.without_a_mask)
+        if hasattr(module, "select_indexer_tokens"):
+            wrap(module, "select_indexer_tokens", indexers.within_own_sequence)
+            for_layers = indexers.for_layers
+    # `set_attn_implementation` does not come here for an inner model with the same config.
+    for kind in getattr(module, "__dict__", {}).values():
+        if isinstance(kind, type) and shared_layers.METHOD in vars(kind):
+            wrap(kind, shared_layers.METHOD, shared_layers.slicing_our_masks)
+    wrap(model, "forward", functools.partial(keeping_sequences_apart, for_layers=for_layers))
 
 
 def _refusing_layer(name: str) -> Method:
