@@ -97,6 +97,35 @@ def test_serving_and_fp8_cases_agree_across_our_calls(tmp_path, monkeypatch):
         assert 0 < record["differences"]["fa16 and float64"]["out"] < AGREEMENT / 2
 
 
+@pytest.mark.slow
+def test_wide_latent_and_top_k_cases_agree_with_float64(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    chosen = (grids.WIDE[0], *grids.LATENT_DECODE[2:4], grids.TOP_K[0], grids.TOP_K[-1])
+    cases = [case._replace(heads=4) for case in chosen]
+    cases.append(cases[2]._replace(seq_q=512))  # two queries, after shortening
+    arguments = f"--smoke --rounds 1 --ms 0 --contenders fa float64 sdpa --output {tmp_path}"
+    options = commands.timing_parser("", "latent-decode").parse_args(arguments.split())
+    assert commands.time_grid(options, cases) == 0
+    records = json.loads((tmp_path / "latent-decode.json").read_text())["cases"]
+    for case, record in zip(cases, records, strict=True):
+        assert not record["errors"] and ("sdpa" in record["declined"]) == bool(case.top_k)
+        gradients = [] if case.cache else ["dq", "dk"] if case.latent else ["dq", "dk", "dv"]
+        assert list(record["differences"]["fa and float64"]) == ["out", *gradients]
+    heading = capsys.readouterr().out.splitlines()[0]
+    assert "forward TB/s" in heading and "forward TFLOP/s" in heading
+
+
+def test_the_work_of_latent_and_top_k_cases():
+    assert grids.LATENT_DECODE[0].moved_bytes("forward") == 128 * 4096 * 576 * 2
+    assert grids.TOP_K[0].flops("forward") == 2 * 4096 * 128 * 2048 * (576 + 512)
+    case = grids.TOP_K[-1].for_smoke()
+    indices = inputs.key_indices(case, torch.device("cpu"))[0, :, 0]
+    for row, keys in enumerate(indices.tolist()):
+        real = set(keys) - {-1}
+        assert len(real) == min(row + 1, case.top_k) and max(real) <= row
+    assert case.flops("backward") == 2 * 128 * (indices >= 0).sum() * (3 * 576 + 2 * 512)
+
+
 def test_accuracy_tells_quantised_inputs_from_the_kernels_error(capsys, monkeypatch):
     arguments = ["--smoke", "--contenders", "fa", "--cells", "d128.*4096.*fp8q?kv$"]
     monkeypatch.setattr(sys, "argv", ["accuracy.py", *arguments])

@@ -50,6 +50,8 @@ class AttentionCase(NamedTuple):
     values: str = "randn"  # see inputs.py
     inference: bool = False  # a forward only, without gradients
     label: str = ""  # starts the name
+    latent: bool = False  # there is no v: the values are the keys' first dim_v columns
+    top_k: int = 0  # each row sees so many of its visible keys, drawn at random
 
     @property
     def name(self) -> str:
@@ -60,8 +62,10 @@ class AttentionCase(NamedTuple):
         return _joined(
             self.label,
             f"d{self.dim}/{self.dim_v}" if self.dim_v else f"d{self.dim}",
+            self.latent and "latent",
             f"h{self.heads}/{self.kv_heads}",
             _joined(mask, self.mask, self.modifier, rows, keys and f"k{keys}"),
+            self.top_k and f"top{self.top_k}",
             self.cache and f"b{len(self.lengths_q)}",
             f"paged{self.page_size}" if self.cache == "paged" else self.cache,
             self.append and "append",
@@ -103,7 +107,8 @@ class AttentionCase(NamedTuple):
         return self._replace(batch=min(self.batch, 16)) if self.cache else self
 
     def for_smoke(self) -> AttentionCase:
-        lengths = {name: _shortened(getattr(self, name)) for name in ("seq_q", "seq_k", "window")}
+        names = ("seq_q", "seq_k", "window", "top_k")
+        lengths = {name: _shortened(getattr(self, name)) for name in names}
         return self._replace(**lengths, batch=min(self.batch, 2))
 
     def visible(self, seq_q: int, seq_k: int, device: torch.device | str = "cpu") -> torch.Tensor:
@@ -131,15 +136,16 @@ class AttentionCase(NamedTuple):
     def moved_bytes(self, pass_name: str) -> int:
         """Of all keys and values, and in the backward of their gradients too."""
         itemsize = 1 if self.fp8 else getattr(torch, self.dtype).itemsize
-        row = self.kv_heads * (self.dim + (self.dim_v or self.dim)) * itemsize
+        columns = self.dim if self.latent else self.dim + (self.dim_v or self.dim)
+        row = self.kv_heads * columns * itemsize
         return sum(self.lengths_k) * row * (1 if pass_name == "forward" else 2)
 
     @functools.cache  # noqa: B019 (cases are few and small)
     def _area(self, seq_q: int, seq_k: int) -> float:
-        if self.mask:
+        if self.mask or self.top_k:
             rows = torch.arange(seq_k - seq_q, seq_k, seq_q * seq_k // COUNTED_SCORES | 1).int()
-            seen = self.sees(rows[:, None], torch.arange(seq_k).int(), seq_k).count_nonzero()
-            return int(seen) * seq_q / len(rows)
+            seen = self.sees(rows[:, None], torch.arange(seq_k).int(), seq_k).count_nonzero(-1)
+            return int(seen.clamp(max=self.top_k or seq_k).sum()) * seq_q / len(rows)
         if not self.causal:
             return seq_q * seq_k
 

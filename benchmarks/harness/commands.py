@@ -73,6 +73,11 @@ def _workers_after(
             worker.close()
 
 
+def _work(case: BenchmarkCase, unit: str) -> dict[str, float]:
+    count = case.flops if unit == "TFLOP/s" else case.moved_bytes
+    return {name: count(name) for name in case.passes}
+
+
 def time_grid(options: argparse.Namespace, cases: Sequence[BenchmarkCase] = ()) -> int:
     """Time the grid, or these cases in its place. Return 1 if fa fails or contenders disagree."""
     grid = GRIDS[options.grid]
@@ -86,14 +91,15 @@ def time_grid(options: argparse.Namespace, cases: Sequence[BenchmarkCase] = ()) 
             "contenders": {w.name: w.description.get("version") for w in workers},
             **{key: getattr(options, key) for key in ("grid", "rounds", "ms")},
             "unit": grid.unit,
+            "second unit": grid.second_unit,
             "clocks": grid.clocks,
             "cases": done,
         }
         for case, record in records.items():
             print(f"{time.monotonic() - started:4.0f} s: measuring {case.name}", file=sys.stderr)
-            work = case.flops if grid.unit == "TFLOP/s" else case.moved_bytes
             measure(case, record, workers, options.rounds, options.ms)
-            done.append(record | {"work": {name: work(name) for name in case.passes}})
+            units = {"work": grid.unit, "second work": grid.second_unit}
+            done.append(record | {key: _work(case, unit) for key, unit in units.items() if unit})
             json_file.write_text(json.dumps(run) + "\n")  # an interrupted run keeps this
 
     every_gap = [line for record in done for line in disagreements(record, above=-1)]

@@ -22,6 +22,7 @@ from harness.cases import PASSES, AttentionCase, BenchmarkCase, LinearCase
 from harness.fp8 import dequantised, quantised
 from harness.inputs import (
     boundaries,
+    key_indices,
     key_range,
     kv_cache,
     linear_options,
@@ -72,7 +73,13 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
 
     if isinstance(case, LinearCase):
         return _bind_fa_linear(case, *inputs)
+    _decline(latent_values_in_FP8_or_appended=case.latent and (case.fp8 or case.append))
+    if case.latent:
+        inputs, options["dim_v"] = (*inputs, None), case.dim_v
     (q, k, v), scales = quantised(case, *inputs)
+    if case.top_k:
+        _decline(chosen_keys_with_uneven_lengths=case.uneven)
+        options["key_indices"] = key_indices(case, q.device)
     options |= {"causal": case.causal, "window": (case.window - 1, 0) if case.window else None}
     options |= scales
     if case.mask:
@@ -88,7 +95,7 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
             q, options["cu_seqlens_q"] = q.flatten(0, 1), bounds_q
         call = partial(fa.attention_with_kvcache, q, *cache, page_table=table, **options)
     elif case.uneven:
-        rows = (x.flatten(0, 1) for x in (q, k, v))
+        rows = (None if x is None else x.flatten(0, 1) for x in (q, k, v))
         call = partial(fa.attention_varlen, *rows, bounds_q, bounds_k, **options)
     else:
         return BoundCall(partial(fa.attention, q, k, v, **options))
@@ -112,6 +119,8 @@ def _bind_key_range(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> Bou
         modifier=case.modifier,
         other_key_length=case.seq_k,
         FP8=case.fp8,
+        latent_values=case.latent,
+        chosen_keys=case.top_k,
     )
     ranges = key_range(case, inputs[0].device)
     return BoundCall(partial(fa.attention, *inputs, key_range=ranges, **options))
@@ -134,6 +143,7 @@ def _bind_plain(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCa
 def _bind_16_bit(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
     """The same call on the values that the FP8 tensors stand for, so that the results compare."""
     _decline(linear_attention=isinstance(case, LinearCase))
+    _decline(latent_values=case.latent)
     return _bind_fa(case._replace(fp8=""), *dequantised(case, *inputs), **options)
 
 
@@ -143,6 +153,8 @@ def _bind_baseline(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> Boun
     known = inspect.signature(fa.attention).parameters
     _decline(FP8=any(f"{name}_scale" not in known for name in getattr(case, "fp8", "")))
     _decline(mask_rule=getattr(case, "mask", "") and "mask" not in known)
+    _decline(latent_values=getattr(case, "latent", False) and "dim_v" not in known)
+    _decline(chosen_keys=getattr(case, "top_k", 0) and "key_indices" not in known)
     return _bind_fa(case, *inputs, **options)
 
 
@@ -167,7 +179,8 @@ def _load_fa4(_: WorkerSettings) -> Loaded:
     def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
         _decline(linear_attention=isinstance(case, LinearCase))
         _decline(boolean_mask=case.mask, modifier=case.modifier, append=case.append)
-        _decline(FP8=case.fp8)  # it has that only on Blackwell
+        # It has these only on Blackwell.
+        _decline(FP8=case.fp8, latent_values=case.latent, chosen_keys=case.top_k)
         q, k, v = inputs
         window = (case.window - 1, 0) if case.window else (None, None)
         options: dict[str, Any] = {"causal": case.causal, "window_size": window}
@@ -191,7 +204,9 @@ def _bind_sdpa(case: BenchmarkCase, *inputs: Tensor, takes_masks: bool = True) -
     _decline(linear_attention=isinstance(case, LinearCase))
     shapes = set(zip(case.lengths_q, case.lengths_k, strict=True))
     _decline(uneven_lengths=len(shapes) > 1, window=case.window, FP8=case.fp8)
-    _decline(boolean_mask=case.mask and not takes_masks)
+    _decline(boolean_mask=case.mask and not takes_masks, chosen_keys=case.top_k)
+    if case.latent:
+        return _bind_sdpa_latent(case, *inputs)
     _decline(causal_mask_that_ends_at_the_last_key=case.causal and case.lengths_q != case.lengths_k)
     if case.uneven:
         batch, rows = len(case.lengths_q), inputs[0].shape[:3]
@@ -206,6 +221,17 @@ def _bind_sdpa(case: BenchmarkCase, *inputs: Tensor, takes_masks: bool = True) -
     options["dropout_p"] = given.get("dropout_p", 0.0)
     call = partial(scaled_dot_product_attention, q, k, v, given.get("bias", mask), **options)
     return BoundCall(call, lambda out: (out.transpose(1, 2),))
+
+
+def _bind_sdpa_latent(case: AttentionCase, q: Tensor, k: Tensor) -> BoundCall:
+    """With the heads as rows, or SDPA would copy the one KV head for each of them."""
+    _decline(latent_values_outside_decoding=not case.cache or case.uneven or case.kv_heads > 1)
+    _decline(modifier=case.modifier)
+    visible = case.visible(q.shape[1], k.shape[1], q.device).repeat_interleave(case.heads, 0)
+    rows, keys = q.flatten(1, 2)[:, None], k.transpose(1, 2)
+    mask = None if visible.all() else visible
+    call = partial(scaled_dot_product_attention, rows, keys, keys[..., : case.dim_v], mask)
+    return BoundCall(call, lambda out: (out.reshape(*q.shape[:3], -1),))
 
 
 def _load_sdpa(_: WorkerSettings, only: str | None = None) -> Loaded:
@@ -226,6 +252,7 @@ def _load_flex(_: WorkerSettings) -> Loaded:
     def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
         _decline(linear_attention=isinstance(case, LinearCase))
         _decline(uneven_lengths=case.uneven, cache=case.cache, modifier=case.modifier, FP8=case.fp8)
+        _decline(latent_values=case.latent, chosen_keys=case.top_k)
         torch.compiler.reset()  # each case gets kernels for its own shapes and rule
         q, k, v = (x.transpose(1, 2) for x in inputs)
         mask = torch.compile(create_block_mask)(*mask_arguments(case), device=q.device)
@@ -267,16 +294,22 @@ def bind_float64(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
     if case.fp8:
         inputs = tuple(dequantised(case, *(x.double() for x in inputs)))
 
-    def one_sequence(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    chosen = key_indices(case, inputs[0].device) if case.top_k else None
+
+    def one_sequence(entry: int, q: Tensor, k: Tensor, v: Tensor | None = None) -> Tensor:
+        v = k[..., : case.dim_v] if v is None else v
         k, v = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
         visible = case.visible(len(q), len(k), q.device)
+        if chosen is not None:
+            visible = visible & (chosen[entry].mT == torch.arange(len(k), device=q.device)).any(1)
         scores = torch.einsum("qhd,khd->hqk", q, k) / case.dim**0.5
         return torch.einsum("hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), v)
 
     def forward() -> Tensor:
-        lengths = (case.lengths_q, case.lengths_k, case.lengths_k)
+        lengths = (case.lengths_q, case.lengths_k, case.lengths_k)[: len(inputs)]
         parts = (x.double().flatten(0, 1).split(n) for x, n in zip(inputs, lengths, strict=True))
-        return torch.cat(list(map(one_sequence, *parts))).unflatten(0, inputs[0].shape[:2])
+        results = map(one_sequence, range(len(case.lengths_q)), *parts)
+        return torch.cat(list(results)).unflatten(0, inputs[0].shape[:2])
 
     return BoundCall(forward)
 

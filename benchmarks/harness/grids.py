@@ -14,6 +14,7 @@ class BenchmarkGrid(NamedTuple):
     contenders: Sequence[str] = ("fa", "fa4", "cudnn")
     unit: str = "TFLOP/s"  # or "TB/s"
     clocks: Sequence[str] = ("GPU", "eager")  # the times to print; "host" is the third
+    second_unit: str = ""  # for a grid that has cases bound by memory and by arithmetic
 
 
 def _training(dim: int, heads: int, kv_heads: int, causal: bool, seq: int) -> AttentionCase:
@@ -141,6 +142,27 @@ FP8_FORWARD = tuple(
         _step("paged", dim, 128, (1, 16_384, 0)),
     )
 )
+_FLAT_AND_PEAKED = ("randn", "times:2", "times:4")
+WIDE = tuple(
+    AttentionCase(512, 32, 4, True, seq, values=values)
+    for seq, kinds in ((8192, _FLAT_AND_PEAKED), (16_384, ("randn",)))
+    for values in kinds
+)
+_LATENT = AttentionCase(576, 128, 1, True, 1, dim_v=512, latent=True)
+LATENT_DECODE = tuple(
+    _LATENT._replace(heads=heads, seq_q=seq_q, values=values)._replace(
+        batch=128, seq_k=4096, cache="paged", page_size=64
+    )
+    for heads in (16, 128)
+    for seq_q in (1, 2)
+    for values in _FLAT_AND_PEAKED
+)
+_TOP_K = _LATENT._replace(causal=False, seq_q=4096, seq_k=8192, top_k=2048)
+TOP_K = (
+    *(_TOP_K._replace(values=values) for values in _FLAT_AND_PEAKED),
+    _TOP_K._replace(seq_k=65_536),  # more keys than L2 holds
+    _TOP_K._replace(causal=True, seq_k=0),  # a prompt, whose first rows have fewer to choose from
+)
 # One small case for each field that the grids above leave alone.
 KINDS = (
     AttentionCase(64, 4, 2, False, 1024, 2, seq_k=3000, dtype="float16"),
@@ -185,6 +207,11 @@ GRIDS = {
     # Every column counts the FP8 cache's bytes, so the ratio to fa16 is one of tokens a second.
     "fp8-decode": BenchmarkGrid(FP8_DECODE, ("fa", "fa16", "copy"), "TB/s", ("GPU",)),
     "fp8-forward": BenchmarkGrid(FP8_FORWARD, ("fa", "fa16"), clocks=("GPU",)),
+    "wide": BenchmarkGrid(WIDE, ("fa", "sdpa"), clocks=("GPU",)),
+    "latent-decode": BenchmarkGrid(
+        LATENT_DECODE, ("fa", "sdpa", "copy"), "TB/s", ("GPU",), second_unit="TFLOP/s"
+    ),
+    "top-k": BenchmarkGrid(TOP_K, ("fa",), clocks=("GPU",)),
     "host": BenchmarkGrid(HOST, ("fa", "sdpa"), clocks=("GPU", "eager", "host")),
     "delta-rule": BenchmarkGrid(DELTA_RULE, ("fa",), "TB/s"),
     "bandwidth": BenchmarkGrid(BANDWIDTH, ("fa", "copy"), "TB/s"),
@@ -196,6 +223,15 @@ ACCURACY = (
     TRAINED,
     *(AttentionCase(128, 2, 2, True, 2304, values=f"times:{3 * 10**n}") for n in range(5)),
     *(AttentionCase(128, 2, 2, False, 2304, values=f"last-key-ahead:{n}") for n in (7, 10, 13)),
+    *(
+        case._replace(values=values)
+        for case in (
+            AttentionCase(512, 4, 2, True, 2304),
+            _LATENT._replace(heads=16, seq_q=2, batch=2, seq_k=4096, cache="paged", page_size=64),
+            _TOP_K._replace(heads=16, seq_q=256, seq_k=4096, top_k=512),
+        )
+        for values in ("randn", "times:4")
+    ),
 )
 _LONG = AttentionCase(128, 4, 1, True, 4, seq_k=131_072)
 FP8_ACCURACY = tuple(

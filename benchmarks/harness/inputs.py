@@ -46,7 +46,7 @@ def _attention(case: AttentionCase, randn: Callable[..., Tensor]) -> dict[str, T
         q, k, v, dout = map(_repeated, recorded, (q, k, v, dout))
     elif kind != "randn":
         raise ValueError(f"attention has no values {case.values!r}")
-    return {"q": q, "k": k, "v": v, "dout": dout}
+    return {"q": q, "k": k, **({} if case.latent else {"v": v}), "dout": dout}
 
 
 def _repeated(recorded: Tensor, like: Tensor) -> Tensor:
@@ -88,6 +88,15 @@ def mask_arguments(case: AttentionCase) -> tuple[object, ...]:
     return lambda b, h, i, j: case.sees(i + seq_k - seq_q, j, seq_k), None, None, seq_q, seq_k
 
 
+def key_indices(case: AttentionCase, device: torch.device) -> Tensor:
+    """For even lengths: (batch, seq_q, 1, top_k) in no order, and -1 where too few are visible."""
+    seq_q, seq_k = case.lengths_q[0], case.lengths_k[0]
+    draw = torch.Generator(device).manual_seed(2)
+    ranks = torch.rand(case.batch, seq_q, seq_k, generator=draw, device=device)
+    best, keys = ranks.masked_fill_(~case.visible(seq_q, seq_k, device), -1).topk(case.top_k)
+    return keys.masked_fill_(best < 0, -1).int()[:, :, None]
+
+
 def modifier_options(case: AttentionCase, q: Tensor) -> dict[str, object]:
     draw, seq_k = torch.Generator(q.device).manual_seed(1), case.lengths_k[0]
     if case.modifier == "alibi":
@@ -105,7 +114,7 @@ def boundaries(lengths: list[int], device: torch.device) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
 
 
-def kv_cache(case: AttentionCase, k: Tensor, v: Tensor) -> tuple[Tensor | None, ...]:
+def kv_cache(case: AttentionCase, k: Tensor, v: Tensor | None) -> tuple[Tensor | None, ...]:
     """The caches of k and v, their lengths, and the table of shuffled pages if it is paged.
 
     The rows that the case appends are left out.
@@ -134,7 +143,8 @@ def kv_cache(case: AttentionCase, k: Tensor, v: Tensor) -> tuple[Tensor | None, 
 
     held = [n - new * case.append for n, new in zip(lengths, case.lengths_q, strict=True)]
     table = pad_sequence(list(pages), batch_first=True).to(device, torch.int32) if paged else None
-    return filled(k), filled(v), torch.tensor(held, dtype=torch.int32, device=device), table
+    v_cache = None if v is None else filled(v)
+    return filled(k), v_cache, torch.tensor(held, dtype=torch.int32, device=device), table
 
 
 def rows_to_append(case: AttentionCase, x: Tensor) -> Tensor:

@@ -45,9 +45,9 @@ def median(record: CaseRecord, name: str, key: str, scale: float) -> float | Non
     return scale * statistics.median(series) if series else None
 
 
-def throughput(record: CaseRecord, name: str, pass_name: str) -> float | None:
+def throughput(record: CaseRecord, name: str, pass_name: str, work: str = "work") -> float | None:
     picoseconds = median(record, name, f"{pass_name} GPU ms", 1e9)
-    return picoseconds and record["work"][pass_name] / picoseconds
+    return picoseconds and record[work][pass_name] / picoseconds
 
 
 def ratio(record: CaseRecord, peer: str, key: str, power: int = -1) -> float | None:
@@ -71,6 +71,8 @@ def columns(run: RunRecord) -> list[TableColumn]:
     for pass_name in PASSES:
         add(f"{pass_name} {run['unit']}", throughput, pass_name)
         add(f"{pass_name} {run['unit']}", ratio, f"{pass_name} GPU ms")
+        if unit := run.get("second unit"):
+            add(f"{pass_name} {unit}", throughput, pass_name, "second work")
         for clock in run["clocks"]:
             add(f"{pass_name} {clock} µs", median, f"{pass_name} {clock} ms", 1e3)
             if clock != "GPU":
