@@ -253,3 +253,13 @@ def test_unpad_and_pad():
     assert_close(torch.autograd.grad(padded.sum(), x)[0], mask[..., None].expand_as(x).float())
     _, indices, cu_seqlens, _, used = fa2.unpad_input(x, mask, unused)
     assert [t.tolist() for t in (indices, cu_seqlens, used)] == [[1, 2, 3, 4], [0, 2, 4], [2, 1]]
+
+
+def test_fa3s_margin_reaches_the_plan(spy):
+    q, k, v = dense(batch=1)
+    bounds = [torch.tensor([0, x.shape[1]]) for x in (q, k)]
+    fa3.flash_attn_func(q, k, v, sm_margin=1)
+    fa3.flash_attn_qkvpacked_func(torch.stack([q] * 3, 2), sm_margin=2)
+    fa3.flash_attn_varlen_func(q[0], k[0], v[0], *bounds, 0, 0, sm_margin=3)
+    fa3.flash_attn_with_kvcache(q, k, v, sm_margin=4)
+    assert [call.sm_margin for call in spy.forwards] == [1, 2, 3, 4]

@@ -310,3 +310,14 @@ def test_a_plan_of_version_1_is_bound_for_plain_calls_only(spy, monkeypatch):
         out = fa.attention(*tensors, **options).clone()
         assert torch.equal(out, fa.attention(*tensors, **options, backend="reference"))
     assert len(runs) == 2
+
+
+def test_a_latent_step_is_prepared_too_and_reads_its_own_cache(prepared):
+    for _ in range(3):
+        q, k, _ = dense()
+        cache, lengths, new = k.clone(), torch.tensor([2, 5], dtype=torch.int32), k[:, :1]
+        out = fa.attention_with_kvcache(q, cache, None, lengths, k=new, dim_v=3)
+        with PassingMode():
+            expected = fa.attention_with_kvcache(q, k, None, lengths, k=new.clone(), dim_v=3)
+        assert torch.equal(out, expected) and torch.equal(cache, k)
+    assert len(prepared) == 1

@@ -43,7 +43,9 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """Return `out`, or with `return_attn_probs`, `(out, lse)`."""
-    options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options = translate(
+        softmax_scale, causal, window_size, softcap, deterministic, sm_margin=sm_margin
+    )
     options = latent.with_qv(options, qv, q, k, v)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     out, lse = varlen.attend_dense(q, k, v, options, chunks.size(attention_chunk))
@@ -67,7 +69,9 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`qkv` is `(batch, seq, 3, heads, dim)` or `(batch, seq, heads + 2 * kv_heads, dim)`."""
     q, k, v = _unpacked(qkv, num_heads_q)
-    options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options = translate(
+        softmax_scale, causal, window_size, softcap, deterministic, sm_margin=sm_margin
+    )
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     out, lse = varlen.attend_dense(q, k, v, options, chunks.size(attention_chunk))
     return (out, lse) if return_attn_probs else out
@@ -99,7 +103,9 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`flash_attn_func` on packed sequences, of which `seqused_*` rows count."""
-    options = translate(softmax_scale, causal, window_size, softcap, deterministic)
+    options = translate(
+        softmax_scale, causal, window_size, softcap, deterministic, sm_margin=sm_margin
+    )
     options = latent.with_qv(options, qv, q, k, v)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     rows, keys = Lengths(cu_seqlens_q, seqused_q), Lengths(cu_seqlens_k, seqused_k)
@@ -140,7 +146,9 @@ def flash_attn_with_kvcache(
     return_softmax_lse: bool = False,
 ) -> Any:
     """Append `k` and `v` in place and attend. Return `out`, or also `lse` and two empty tensors."""
-    options = translate(softmax_scale, causal, window_size, softcap, num_splits=num_splits)
+    options = translate(
+        softmax_scale, causal, window_size, softcap, num_splits=num_splits, sm_margin=sm_margin
+    )
     options = latent.with_qv(options, qv, q, k_cache, v_cache)
     options |= scales((q, k_cache, v_cache), (q_descale, k_descale, v_descale))
     chunk = chunks.size(attention_chunk)

@@ -52,7 +52,8 @@ def _flash_attn_forward(
     refuse(k_new=k_new, v_new=v_new, cu_seqlens_k_new=cu_seqlens_k_new)
     refuse(kv_batch_idx=kv_batch_idx, leftpad_k=leftpad_k)
     refuse(rotary_cos=rotary_cos, rotary_sin=rotary_sin, seqlens_rotary=seqlens_rotary)
-    options = translate(softmax_scale, causal, (window_size_left, window_size_right), softcap)
+    window = (window_size_left, window_size_right)
+    options = translate(softmax_scale, causal, window, softcap, sm_margin=sm_margin)
     options = latent.scaled_by_q_alone(latent.with_qv(options, qv, q, k, v), q)
     options |= scales((q, k, v), (q_descale, k_descale, v_descale))
     rows, keys = Lengths(cu_seqlens_q, seqused_q), Lengths(cu_seqlens_k, seqused_k)
@@ -91,6 +92,8 @@ def _flash_attn_backward(
     """Write `dq`, `dk` and `dv`. `sequed` is the original's spelling."""
     refuse(sequed_q=sequed_q, sequed_k=sequed_k)
     window = (window_size_left, window_size_right)
-    options = translate(softmax_scale, is_causal, window, softcap, deterministic)
+    options = translate(
+        softmax_scale, is_causal, window, softcap, deterministic, sm_margin=sm_margin
+    )
     options |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     return passes.backward(dout, (q, k, v), out, softmax_lse, (dq, dk, dv), options)

@@ -24,6 +24,7 @@ def translate(
     softcap: float | None,
     deterministic: bool = False,
     num_splits: int = 0,
+    sm_margin: int = 0,
 ) -> Options:
     softcap, num_splits = plain("softcap", softcap), plain("num_splits", num_splits)
     options = {
@@ -33,6 +34,8 @@ def translate(
         "softcap": softcap if softcap is not None and softcap > 0 else None,
         "deterministic": bool(deterministic),
     }
+    if (sm_margin := plain("sm_margin", sm_margin)) and sm_margin > 0:
+        options["sm_margin"] = sm_margin
     return {**options, "num_splits": num_splits} if num_splits > 0 else options
 
 

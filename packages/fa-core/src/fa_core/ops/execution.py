@@ -109,16 +109,16 @@ def backward(call: Call, results: Results, dout: Tensor, dlse: Tensor | None) ->
 def check_caches_are_writable(call: Call) -> None:
     if call.new_k is not None:
         in_place.check_writable("k_cache", call.k)
-    if call.new_v is not None:
         in_place.check_writable("v_cache", call.v)
 
 
 def _admitted(call: Call) -> Call:
     """The call as a plan gets it, after the checks that need strides or values."""
+    call = operands.with_values(call)
     check_caches_are_writable(call)
     if call.new_k is not None:
         # A kernel writes through pointers, unseen by a graph that has saved the caches.
-        torch.autograd.graph.increment_version((call.k,) if call.dim_v else (call.k, call.v))
+        torch.autograd.graph.increment_version((call.k, call.v))
     if call.cu_seqlens_k is not None and sequences.checks_requested(call.q):
         sequences.check("cu_seqlens_q", call.cu_seqlens_q, call.q.shape[0])
         sequences.check("cu_seqlens_k", call.cu_seqlens_k, call.k.shape[0])

@@ -46,6 +46,8 @@ class KnownCall(NamedTuple):
 
     def run(self, call: Call, out: Tensor | None) -> Results:
         _, plan, forward, has_lengths, extents = self
+        if call.dim_v:
+            call = operands.with_values(call)
         if forward is None or (has_lengths and sequences.checks_requested(call.q)):
             return execution.forward_with(plan, call, out)
         if out is not None and extents is not None:
@@ -114,6 +116,7 @@ def recall(key: Key) -> KnownCall | None:
 
 def learn(key: Key, call: Call, out: Tensor | None) -> KnownCall:
     """Of a call that the checks have left as it was."""
+    call = operands.with_values(call)
     plan_key = (execution.problem_of(call), call.q.device, call.backend)
     plan = dispatch.cached_plan(*plan_key)
     execution.check_caches_are_writable(call)

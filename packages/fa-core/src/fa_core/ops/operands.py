@@ -15,6 +15,7 @@ _AT = {field.name: field.position for field in FIELDS}
 
 
 def for_plan(call: Call) -> Call:
+    call = with_values(call)
     q = call.q
     fields: list[Any] = list(call)  # far cheaper than `_replace`
     for position in _INDICES:
@@ -22,9 +23,6 @@ def for_plan(call: Call) -> Call:
             fields[position] = sequences.as_int32(fields[position])
     if call.scale is None:  # left until here, where the head dim is never symbolic
         fields[_AT["scale"]] = q.shape[-1] ** -0.5
-    if call.dim_v:
-        for name, value in _latent_values(call).items():
-            fields[_AT[name]] = value
     if call.new_k is not None and not call.new_k.numel():
         fields[_AT["new_k"]] = fields[_AT["new_v"]] = None
     if call.sinks is not None:
@@ -37,16 +35,19 @@ def for_plan(call: Call) -> Call:
     return Call._make(fields)
 
 
+def with_values(call: Call) -> Call:
+    """Those of a latent call are views of its keys."""
+    if call.v is not None:
+        return call
+    v, new_v = (None if k is None else k.narrow(-1, 0, call.dim_v) for k in (call.k, call.new_k))
+    return call._replace(v=v, new_v=new_v, v_scale=call.k_scale, v_factor=call.k_factor)
+
+
 def bias_dtype(call: Call) -> torch.dtype | None:
     if call.bias is None:
         return None
     is_kept = call.bias.dtype in (torch.bool, out_dtype(call))
     return call.bias.dtype if is_kept else lse_dtype(call.q.dtype)
-
-
-def _latent_values(call: Call) -> dict[str, Any]:
-    v, new_v = (None if k is None else k[..., : call.dim_v] for k in (call.k, call.new_k))
-    return {"v": v, "new_v": new_v, "v_scale": call.k_scale, "v_factor": call.k_factor}
 
 
 def _by_token(call: Call, slopes: Tensor) -> Tensor:
