@@ -102,5 +102,7 @@ def pytest_configure(config):
         _require_dsl_build(major)
     # Inductor's pool of compilers takes longer to start than our few graphs take to compile.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # Another process would compile a kernel without what a test has patched into it.
+    os.environ["FA_COMPILE_AHEAD"] = "0"
     if hasattr(config, "workerinput"):  # xdist already runs a process per core
         torch.set_num_threads(1)

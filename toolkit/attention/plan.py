@@ -9,7 +9,16 @@ from typing import Any
 
 import torch
 
-from fa_core.backend import Call, Gradients, Kernel, Launcher, Plan, PreparedForward, Results
+from fa_core.backend import (
+    Call,
+    Gradients,
+    Kernel,
+    Launcher,
+    Plan,
+    PreparedForward,
+    Results,
+    compile_ahead,
+)
 
 from ..primitives.allocation import allocator
 from ..primitives.layout import is_readable, readable, trimmed
@@ -155,7 +164,9 @@ class KernelPlan(LaunchingPlan):
 
     @functools.cached_property
     def _forward(self) -> Launcher:
-        return Kernel(self.forward_variant, self.arch).launcher()
+        forward, *others = self.kernels()
+        compile_ahead(others)
+        return forward.launcher()
 
     @functools.cached_property
     def _backward(self) -> Launcher:

@@ -22,6 +22,7 @@ from fa_core.backend import (
     Problem,
     Results,
     Rotary,
+    compile_ahead,
     out_dtype,
 )
 
@@ -143,6 +144,8 @@ class KvCachePlan(LaunchingPlan):
     def load(self, variant: Any) -> Launcher:
         """Remembered by identity, as hashing a variant takes microseconds."""
         if id(variant) not in self._launchers:
+            if variant is self.variant:
+                compile_ahead(self.kernels()[1:])
             self._launchers[id(variant)] = Kernel(variant, self.arch).launcher()
         return self._launchers[id(variant)]
 

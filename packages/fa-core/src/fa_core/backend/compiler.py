@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 import glob
 import hashlib
+import logging
 import platform
 import sys
 import tempfile
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,6 +27,9 @@ _OPTIONS = "--enable-tvm-ffi --keep-ptx --keep-cubin"
 
 # The target and TVM-FFI are options of each compile, and the libraries' paths reach no object file.
 _OVERRIDDEN_SETTINGS = ("arch", "enable_tvm_ffi", "shared_libs")
+
+_LONG_WAIT = 10.0  # seconds
+_logger = logging.getLogger("fa_core.compiler")
 
 # The DSL traces through global state. A fork's wait is bounded in case the compile waits for it.
 _compiler_lock = ThreadLock(patience=30)
@@ -87,6 +92,18 @@ class Kernel:
         entry = self._entry()
         if entry.is_intact():
             return _load(entry.path)
+        _logger.info("fa is compiling %s", self.name)
+        start = time.perf_counter()
+        launcher = self._build_once(entry)
+        waited = time.perf_counter() - start
+        _logger.log(
+            logging.WARNING if waited >= _LONG_WAIT else logging.INFO,
+            "fa waited %.0f s for %s to compile. `python -m fa_core precompile` does that ahead.",
+            *(waited, self.name),
+        )
+        return launcher
+
+    def _build_once(self, entry: Entry) -> Launcher:
         with entry.locked():
             if entry.is_intact():  # whoever held the lock has built it
                 return _load(entry.path)

@@ -80,6 +80,19 @@ class Entry:
                 stack.callback(release, lock)
             yield
 
+    @contextlib.contextmanager
+    def reservation(self) -> Iterator[FileIO]:
+        """The lock's file, for a process that inherits it and so holds the lock until it ends.
+
+        Raises `OSError` if the entry is locked already.
+        """
+        import fcntl
+
+        self._prepare_directory()
+        with FileIO(self.path.with_suffix(".lock"), "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield lock
+
     def _prepare_directory(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         _require_private(self.path.parent)
