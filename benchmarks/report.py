@@ -7,7 +7,7 @@ from pathlib import Path
 
 import matplotlib
 from harness.contenders import CONTENDERS, OURS
-from harness.summary import RunRecord, TableColumn, columns, problems, row_titles
+from harness.summary import BEST, RunRecord, TableColumn, columns, problems, row_titles
 from matplotlib.figure import Figure
 
 COLOURS = {OURS: "#d55e00", "fa4": "#0072b2", "cudnn": "#009e73", "fa2": "#999999"}
@@ -33,7 +33,8 @@ def conditions(run: RunRecord) -> str:
 
 
 def heading(column: TableColumn) -> str:
-    label = CONTENDERS[column.title.lstrip("/")].label
+    name = column.title.lstrip("/")
+    label = "the better" if name == BEST else CONTENDERS[name].label
     return f"{CONTENDERS[OURS].label} ÷ {label}" if column.is_ratio else label
 
 

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import os
 import runpy
 import shutil
 import sys
@@ -16,7 +17,7 @@ sys.path.insert(0, str(ROOT / "benchmarks"))
 
 from harness import commands, fp8, grids, inputs  # noqa: E402
 from harness.cases import AttentionCase  # noqa: E402
-from harness.summary import AGREEMENT, disagreements  # noqa: E402
+from harness.summary import AGREEMENT, columns, disagreements  # noqa: E402
 
 EVERY_KIND = [
     grids.TRAINING[-3]._replace(heads=7, kv_heads=1),
@@ -185,6 +186,32 @@ def test_a_cache_lacks_the_rows_that_the_call_appends():
 def test_a_grid_names_its_cases_apart(name):
     names = [case.name for case in grids.GRIDS[name].cases]
     assert len(set(names)) == len(names)
+
+
+def test_best_is_the_faster_peer_of_each_case():
+    def record(**times):
+        results = {name: {"forward GPU ms": [ms]} for name, ms in times.items()}
+        return {"results": results, "work": {"forward": 1}}
+
+    cases = [record(fa=2, fa4=3, cudnn=4), record(fa=2, fa4=5, cudnn=1), record(fa=2, cudnn=8)]
+    contenders = dict.fromkeys(("fa", "fa4", "cudnn"))
+    run = {"cases": cases, "contenders": contenders, "unit": "TFLOP/s", "clocks": ()}
+    assert [x.values for x in columns(run) if x.title == "/best"] == [[1.5, 0.5, 4]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "printed"),
+    [
+        ("first_use.py --smoke --cells d64 --contenders fa", "d64-h8/2-causal-2048 fa "),
+        ("layer_chain.py --device cpu --rounds 1", "times SDPA's"),
+    ],
+)
+def test_the_scripts_for_overheads(monkeypatch, capsys, command, printed):
+    monkeypatch.setattr("os.environ", os.environ.copy())
+    monkeypatch.setattr(sys, "argv", command.split())
+    runpy.run_path(str(ROOT / "benchmarks" / sys.argv[0]), run_name="__main__")
+    assert printed in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("window", [0, 100])

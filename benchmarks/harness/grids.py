@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from harness.cases import AttentionCase, BenchmarkCase, LinearCase
+from harness.model_shapes import MODELS
 
 TOKENS = 32_768  # in a batch
 
@@ -196,6 +197,7 @@ HOST = (
 
 GRIDS = {
     "training": BenchmarkGrid(TRAINING),
+    "models": BenchmarkGrid(MODELS),
     "masks": BenchmarkGrid(MASKS),
     "block-masks": BenchmarkGrid(BLOCK_MASKS, ("fa", "flex", "plain")),
     "modifiers": BenchmarkGrid(MODIFIERS, ("fa", "cudnn", "plain")),

@@ -14,6 +14,8 @@ from harness.fp8 import FP8
 RunRecord = dict[str, Any]
 CaseRecord = dict[str, Any]  # one entry of run["cases"]
 
+LEADING_PEERS, BEST = {"fa4", "cudnn"}, "best"
+
 # Right bf16 results differ by about 0.5% of their norm.
 AGREEMENT = 0.02
 # Contenders share the quantised inputs. But FP8 products also round each probability, by up to
@@ -58,6 +60,12 @@ def ratio(record: CaseRecord, peer: str, key: str, power: int = -1) -> float | N
     return statistics.median(our / their for our, their in zip(ours, theirs, strict=True)) ** power
 
 
+def ratio_to_best(record: CaseRecord, key: str) -> float | None:
+    """To the faster in this case of the two peers that lead on training shapes."""
+    ratios = (ratio(record, peer, key) for peer in LEADING_PEERS)
+    return min(filter(None, ratios), default=None)
+
+
 def columns(run: RunRecord) -> list[TableColumn]:
     """Those that hold a figure."""
     table = []
@@ -71,6 +79,9 @@ def columns(run: RunRecord) -> list[TableColumn]:
     for pass_name in PASSES:
         add(f"{pass_name} {run['unit']}", throughput, pass_name)
         add(f"{pass_name} {run['unit']}", ratio, f"{pass_name} GPU ms")
+        best = [ratio_to_best(record, f"{pass_name} GPU ms") for record in run["cases"]]
+        if any(best) and run["contenders"].keys() >= LEADING_PEERS:
+            table.append(TableColumn(f"{pass_name} {run['unit']}", f"/{BEST}", best, True))
         if unit := run.get("second unit"):
             add(f"{pass_name} {unit}", throughput, pass_name, "second work")
         for clock in run["clocks"]:
