@@ -18,7 +18,7 @@ class Adder:
     name = "adder"
 
     def program(self):
-        from cutlass import Int32, cute
+        from cutlass import AddressSpace, Int32, cute
 
         compiled.append(self)
         amount = self.amount
@@ -27,7 +27,7 @@ class Adder:
         def add(value):
             value[0] += amount
 
-        on_host = cute.AddressSpace.generic
+        on_host = AddressSpace.generic
         return add, (cute.runtime.make_fake_tensor(Int32, (1,), (1,), memspace=on_host),)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import AddressSpace, Boolean, Int32, Int64, cute
 
 from .scalar import ptx
 
@@ -17,7 +17,7 @@ def registers(count: int, dtype: Any, fill: Any = None) -> cute.Tensor:
 
 def pointer(address: Int32 | Int64, dtype: Any, alignment: int | None = None) -> cute.Pointer:
     """A 32-bit address is in shared memory, and a 64-bit one in global memory."""
-    space = cute.AddressSpace.gmem if address.width == 64 else cute.AddressSpace.smem
+    space = AddressSpace.gmem if address.width == 64 else AddressSpace.smem
     return cute.make_ptr(dtype, address, space, assumed_align=alignment)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cutlass import Int32, cute
+from cutlass import AddressSpace, Int32, cute
 
 from .fragment import own_column, own_row
 from .memory import store
@@ -38,7 +38,7 @@ class Tile:
         return cute.make_ptr(
             self.dtype,
             self.address,
-            cute.AddressSpace.smem,
+            AddressSpace.smem,
             assumed_align=1024,
             swizzle_=cute.make_swizzle(3, 4, 3),
         )

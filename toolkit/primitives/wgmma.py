@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from cutlass import BFloat16, Float8E4M3FN, Float32, Int32, cute
+from cutlass import AddressSpace, BFloat16, Float8E4M3FN, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, warpgroup
 
 from .memory import registers
@@ -163,7 +163,7 @@ def _unswizzled_step(
     op = warpgroup.MmaF16BF16Op(dtype, Float32, size, source, OperandMajorMode.K, major)
     atom = cute.make_mma_atom(op)
     plain = cute.make_swizzle(0, 4, 3)
-    start = cute.make_ptr(dtype, right, cute.AddressSpace.smem, assumed_align=16, swizzle_=plain)
+    start = cute.make_ptr(dtype, right, AddressSpace.smem, assumed_align=16, swizzle_=plain)
     stored = cute.make_tensor(start, cute.make_layout((layout[0], 1, 1), stride=(layout[1], 0, 0)))
     a = cute.make_tensor(left.iterator, cute.make_layout(((2, 2, 2), 1)))
     c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2, columns // 8), 1, 1)))

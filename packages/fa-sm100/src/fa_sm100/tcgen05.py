@@ -7,7 +7,7 @@ its own waits and fences (9.7.16.6.4), so a kernel needs only mbarriers to order
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import AddressSpace, Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
 from fa_sm100._toolkit.primitives.memory import pointer
@@ -135,7 +135,7 @@ def _pieces(
 
 
 def _pointer(address: Int32, dtype: Any) -> cute.Pointer:
-    region = cute.make_ptr(Float32, address, cute.AddressSpace.tmem, assumed_align=16)
+    region = cute.make_ptr(Float32, address, AddressSpace.tmem, assumed_align=16)
     return cute.recast_ptr(region, dtype=dtype)
 
 
