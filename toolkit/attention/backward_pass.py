@@ -15,7 +15,16 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from ..primitives import fragment
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import load, load_acquire, store_release
-from ..primitives.scalar import ceil_div, clamp, divide, lane_index, larger, select, smaller
+from ..primitives.scalar import (
+    as_predicate,
+    ceil_div,
+    clamp,
+    divide,
+    lane_index,
+    larger,
+    select,
+    smaller,
+)
 from ..primitives.sequences import KEYS, QUERIES, Sequence, Span
 from .gradient_workspace import GradientWorkspace, octets_within
 from .mask import Interval, IntervalMask, mask_by_column, no_keys, warp_hull
@@ -168,7 +177,8 @@ class BackwardPass:
             within = workspace.sums_layout.in_octet((column >> 4) & 3, lane_index(), element)
             operands = [start + Int64(within) + octet * OCTET_BYTES]
             operands += [dq[first + i] for i in range(width)]
-            cute.arch.inline_ptx(code, read_only_args=operands, predicate=octet < octets)
+            exists = as_predicate(octet < octets)
+            cute.arch.inline_ptx(code, read_only_args=operands, predicate=exists)
 
     def store(self, work: BackwardWork, first_key: Int32, dk: Any, dv: Any) -> None:
         """Write the gradients of a fragment of keys. Either may be None."""

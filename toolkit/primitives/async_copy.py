@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from .memory import address_of
-from .scalar import ptx, select, thread_index
+from .scalar import as_predicate, ptx, select, thread_index
 from .sequences import Span
 from .shared_memory import PANEL_COLUMNS, panel_count
 from .tile import Tile
@@ -75,5 +75,5 @@ def copy_chunk(target: Int32, source: Int64, size: Int32, wanted: Boolean | None
     cute.arch.inline_ptx(
         "cp.async.cg.shared.global [{$r0}], [{$r1}], 16, {$r2};",
         read_only_args=[target, source, size],
-        predicate=wanted,
+        predicate=None if wanted is None else as_predicate(wanted),
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from cutlass import AddressSpace, Boolean, Int32, Int64, cute
 
-from .scalar import ptx
+from .scalar import as_predicate, ptx
 
 
 def registers(count: int, dtype: Any, fill: Any = None) -> cute.Tensor:
@@ -65,7 +65,9 @@ def store_if(condition: Boolean, address: Int32 | Int64, values: Sequence[Any]) 
     operands = ", ".join(f"{{$r{i + 1}}}" for i in range(count))
     form = f"v{count}.b32 [{{$r0}}], {{{operands}}}" if count > 1 else f"b32 [{{$r0}}], {operands}"
     arguments = [address, *(words[i] for i in range(count))]
-    cute.arch.inline_ptx(f"st.{space}.{form};", read_only_args=arguments, predicate=condition)
+    cute.arch.inline_ptx(
+        f"st.{space}.{form};", read_only_args=arguments, predicate=as_predicate(condition)
+    )
 
 
 def _gather(values: Sequence[Any]) -> cute.Tensor:

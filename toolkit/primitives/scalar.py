@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
+from cutlass._mlir.dialects import llvm
 
 LOG2_E = math.log2(math.e)
 INT_MAX = 2**31 - 1
@@ -14,6 +15,14 @@ INT_MAX = 2**31 - 1
 def ptx(code: str, *operands: Any, results: tuple[Any, ...] = ()) -> Any:
     """Inline PTX, where `{$r0}` is the first operand and `{$w0}` the first result."""
     return cute.arch.inline_ptx(code, read_only_args=list(operands), write_only_types=list(results))
+
+
+def as_predicate(condition: Boolean) -> Boolean:
+    """For inline PTX. DSL 4.9 prints a predicate that it can prove as `@-1`, which ptxas rejects.
+
+    The hint hides the value from the DSL, and LLVM drops it before it optimises.
+    """
+    return Boolean(llvm.intr_expect(Boolean(condition).ir_value(), Boolean(True).ir_value()))
 
 
 def pinned(value: Float32) -> Float32:
