@@ -103,13 +103,16 @@ def generation(size: ModelSize, ours: bool, compiler: str | None) -> Step:
     greedy = transformers.GenerationConfig(
         max_new_tokens=size.new_tokens, do_sample=False, eos_token_id=-1
     )
-    compiling = {"backend": compiler, "mode": "default", "fullgraph": True, "dynamic": True}
+    compiling = compiler and transformers.CompileConfig(
+        backend=compiler, mode="default", dynamic=True
+    )
     batching = transformers.ContinuousBatchingConfig(
         num_blocks=size.requests * (2 + (size.longest_prompt + size.new_tokens) // 256),
         max_batch_tokens=size.longest_prompt,
         allow_block_sharing=False,  # or each step would find the last one's prompts in the cache
         return_logprobs=True,
-        varlen_compile_config=transformers.CompileConfig(**compiling) if compiler else None,
+        varlen_compile_config=compiling,
+        decode_compile_config=compiling,
     )
 
     def step() -> Tensor:
