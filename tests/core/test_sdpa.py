@@ -146,8 +146,10 @@ def with_kernels(*backends, **options):
 
 
 def tangent(inputs):
-    q, k, v = inputs(Q[1:], KV[1:], grad=False)  # PyTorch gives three axes to its math kernel
-    return torch.func.jvp(lambda q: sdpa(q, k, v), (q,), (q,))[1]
+    """Only the math kernel has a forward mode. PyTorch's flash kernel declines these head dims."""
+    q, k, v = inputs(v=(2, 4, 7, 32), grad=False)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        return torch.func.jvp(lambda q: sdpa(q, k, v), (q,), (q,))[1]
 
 
 class OtherTensor(torch.Tensor):
