@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Int32, Int64, cute
+from cutlass import AddressSpace, Boolean, Int32, Int64, cute
 
-from .scalar import ptx
+from .scalar import as_predicate, ptx
 
 
 def registers(count: int, dtype: Any, fill: Any = None) -> cute.Tensor:
@@ -22,7 +22,7 @@ def slice_of(tensor: cute.Tensor, first: int, count: int) -> cute.Tensor:
 
 def pointer(address: Int32 | Int64, dtype: Any, alignment: int | None = None) -> cute.Pointer:
     """A 32-bit address is in shared memory, and a 64-bit one in global memory."""
-    space = cute.AddressSpace.gmem if address.width == 64 else cute.AddressSpace.smem
+    space = AddressSpace.gmem if address.width == 64 else AddressSpace.smem
     return cute.make_ptr(dtype, address, space, assumed_align=alignment)
 
 
@@ -70,7 +70,9 @@ def store_if(condition: Boolean, address: Int32 | Int64, values: Sequence[Any]) 
     operands = ", ".join(f"{{$r{i + 1}}}" for i in range(count))
     form = f"v{count}.b32 [{{$r0}}], {{{operands}}}" if count > 1 else f"b32 [{{$r0}}], {operands}"
     arguments = [address, *(words[i] for i in range(count))]
-    cute.arch.inline_ptx(f"st.{space}.{form};", read_only_args=arguments, predicate=condition)
+    cute.arch.inline_ptx(
+        f"st.{space}.{form};", read_only_args=arguments, predicate=as_predicate(condition)
+    )
 
 
 def _gather(values: Sequence[Any]) -> cute.Tensor:
