@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32, Int64, cute
 
 from ..primitives import fragment, mma
 from ..primitives.memory import load, registers, slice_of, store_if
-from ..primitives.scalar import lane_index, select, smaller
+from ..primitives.scalar import as_predicate, lane_index, select, smaller
 from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from ..primitives.tile import Tile, Transposed
 
@@ -78,7 +78,7 @@ class ColumnShare:
             for j in range(0, 2, at_once):
                 operands = [address + 4 * j, *(result[i + j + n] for n in range(at_once))]
                 code = f"red.relaxed.gpu.global.add.{form};"
-                cute.arch.inline_ptx(code, read_only_args=operands, predicate=exists)
+                cute.arch.inline_ptx(code, read_only_args=operands, predicate=as_predicate(exists))
 
     @property
     def _own(self) -> Int32:
@@ -90,7 +90,7 @@ class ColumnShare:
         return (self.first_panel + panel) * PANEL_COLUMNS + within
 
     def _before(self, dim: int, elements: range) -> list[tuple[int, int]]:
-        """With `_ahead`, those that any thread has inside: a constant predicate is no valid PTX."""
+        """With `_ahead`, those that lie inside for any thread."""
         return [(i, self._ahead(i)) for i in elements if self._ahead(i) < dim]
 
     @staticmethod
