@@ -6,6 +6,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from fa_linear import trust
 from fa_linear.delta.kernels import config as delta_config
 
 from ..conformance.harness.recovery import leave_gpu_usable
@@ -52,6 +53,12 @@ def portable_tuning(request, monkeypatch):
     """Make Hopper run the delta rule as other GPUs do."""
     if getattr(request, "param", False):
         monkeypatch.setattr(delta_config, "HOPPER_TUNINGS", {})
+
+
+@pytest.fixture(autouse=True)
+def every_kernel(monkeypatch):
+    """A GPU's tests are of the kernels, also of those that a user would not be given yet."""
+    monkeypatch.setattr(trust, "forced", set(trust.FAMILIES))
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,7 @@ DIFFERENTIABLE = ("q", "k", "v", "g", "beta", "initial_state")
 PER_TOKEN = ("q", "k", "v", "g", "beta", "dout")
 STATE_RESULTS = ("final_state", "dinitial_state")
 AXES = {
-    **dict.fromkeys(("out", "dq", "dk", "dv"), ("batch", "row", "head", "dim")),
-    **dict.fromkeys(("dg", "dbeta"), ("batch", "row", "head")),
+    **dict.fromkeys(("out", "dq", "dk", "dv", "dg", "dbeta"), ("batch", "row", "head", "dim")),
     **dict.fromkeys(STATE_RESULTS, ("sequence", "head", "dk", "dv")),
 }
 
@@ -71,6 +70,7 @@ def make_inputs(
     dtype=torch.bfloat16,
     states=True,
     normalize_qk=False,
+    kda=False,
     seed=0,
 ):
     """Random inputs whose state lasts a few chunks. Each head decays at its own rate."""
@@ -96,6 +96,9 @@ def make_inputs(
             initial_state=randn(*inputs.state_shape) / 2,
             dfinal_state=randn(*inputs.state_shape) * dk**-0.5,
         )
+    if kda:  # the channels of a head forget at rates far apart
+        rates = torch.logspace(-1, 1, dk, dtype=wide)[torch.randperm(dk, generator=generator)]
+        inputs = inputs._replace(g=g[..., None] * rates * randn(*g.shape, dk).abs())
     return inputs.map(lambda x: x.to(device))
 
 

@@ -9,15 +9,17 @@ token forgives too much, and it corrects its own errors along parallel keys, as 
 from itertools import accumulate, pairwise
 
 import torch
+from torch.nn.functional import pad
 
 CHUNK = 64
 
 
 def recurrence(q, k, v, g, beta, state, rounded):
     outputs = []
-    per_token = (x[..., None, :].unbind(2) for x in (q, k, v, g[..., None].exp(), beta[..., None]))
+    decays = (g if g.ndim == 4 else g[..., None]).exp()
+    per_token = (x[..., None, :].unbind(2) for x in (q, k, v, decays, beta[..., None]))
     for query, key, value, decay, strength in zip(*per_token, strict=True):
-        state = decay * state
+        state = decay.mT * state
         state = torch.addcmul(state, key.mT, strength * (value - key @ state))
         outputs.append(query @ state)
     return torch.cat(outputs, 2), state
@@ -27,6 +29,8 @@ def chunked(q, k, v, g, beta, state, rounded):
     def product(a, b):
         return rounded(a) @ rounded(b)
 
+    if g.ndim == 4:
+        return _chunked_by_channel(q, k, v, g, beta, state, rounded, product)
     outputs = []
     per_chunk = (x.split(CHUNK, 2) for x in (q, k, v, g[..., None], beta[..., None]))
     for queries, keys, values, gates, strengths in zip(*per_chunk, strict=True):
@@ -42,6 +46,33 @@ def chunked(q, k, v, g, beta, state, rounded):
         scores = product(queries, keys.mT) * pairs
         outputs.append(before * product(queries, state) + product(scores, writes))
         state = before[:, :, -1:] * state + product(keys.mT, after * writes)
+    return torch.cat(outputs, 2), state
+
+
+def _chunked_by_channel(q, k, v, g, beta, state, rounded, product):
+    """KDA's decays are inside the products, so both operands are rounded after they are decayed.
+
+    A row of pairs takes its decays from its own token back, which needs no bound on g.
+    """
+    outputs = []
+    per_chunk = (x.split(CHUNK, 2) for x in (q, k, v, g, beta[..., None]))
+    for queries, keys, values, gates, strengths in zip(*per_chunk, strict=True):
+        length = gates.shape[2]
+        identity = torch.eye(length, dtype=state.dtype)
+        rows, seen = [], keys[:, :, :0]
+        for token, gate in enumerate(gates.exp().split(1, 2)):
+            seen = torch.cat([seen * gate, keys[:, :, token : token + 1]], 2)
+            own = torch.stack([queries[:, :, token], keys[:, :, token]], 2)
+            rows.append(pad(product(own, seen.mT), (0, length - 1 - token)))
+        scores, overlaps = torch.stack(rows, 3).unbind(2)
+        before = gates.cumsum(2).exp()
+
+        system = strengths * overlaps.tril(-1)
+        inverse = torch.linalg.solve_triangular(system, identity, upper=False, unitriangular=True)
+        erasers = product(inverse, strengths * before * keys)
+        writes = rounded(product(inverse, strengths * values)) - product(erasers, state)
+        outputs.append(product(before * queries, state) + product(scores, writes))
+        state = before[:, :, -1:].mT * state + product(seen.mT, writes)
     return torch.cat(outputs, 2), state
 
 

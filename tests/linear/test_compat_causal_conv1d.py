@@ -69,8 +69,8 @@ def test_an_update_advances_the_chosen_states(device, tokens):
 def test_unsupported_arguments_name_themselves():
     x, weight, state = torch.ones(1, 8, 5), torch.ones(8, 4), torch.ones(1, 8, 3)
     seq_idx = torch.zeros(1, 5, dtype=torch.int32)
-    with pytest.raises(NotImplementedError, match="cache_seqlens"):
-        causal_conv1d_update(x, state, weight, cache_seqlens=seq_idx[:, 0])
+    with pytest.raises(ValueError, match="cache_seqlens must have shape"):
+        causal_conv1d_update(x, state, weight, cache_seqlens=seq_idx[0])
     with pytest.raises(NotImplementedError, match=r"initial_states .* with seq_idx"):
         causal_conv1d_fn(x, weight, None, seq_idx, state)
     with pytest.raises(NotImplementedError, match=r"return_final_states .* with seq_idx"):

@@ -145,7 +145,7 @@ def test_gradients_are_refused():
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        ("x", torch.zeros(4, 2, 300), ValueError),
+        ("x", torch.zeros(4, 1, 2, 300), ValueError),
         ("state", torch.zeros(4, 300, 2), ValueError),
         ("state", torch.zeros(4, 3, 300), ValueError),
         ("state", torch.zeros(5, 300, 3), ValueError),

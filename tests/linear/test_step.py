@@ -179,7 +179,7 @@ def test_the_kernel_refuses_a_dim_above_256(device):
         ("q", None, TypeError),
         ("v", torch.zeros(3, 4, 128), TypeError),
         ("g", torch.zeros(3, 2), ValueError),
-        ("state", torch.zeros(3, 4, 128, 128, dtype=BF16), TypeError),
+        ("state", torch.zeros(3, 4, 128, 128, dtype=torch.float64), TypeError),
         ("state", torch.zeros(3, 2, 128, 128), ValueError),
         ("state", torch.zeros(4, 4, 128, 128), ValueError),
         ("state", torch.zeros(128).expand(3, 4, 128, 128), ValueError),
@@ -191,9 +191,3 @@ def test_the_kernel_refuses_a_dim_above_256(device):
 def test_a_wrong_call_names_the_argument(name, value, error):
     with pytest.raises(error, match=rf"^{name} "):
         gated_delta_rule_step(**make_case("cpu") | {name: value})
-
-
-def test_more_than_one_token_is_refused():
-    case = make_case("cpu")
-    with pytest.raises(ValueError, match="q must have one token for each row"):
-        gated_delta_rule_step(**case | {n: torch.stack([case[n]] * 2, dim=1) for n in TOKENS})

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fa_core.backend.compiler import Kernel
-from fa_linear.conv.variants import ConvStepVariant, ConvVariant
+from fa_linear.conv.variants import ConvStepsVariant, ConvStepVariant, ConvVariant
 from fa_linear.norm.variants import NormVariant
-from fa_linear.step.variants import DeltaStepVariant
+from fa_linear.step.variants import DeltaStepsVariant, DeltaStepVariant
 
 from ..machine_code import machine_code
 
@@ -21,6 +21,8 @@ ON_EVERY_TARGET = [
     *NormVariant.choose("forward", BF16, BF16, "silu", 128),
     *NormVariant.choose("backward", BF16, FP32, "silu", 8192),
     DeltaStepVariant.choose((BF16, FP32, BF16), 128, vectorised=True),
+    ConvStepsVariant.choose((BF16, BF16, BF16), 4, "silu", vectorised=True),
+    DeltaStepsVariant.choose((BF16, FP32, BF16, FP32), 128, True, "values"),
 ]
 ON_ONE_TARGET = [
     ConvVariant.choose("forward", FP32, FP32, 1, None),
@@ -29,6 +31,12 @@ ON_ONE_TARGET = [
     *NormVariant.choose("backward", FP16, FP32, "sigmoid", 128),
     DeltaStepVariant.choose((FP16, FP16, FP32), 256, vectorised=True),
     DeltaStepVariant.choose((FP32, FP32, FP32), 100, vectorised=False),
+    ConvStepsVariant.choose((FP32, BF16, FP32), 1, None, vectorised=False),
+    ConvStepsVariant.choose((FP16, FP32, FP32), 8, "silu", vectorised=True),
+    DeltaStepsVariant.choose((BF16, BF16, FP32, BF16), 128, False, "keys"),
+    DeltaStepsVariant.choose((FP16, FP16, FP16, FP16), 64, True, "values"),
+    DeltaStepsVariant.choose((FP32, FP32, FP32, FP32), 256, True, "keys"),
+    DeltaStepsVariant.choose((BF16, FP32, FP32, BF16), 100, True, "any"),
 ]
 KERNELS = [
     *(Kernel(variant, arch) for variant in ON_EVERY_TARGET for arch in ARCHS),
@@ -46,7 +54,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     if kernel.variant in ON_EVERY_TARGET and not isinstance(kernel.variant, ConvStepVariant):
         wide = {name.partition(".")[0] for name in function.instructions if ".128" in name}
         assert "STG" in wide
-        assert ("LDG" if isinstance(kernel.variant, DeltaStepVariant) else "LDGSTS") in wide
+        assert ("LDG" if "step" in kernel.name else "LDGSTS") in wide
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)

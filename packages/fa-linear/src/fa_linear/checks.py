@@ -125,7 +125,10 @@ def check_delta_inputs(
     v_heads, dv = v.shape[-2:]
     check_shape("k", k, (*tokens, heads, dk), f"({axes}, heads, dk)")
     check_shape("v", v, (*tokens, v_heads, dv), f"({axes}, v_heads, dv)")
-    check_shape("g", g, (*tokens, v_heads), f"({axes}, v_heads)")
+    if g.ndim == v.ndim:
+        check_shape("g", g, (*tokens, v_heads, dk), f"({axes}, v_heads, dk)")
+    else:
+        check_shape("g", g, (*tokens, v_heads), f"({axes}, v_heads)")
     check_shape("beta", beta, (*tokens, v_heads), f"({axes}, v_heads)")
     if dk == 0 or dv == 0:
         raise ValueError(f"{'q' if dk == 0 else 'v'} must have a head dim of at least 1, got 0")

@@ -12,14 +12,15 @@ from fa_linear.norm import ops as norm
 from fa_linear.step import ops as step
 
 
-def _batch(arguments: Arguments, indices: str) -> str:
+def _batch(arguments: Arguments, *indices: str) -> str:
     """With boundaries or a pool, only the device knows which state a row belongs to."""
-    return "b" if arguments[indices] is None else "."
+    return "b" if all(arguments[name] is None for name in indices) else "."
 
 
 def _delta_inputs(arguments: Arguments, tokens: str) -> dict[str, str]:
     qk = ".." if arguments["q"].shape[-2] == 1 else "h."  # every rank reads a lone key head
-    rest = {"q": qk, "k": qk, "v": "h.", "g": "h", "beta": "h"}
+    g = "h." if arguments["g"].ndim == arguments["v"].ndim else "h"
+    rest = {"q": qk, "k": qk, "v": "h.", "g": g, "beta": "h"}
     return {name: tokens + letters for name, letters in rest.items()}
 
 
@@ -42,6 +43,12 @@ def _delta_step(arguments: Arguments) -> Rule:
     return Rule({"state": f"{b}h.."}, followers, [f"{b}h."])
 
 
+def _delta_steps(arguments: Arguments) -> Rule:
+    indices = {"state_indices": ".", "cu_seqlens": ".", "save_indices": ".."}
+    b = _batch(arguments, *indices)
+    return Rule({"state": f"{b}h.."}, _delta_inputs(arguments, f"{b}.") | indices, [f"{b}.h."])
+
+
 def _conv_forward(arguments: Arguments) -> Rule:
     b = _batch(arguments, "cu_seqlens")
     leaders = {"x": f"{b}.h", "weight": "h.", "bias": "h", "initial_state": f"{b}h."}
@@ -61,6 +68,13 @@ def _conv_step(arguments: Arguments) -> Rule:
     return Rule({"state": f"{b}h."}, followers, [f"{b}h"])
 
 
+def _conv_steps(arguments: Arguments) -> Rule:
+    indices = {"state_indices": ".", "cu_seqlens": "."}
+    b = _batch(arguments, *indices)
+    followers = {"x": f"{b}.h", "weight": "h.", "bias": "h", "accepted": b, "positions": b}
+    return Rule({"state": f"{b}h."}, followers | indices, [f"{b}.h"])
+
+
 def _norm_forward(arguments: Arguments) -> Rule:
     rows = ascii_lowercase[: arguments["x"].ndim - 1] + "."  # any axis but the last
     return Rule({"x": rows, "gate": rows, "weight": "."}, {}, [rows])
@@ -74,8 +88,10 @@ def _norm_backward(arguments: Arguments) -> Rule:
 register(delta.forward, _delta_forward, library)
 register(delta.backward, _delta_backward, library)
 register(step.delta_step, _delta_step, library)
+register(step.delta_steps, _delta_steps, library)
 register(conv.conv_forward, _conv_forward, library)
 register(conv.conv_backward, _conv_backward, library)
 register(conv.conv_step, _conv_step, library)
+register(conv.conv_steps, _conv_steps, library)
 register(norm.norm_forward, _norm_forward, library)
 register(norm.norm_backward, _norm_backward, library)

@@ -20,7 +20,9 @@ def _conv(shapes: Shapes) -> int:
 
 register(torch.ops.fa_linear.gated_delta_rule_forward, _delta_rule)
 register(torch.ops.fa_linear.delta_step, _delta_rule)
+register(torch.ops.fa_linear.delta_steps, _delta_rule)
 register(torch.ops.fa_linear.conv_forward, _conv)
+register(torch.ops.fa_linear.conv_steps, _conv)
 register(torch.ops.fa_linear.conv_step, _conv)
 # Each product has two factors, whose gradients cost as much as it does.
 register(torch.ops.fa_linear.gated_delta_rule_backward, lambda shapes: 2 * _delta_rule(shapes))

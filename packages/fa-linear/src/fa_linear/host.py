@@ -23,6 +23,10 @@ def padded(channels: int) -> int:
     return round_up(channels, CHANNEL_MULTIPLE)
 
 
+def padded_head_dim(dim: int) -> int:
+    return max(64, 1 << (dim - 1).bit_length())
+
+
 def dtype_names(*dtypes: torch.dtype) -> str:
     return "-".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
 

@@ -1,1 +1,1 @@
-"""Drop-in modules for code that was written for other libraries: `fla` and `causal_conv1d`."""
+"""Drop-in modules for code that was written for fla, causal-conv1d or vLLM."""

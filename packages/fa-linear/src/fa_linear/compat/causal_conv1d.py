@@ -9,6 +9,7 @@ from fa_core.backend import sequence_starts
 from fa_linear import checks
 from fa_linear.compat.unsupported import refuse
 from fa_linear.conv import api
+from fa_linear.conv.call import ConvStepsCall
 
 __all__ = ["causal_conv1d_fn", "causal_conv1d_update"]
 
@@ -74,9 +75,17 @@ def causal_conv1d_update(
     cache_seqlens: Tensor | None = None,
     conv_state_indices: Tensor | None = None,
 ) -> Tensor:
-    """Decode `x`, `(batch, dim)` or `(batch, dim, seq)`, and advance `conv_state` in place."""
-    refuse("causal_conv1d_update", cache_seqlens=cache_seqlens)
+    """Decode `x`, `(batch, dim)` or `(batch, dim, seq)`, and advance `conv_state` in place.
+
+    With `cache_seqlens` the state is circular, and x enters at that column, modulo its length.
+    """
     checks.check_float("x", x)
+    if cache_seqlens is not None:
+        checks.check_indices("cache_seqlens", cache_seqlens, x.device)
+        checks.check_shape("cache_seqlens", cache_seqlens, tuple(x.shape[:1]), "(batch,)")
+        tensors = (x.mT if x.ndim == 3 else x, conv_state, weight, bias, conv_state_indices)
+        out = api.check_and_step(ConvStepsCall(*tensors, None, None, cache_seqlens, activation))
+        return out.mT if x.ndim == 3 else out
 
     def step(token: Tensor) -> Tensor:
         return api.causal_conv1d_step(

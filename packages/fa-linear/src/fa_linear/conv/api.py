@@ -7,9 +7,9 @@ from typing import Any, Literal, overload
 from torch import Tensor
 
 from fa_core.backend import in_place
-from fa_linear import checks
+from fa_linear import checks, eager
 from fa_linear.conv import ops
-from fa_linear.conv.call import ConvCall
+from fa_linear.conv.call import ConvCall, ConvStepsCall
 from fa_linear.streaming import pool
 
 
@@ -114,35 +114,39 @@ def causal_conv1d_step(
     *,
     activation: str | None = None,
     state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    accepted: Tensor | None = None,
 ) -> Tensor:
-    """Continue `causal_conv1d` by one token for each row, for inference.
+    """Continue `causal_conv1d` by a few tokens for each sequence, for inference.
 
     Args:
-        x: `(batch, dim)` or `(batch, 1, dim)`.
+        x: `(batch, seq, dim)`, or `(batch, dim)` for one token each.
         state: `(pool, dim, length)` with `length >= width - 1`, oldest first, in any layout. Its
-            dtype may differ from x's. It is updated in place: the oldest token leaves and x enters.
+            dtype may differ from x's. It is updated in place: the oldest tokens leave and x enters.
         weight: `(dim, width)`.
         bias: `(dim,)`.
         activation: None, or "silu" (also called "swish").
-        state_indices: `(batch,)`, each row's place in the pool; by default row `i` has place `i`.
-            A row whose index is -1, or otherwise outside the pool, touches no state and has
-            output 0. No two rows may name the same place.
+        state_indices: `(sequences,)`, each sequence's place in the pool; by default sequence `i`
+            has place `i`. One whose index is -1, or otherwise outside the pool, touches no state
+            and has output 0. No two sequences may name the same place.
+        cu_seqlens: `(sequences + 1,)`, the boundaries of sequences packed into a batch of 1. Rows
+            outside all sequences give 0.
+        accepted: `(sequences,)`, how many of the last step's tokens count, from 1 on. The state is
+            then filled from its start: the tokens before x are the `width - 1` columns from
+            `accepted - 1` on, and all but the oldest of them move to the front, followed by x.
+            So it needs a length of `width - 2 + seq`. A sequence that does not fit is padding.
 
     Returns:
         The output, with the shape and dtype of x.
     """
-    checks.check_float("x", x)
-    if not (x.ndim == 2 or (x.ndim == 3 and x.shape[1] == 1)):
-        raise ValueError(f"x must have shape (batch, dim) or (batch, 1, dim), got {tuple(x.shape)}")
-    _check_filter(x, weight, bias)
-    checks.check_float("state", state, x.device)
-    checks.check_rank("state", state, "pool", "dim", "length")
-    dim, width = weight.shape
-    if state.shape[1] != dim or state.shape[2] < width - 1:
-        raise ValueError(
-            f"state must have shape (pool, {dim}, at least {width - 1}), got {tuple(state.shape)}"
-        )
-    pool.check_pool(state, state_indices, x.shape[0])
+    indices = (state_indices, cu_seqlens, accepted, None)
+    return check_and_step(ConvStepsCall(x, state, weight, bias, *indices, activation))
+
+
+def check_and_step(call: ConvStepsCall) -> Tensor:
+    """Check a user's arguments, in which `x` may lack its sequence axis, and run the step."""
+    _check_step(call)
+    x, state, weight, bias, state_indices, cu_seqlens, accepted, positions, activation = call
     in_place.refuse_gradients(
         "causal_conv1d_step",
         "causal_conv1d with initial_state",
@@ -151,10 +155,37 @@ def causal_conv1d_step(
         weight=weight,
         bias=bias,
     )
-    (token,) = checks.autocast(x if x.ndim == 2 else x.squeeze(1))
-    tensors = (token, state, weight, bias, state_indices)
-    out: Tensor = in_place.run(ops.conv_step, *tensors, _activation(activation))
-    return out if x.ndim == 2 else out.unsqueeze(1)
+    (x,), has_seq, activation = checks.autocast(x), x.ndim == 3, _activation(activation)
+    is_plain = cu_seqlens is None and accepted is None and positions is None
+    if is_plain and (not has_seq or x.shape[1] == 1):
+        tensors = (x.squeeze(1) if has_seq else x, state, weight, bias, state_indices)
+        out = eager.run_step(ops.conv_step, ops.run_step, tensors, activation)
+        return out.unsqueeze(1) if has_seq else out
+    out = eager.run_step(
+        ops.conv_steps, ops.run_steps, (x if has_seq else x.unsqueeze(1), *call[1:-1]), activation
+    )
+    return out if has_seq else out.squeeze(1)
+
+
+def _check_step(call: ConvStepsCall) -> None:
+    x, state, weight = call.x, call.state, call.weight
+    checks.check_float("x", x)
+    if x.ndim != 2 or call.cu_seqlens is not None:
+        checks.check_rank("x", x, "batch", "seq", "dim")
+    _check_filter(x, weight, call.bias)
+    checks.check_float("state", state, x.device)
+    checks.check_rank("state", state, "pool", "dim", "length")
+    dim, length = weight.shape[0], weight.shape[1] - 1
+    if call.accepted is not None and call.cu_seqlens is None and x.ndim == 3 and x.shape[1] > 1:
+        length += x.shape[1] - 1
+    if state.shape[1] != dim or state.shape[2] < length:
+        raise ValueError(
+            f"state must have shape (pool, {dim}, at least {length}), got {tuple(state.shape)}"
+        )
+    sequences = checks.check_cu_seqlens(call.cu_seqlens, x.shape[0], x.device)
+    pool.check_pool(state, call.state_indices, sequences)
+    if call.accepted is not None:
+        pool.check_by_sequence("accepted", call.accepted, sequences, x.device)
 
 
 def _check_filter(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -45,3 +45,26 @@ class ConvStepCall(NamedTuple):
     bias: Tensor | None
     state_indices: Tensor | None
     activation: str | None
+
+
+class ConvStepsCall(NamedTuple):
+    """Any step that `ConvStepCall` cannot describe. It has `accepted`, `positions` or neither."""
+
+    x: Tensor  # (batch, seq, dim)
+    state: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    state_indices: Tensor | None  # (sequences,)
+    cu_seqlens: Tensor | None
+    accepted: Tensor | None  # (sequences,)
+    positions: Tensor | None  # (sequences,): where the next token goes in a circular state
+    activation: str | None
+
+    @property
+    def sequences(self) -> int:
+        return self.x.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
+
+    @property
+    def most_drafts(self) -> int:
+        """With `accepted`, how many tokens of one step the state has room for."""
+        return self.state.shape[2] - self.weight.shape[1] + 2

@@ -45,3 +45,8 @@ class ConvStepConfig:
     activation: str | None
 
     shared_bytes = 0
+
+
+@dataclass(frozen=True)
+class ConvStepsConfig(ConvStepConfig):
+    channels: int  # of a thread. More than one need x and the state with aligned runs of channels

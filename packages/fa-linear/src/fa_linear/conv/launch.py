@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from fa_linear import checks, host
-from fa_linear._toolkit.primitives.layout import readable, trimmed
-from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
-from fa_linear.conv.variants import MAX_WIDTH, ConvStepVariant, ConvVariant
+from fa_linear._toolkit.primitives.layout import is_readable, readable, trimmed
+from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall, ConvStepsCall
+from fa_linear.conv.variants import MAX_WIDTH, ConvStepsVariant, ConvStepVariant, ConvVariant
 from fa_linear.host import address
 from fa_linear.streaming import tuning
 
@@ -67,6 +67,29 @@ def step(call: ConvStepCall) -> Tensor:
     slots = checks.as_int32(state_indices)
     out = x.new_empty(x.shape)
     host.launcher(variant, x.device)(x, state, weight.to(dtype), out, address(bias), address(slots))
+    return out
+
+
+def steps(call: ConvStepsCall) -> Tensor:
+    x, state, (dim, width) = call.x, call.state.mT, call.weight.shape
+    length = state.shape[1]
+    if not length:  # as in `step`
+        state = state.new_empty((state.shape[0], 1, dim))
+    dtype = host.common_dtype(x, call.weight, call.bias)
+    vectorised = dim == host.padded(dim) and is_readable(x, dim) and is_readable(state, dim)
+    variant = ConvStepsVariant.choose(
+        (x.dtype, state.dtype, dtype), width, call.activation, vectorised
+    )
+    weight = host.dense_parameter(call.weight, dtype, dim)
+    bias = None if call.bias is None else host.dense_parameter(call.bias, dtype, dim)
+    positions = call.positions
+    if positions is not None and positions.dtype == torch.int64:  # clamping would move them
+        positions = positions % max(length, 1)
+    indices = (call.state_indices, call.cu_seqlens, call.accepted, positions)
+    arrays = [weight, bias, *(checks.as_int32(values) for values in indices)]
+    # No thread takes the rows outside `cu_seqlens`.
+    out = x.new_empty(x.shape) if call.cu_seqlens is None else x.new_zeros(x.shape)
+    host.launcher(variant, x.device)(x, state, out, *map(address, arrays), call.sequences, length)
     return out
 
 

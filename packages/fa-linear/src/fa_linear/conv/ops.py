@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fa_core.backend import derivatives, in_place
-from fa_linear import checks, host
+from fa_core.backend import derivatives, in_place, sequences
+from fa_linear import checks, host, trust
 from fa_linear.conv import launch, reference
-from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
+from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall, ConvStepsCall
 from fa_linear.library import library
 from fa_linear.streaming import pool
 
@@ -29,9 +29,15 @@ library.define(
     "str? activation) -> Tensor",
     tags=_TAGS,
 )
+library.define(
+    "conv_steps(Tensor x, Tensor(a!) state, Tensor weight, Tensor? bias, Tensor? state_indices, "
+    "Tensor? cu_seqlens, Tensor? accepted, Tensor? positions, str? activation) -> Tensor",
+    tags=_TAGS,
+)
 conv_forward = torch.ops.fa_linear.conv_forward.default
 conv_backward = torch.ops.fa_linear.conv_backward.default
 conv_step = torch.ops.fa_linear.conv_step.default
+conv_steps = torch.ops.fa_linear.conv_steps.default
 
 
 def _call(arguments: tuple[Any, ...]) -> ConvCall:
@@ -73,7 +79,7 @@ def _passed_through(call: ConvCall, state: Tensor | None) -> Tensor:
     return host.dense_copy(state, call.state_dtype)
 
 
-def _step(*arguments: Any) -> Tensor:
+def run_step(*arguments: Any) -> Tensor:
     call = ConvStepCall._make(arguments)
     in_place.check_writable("state", call.state)
     pool.check_values(call.state, call.state_indices)
@@ -85,6 +91,47 @@ def _step(*arguments: Any) -> Tensor:
         return call.x.new_zeros(call.x.shape)
     torch.autograd.graph.increment_version(call.state)
     return launch.step(call)
+
+
+def run_steps(*arguments: Any) -> Tensor:
+    call = ConvStepsCall._make(arguments)
+    in_place.check_writable("state", call.state)
+    call = call._replace(cu_seqlens=checks.kernel_cu_seqlens(call.cu_seqlens, call.x.shape[1]))
+    pool.check_values(call.state, call.state_indices)
+    _check_drafts(call)
+    if not call.x.is_cpu:
+        launch.check_accepted(call.x, call.weight)
+        checks.check_kernels_accept("state", call.state, host.DTYPES)
+    if not (call.x.numel() and call.state.shape[0] and call.sequences):
+        return call.x.new_zeros(call.x.shape)
+    if call.x.is_cpu or not trust.kernels_work(trust.CONV_STEPS, call.x.device):
+        return reference.steps(call)
+    torch.autograd.graph.increment_version(call.state)
+    return launch.steps(call)
+
+
+def _check_drafts(call: ConvStepsCall) -> None:
+    """Under `FA_CHECK_INPUTS=1`, wait for the device and raise if drafts do not fit their state."""
+    if call.accepted is None or not sequences.checks_requested(call.accepted):
+        return
+    pooled = range(call.state.shape[0])
+    slots = pooled if call.state_indices is None else call.state_indices.tolist()
+    counts = [call.x.shape[1]] * call.sequences
+    if call.cu_seqlens is not None:
+        counts = call.cu_seqlens.diff().tolist()
+    for number, accepted in enumerate(call.accepted.tolist()):
+        if slots[number] not in pooled or not counts[number]:
+            continue
+        if not 1 <= accepted <= call.most_drafts:
+            raise ValueError(
+                f"accepted must be from 1 to {call.most_drafts} for a state of this length, but "
+                f"accepted[{number}] is {accepted}"
+            )
+        if counts[number] > call.most_drafts:
+            raise ValueError(
+                f"state has room for {call.most_drafts} tokens a step with accepted, but sequence "
+                f"{number} has {counts[number]}"
+            )
 
 
 def _fake_forward(return_final_state: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -118,10 +165,13 @@ def _differentiate(
 
 library.impl("conv_forward", _forward, "CompositeExplicitAutograd")
 library.impl("conv_backward", _backward, "CompositeExplicitAutograd")
-library.impl("conv_step", _step, "CompositeExplicitAutograd")
+library.impl("conv_step", run_step, "CompositeExplicitAutograd")
+library.impl("conv_steps", run_steps, "CompositeExplicitAutograd")
 torch.library.register_fake(conv_forward, _fake_forward, lib=library)
 torch.library.register_fake(conv_backward, _fake_backward, lib=library)
 torch.library.register_fake(conv_step, _fake_step, lib=library)
+torch.library.register_fake(conv_steps, _fake_step, lib=library)
 derivatives.register_backward(library, conv_forward, "causal_conv1d", _differentiate, _save)
 derivatives.refuse_double_backward(library, conv_backward, "causal_conv1d")
 derivatives.refuse_backward(library, conv_step, "causal_conv1d_step")
+derivatives.refuse_backward(library, conv_steps, "causal_conv1d_step")

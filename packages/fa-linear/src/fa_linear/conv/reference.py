@@ -10,9 +10,9 @@ from torch.nn import functional
 
 from fa_core.backend.sequences import boundaries
 from fa_linear.checks import state_dtype
-from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall
+from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall, ConvStepsCall
 from fa_linear.host import dense_copy
-from fa_linear.streaming.pool import live_rows
+from fa_linear.streaming.pool import PooledSequences, live_rows, write
 
 
 class _ConvTape(NamedTuple):
@@ -82,6 +82,47 @@ def step(call: ConvStepCall) -> Tensor:
     out = x.new_zeros(x.shape)
     out[rows] = _activate(sums, activation).to(x.dtype)
     return out
+
+
+def steps(call: ConvStepsCall) -> Tensor:
+    sequences = PooledSequences.of(call.x, call.state, call.state_indices, call.cu_seqlens)
+    if call.accepted is not None:
+        accepted, counts = call.accepted.long(), sequences.is_token.sum(1)
+        fits = (accepted >= 1) & (accepted.maximum(counts) <= call.most_drafts)
+        sequences = sequences._replace(is_token=sequences.is_token & fits[:, None])
+    dtype, length = state_dtype(call.x.dtype), call.state.shape[2]
+    older, tokens = call.state[sequences.slots], sequences.gathered(call.x).mT
+    history, kept = _columns(call, sequences.is_token.sum(1, keepdim=True))
+
+    def pick(values: Tensor, columns: Tensor) -> Tensor:
+        columns = columns.clamp(0, values.shape[2] - 1)
+        return values.gather(2, columns[:, None].expand(*values.shape[:2], -1))
+
+    tape = torch.cat([pick(older, history).to(dtype), tokens.to(dtype)], 2)
+    sums = (tape.unfold(2, call.weight.shape[1], 1) * call.weight.to(dtype)[:, None]).sum(3).mT
+    if call.bias is not None:
+        sums += call.bias
+    if length:
+        newer = pick(torch.cat([older, tokens.to(older.dtype)], 2), kept)
+        write(call.state, sequences.slots, newer, sequences.is_token[:, 0])
+    return sequences.scattered(_activate(sums, call.activation), call.x)
+
+
+def _columns(call: ConvStepsCall, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Of each state followed by its tokens: those before the first token, and the next state's."""
+    length, width = call.state.shape[2], call.weight.shape[1]
+    column, age = (torch.arange(size, device=counts.device) for size in (length, width - 1))
+    if call.accepted is not None:
+        accepted, token = call.accepted.long()[:, None], column - (width - 2)
+        newer = torch.where(token < counts, length + token, column)
+        return accepted - 1 + age, torch.where(token < 0, accepted + column, newer)
+    if call.positions is not None:
+        period = max(length, 1)
+        position = call.positions.long()[:, None] % period
+        last_token = counts - 1 - (position + counts - 1 - column) % period
+        kept = torch.where(last_token >= 0, length + last_token, column)
+        return (position - (width - 1) + age) % period, kept
+    return (length - (width - 1) + age).expand(len(counts), -1), column + counts
 
 
 def _activate(sums: Tensor, activation: str | None) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fa_linear.conv.config import ConvConfig, ConvStepConfig
+from fa_linear.conv.config import ConvConfig, ConvStepConfig, ConvStepsConfig
 from fa_linear.host import VECTOR_BYTES, dtype_names
 from fa_linear.streaming import tuning
 
@@ -56,3 +56,28 @@ class ConvStepVariant(ConvStepConfig):
         from fa_linear.conv import step
 
         return step.program(self)
+
+
+@dataclass(frozen=True)
+class ConvStepsVariant(ConvStepsConfig):
+    @staticmethod
+    def choose(
+        dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+        width: int,
+        activation: str | None,
+        vectorised: bool,
+    ) -> ConvStepsVariant:
+        """`dtypes` are those of x, the state and the weight."""
+        channels = 1 if not vectorised else 8 if width <= _TUNED_WIDTH else 4
+        return ConvStepsVariant(*dtypes, width, activation, channels)
+
+    @property
+    def name(self) -> str:
+        dtypes = dtype_names(self.dtype, self.state_dtype, self.weight_dtype)
+        features = f"width{self.width}-{self.activation or 'linear'}"
+        return f"conv-steps-{dtypes}-{features}-{self.channels}"
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_linear.conv import several_tokens
+
+        return several_tokens.program(self)

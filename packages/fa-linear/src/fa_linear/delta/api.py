@@ -82,7 +82,8 @@ def gated_delta_rule(
         q: `(batch, seq, heads, dk)`.
         k: `(batch, seq, heads, dk)`.
         v: `(batch, seq, v_heads, dv)`. Value head `h` uses head `h // (v_heads // heads)` of q, k.
-        g: `(batch, seq, v_heads)`, the log of the decay, in any float dtype.
+        g: `(batch, seq, v_heads)`, the log of the decay, in any float dtype. With a last axis of
+            `dk`, each row of the state has its own decay (Kimi Delta Attention).
         beta: `(batch, seq, v_heads)`, the strength of the write, in any float dtype.
         scale: The factor on the output; `dk ** -0.5` by default.
         normalize_qk: Divides each q and k by `sqrt(sum(x ** 2) + 1e-6)` first.

@@ -7,10 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch._C import (
+    _any_requires_grad,
+    _are_functorch_transforms_active,
+    _AutoDispatchBelowAutograd,
+)
 from torch.autograd import forward_ad
 
 from fa_core.backend import derivatives
+from fa_linear import eager
 from fa_linear.delta import ops
 from fa_linear.delta.ops import TENSOR_INPUTS, DeltaInputs
 from fa_linear.library import library
@@ -18,6 +23,11 @@ from fa_linear.library import library
 
 def run(inputs: DeltaInputs) -> Sequence[Tensor]:
     """Run the forward op and return its results."""
+    tensors = inputs[:TENSOR_INPUTS]
+    if eager.is_unwatched(tensors) and not (
+        torch.is_grad_enabled() and _any_requires_grad(*tensors)
+    ):
+        return ops.run_forward(*inputs)
     if (
         torch.compiler.is_compiling()
         or _are_functorch_transforms_active()
@@ -30,8 +40,11 @@ def run(inputs: DeltaInputs) -> Sequence[Tensor]:
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        with _AutoDispatchBelowAutograd():
-            results = ops.forward(*arguments)
+        if eager.is_unwatched(arguments[:TENSOR_INPUTS]):
+            results = ops.run_forward(*arguments)
+        else:
+            with _AutoDispatchBelowAutograd():
+                results = ops.forward(*arguments)
         ctx.has_final_state = DeltaInputs._make(arguments).return_final_state
         saved = results[2 if ctx.has_final_state else 1 :]
         ctx.mark_non_differentiable(*saved)
@@ -50,6 +63,8 @@ class _DeltaRule(torch.autograd.Function):
         arguments = (list(tensors[TENSOR_INPUTS:]), dout, dfinal_state, *inputs)
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             dq, dk, dv, dg, dbeta, *dstate = ops.backward(*arguments)
+        elif eager.is_unwatched((*tensors, dout, dfinal_state)):
+            dq, dk, dv, dg, dbeta, *dstate = ops.run_backward(*arguments)
         else:
             with _AutoDispatchBelowAutograd():
                 dq, dk, dv, dg, dbeta, *dstate = ops.backward(*arguments)

@@ -23,13 +23,17 @@ class DeltaCall(NamedTuple):
     q: Tensor  # (batch, seq, heads, dk)
     k: Tensor  # (batch, seq, heads, dk)
     v: Tensor  # (batch, seq, v_heads, dv)
-    g: Tensor  # (batch, seq, v_heads)
+    g: Tensor  # (batch, seq, v_heads), or for KDA (batch, seq, v_heads, dk)
     beta: Tensor  # (batch, seq, v_heads)
     cu_seqlens: Tensor | None  # int32 (sequences + 1,); batch is then 1
     initial_state: Tensor | None  # (sequences, v_heads, dk, dv)
     scale: float
     normalize_qk: bool
     return_final_state: bool
+
+    @property
+    def is_kda(self) -> bool:
+        return self.g.ndim == 4
 
     @property
     def sequences(self) -> int:

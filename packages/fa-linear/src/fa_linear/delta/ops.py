@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fa_linear import checks
+from fa_linear import checks, trust
 from fa_linear.delta import reference
 from fa_linear.delta.call import DeltaCall, DeltaGradients
+from fa_linear.delta.kda import launch as kda_launch
+from fa_linear.delta.kda.reference import KdaReferenceChunk
 from fa_linear.delta.kernels import launch
 from fa_linear.library import library
 
@@ -57,7 +59,7 @@ backward = torch.ops.fa_linear.gated_delta_rule_backward.default
 
 
 def _dense(x: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.to(dtype).contiguous()
+    return (x if x.dtype == dtype else x.to(dtype)).contiguous()
 
 
 def _call(inputs: DeltaInputs, cu_seqlens: Tensor | None, scale: float) -> DeltaCall:
@@ -80,12 +82,30 @@ def _passed_through(call: DeltaCall, state: Tensor | None) -> Tensor:
     return call.g.new_zeros(call.state_shape) if state is None else state.clone()
 
 
-def _forward(*arguments: Any) -> list[Tensor]:
+def check_gpu_accepts(inputs: DeltaInputs) -> None:
+    checks.check_kernels_accept("q", inputs.q, KERNEL_DTYPES)
+    _check_head_dims(inputs)
+
+
+def _check_head_dims(inputs: DeltaInputs) -> None:
+    checks.check_kernel_head_dims(inputs.q, inputs.v)
+    if inputs.g.ndim == 4:
+        kda_launch.check_head_dim(inputs.q.shape[3])
+
+
+def _runs_reference(call: DeltaCall) -> bool:
+    return call.q.is_cpu or (call.is_kda and not trust.kernels_work(trust.KDA, call.q.device))
+
+
+def _reference_chunk(call: DeltaCall) -> type[reference.ReferenceChunk]:
+    return KdaReferenceChunk if call.is_kda else reference.ScalarDecayChunk
+
+
+def run_forward(*arguments: Any) -> list[Tensor]:
     inputs = DeltaInputs._make(arguments)
     # For an empty call too, so that what is accepted never depends on the number of tokens.
     if not inputs.q.is_cpu:
-        checks.check_kernels_accept("q", inputs.q, KERNEL_DTYPES)
-        checks.check_kernel_head_dims(inputs.q, inputs.v)
+        check_gpu_accepts(inputs)
     cu_seqlens = checks.kernel_cu_seqlens(inputs.cu_seqlens, inputs.q.shape[1])
     call = _call(inputs, cu_seqlens, _scale(inputs))
 
@@ -93,8 +113,10 @@ def _forward(*arguments: Any) -> list[Tensor]:
     if _is_empty(call):
         out = call.v.new_zeros(call.v.shape)
         final_state = _passed_through(call, call.initial_state) if call.return_final_state else None
-    elif call.q.is_cpu:
-        out, final_state = reference.forward(call)
+    elif _runs_reference(call):
+        out, final_state = reference.forward(_reference_chunk(call), call)
+    elif call.is_kda:
+        out, final_state = kda_launch.forward(call)
     else:
         out, final_state, saved = launch.forward(call)
     return [out, *saved] if final_state is None else [out, final_state, *saved]
@@ -106,7 +128,7 @@ def _empty_backward(call: DeltaCall, dfinal_state: Tensor | None) -> DeltaGradie
     return dq, dk, dv, dg, dbeta, dinitial_state
 
 
-def _backward(
+def run_backward(
     saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None, *arguments: Any
 ) -> list[Tensor]:
     inputs = DeltaInputs._make(arguments)
@@ -115,12 +137,15 @@ def _backward(
         dfinal_state = dfinal_state.contiguous()
     if _is_empty(call):
         gradients = _empty_backward(call, dfinal_state)
-    elif call.q.is_cpu:
-        gradients = reference.backward(call, dout, dfinal_state)
+    elif _runs_reference(call):
+        gradients = reference.backward(_reference_chunk(call), call, dout, dfinal_state)
+    elif call.is_kda:
+        gradients = kda_launch.backward(call, dout, dfinal_state)
     else:
         gradients = launch.backward(call, saved, dout, dfinal_state)
     present = (gradient for gradient in gradients if gradient is not None)
-    return [dx.to(x.dtype) for dx, x in zip(present, inputs.differentiable(), strict=True)]
+    pairs = zip(present, inputs.differentiable(), strict=True)
+    return [dx if dx.dtype == x.dtype else dx.to(x.dtype) for dx, x in pairs]
 
 
 def _fake_forward(*arguments: Any) -> list[Tensor]:
@@ -130,8 +155,9 @@ def _fake_forward(*arguments: Any) -> list[Tensor]:
     if call.return_final_state:
         results.append(call.g.new_empty(call.state_shape))
     if call.q.is_cuda and not _is_empty(call):
-        checks.check_kernel_head_dims(inputs.q, inputs.v)
-        results += launch.empty_saved(call)
+        _check_head_dims(inputs)
+        if not call.is_kda:  # it saves nothing, so a graph holds whether or not its kernels run
+            results += launch.empty_saved(call)
     return results
 
 
@@ -141,7 +167,7 @@ def _fake_backward(
     return [x.new_empty(x.shape) for x in DeltaInputs._make(arguments).differentiable()]
 
 
-library.impl("gated_delta_rule_forward", _forward, "CompositeExplicitAutograd")
-library.impl("gated_delta_rule_backward", _backward, "CompositeExplicitAutograd")
+library.impl("gated_delta_rule_forward", run_forward, "CompositeExplicitAutograd")
+library.impl("gated_delta_rule_backward", run_backward, "CompositeExplicitAutograd")
 torch.library.register_fake(forward, _fake_forward, lib=library)
 torch.library.register_fake(backward, _fake_backward, lib=library)

@@ -7,17 +7,16 @@ op. It recomputes each chunk from the state at its start, so only those states a
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fa_core.backend.sequences import boundaries
 from fa_linear.delta.call import NORM_EPSILON, DeltaCall, DeltaGradients
-
-CHUNK = 64
 
 
 class _EqualSequences(NamedTuple):
@@ -27,9 +26,9 @@ class _EqualSequences(NamedTuple):
     chunks: list[slice]
 
 
-def _spans(call: DeltaCall) -> Iterator[_EqualSequences]:
+def _spans(call: DeltaCall, tokens: int) -> Iterator[_EqualSequences]:
     def chunks(start: int, end: int) -> list[slice]:
-        return [slice(row, min(row + CHUNK, end)) for row in range(start, end, CHUNK)]
+        return [slice(row, min(row + tokens, end)) for row in range(start, end, tokens)]
 
     rows = call.q.shape[1]
     if call.cu_seqlens is None:
@@ -39,40 +38,66 @@ def _spans(call: DeltaCall) -> Iterator[_EqualSequences]:
         yield _EqualSequences(slice(index, index + 1), chunks(start, end))
 
 
-def _dot(x: Tensor, y: Tensor) -> Tensor:
+def dot(x: Tensor, y: Tensor) -> Tensor:
     return (x * y).sum(-1, keepdim=True)
 
 
 def _inverse_norm(x: Tensor) -> Tensor:
-    return (_dot(x, x) + NORM_EPSILON).rsqrt()
+    return (dot(x, x) + NORM_EPSILON).rsqrt()
 
 
-def _sum_from_here_on(x: Tensor) -> Tensor:
-    return x.flip(-2).cumsum(-2).flip(-2)
+def sum_from_here_on(x: Tensor, axis: int = -2) -> Tensor:
+    return x.flip(axis).cumsum(axis).flip(axis)
 
 
-class _ReferenceChunk:
+class ReferenceChunk(ABC):
     """Some tokens and the state before them. Tensors are `(batch, v_heads, token, ...)`."""
+
+    TOKENS: ClassVar[int]
 
     def __init__(self, call: DeltaCall, rows: slice, state: Tensor) -> None:
         self.call, self.rows, self.state = call, rows, state
         self.q = call.scale * self._load_grouped(call.q)
         self.k = self._load_grouped(call.k)
         self.beta = self.load(call.beta[..., None])
-        g = self.load(call.g[..., None])
 
-        # Each pair sums its own stretch of g. A difference of running sums would lose digits.
-        self.decay = g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(-2).exp().tril()
-        self.decay_since_start = g.cumsum(-2).exp()
-        self.decay_until_end = self.decay[..., -1, :, None]
-        self.total_decay = self.decay_since_start[..., -1:, :]
+    @abstractmethod
+    def scores(self) -> Tensor: ...
 
-        self.overlaps = (self.k @ self.k.mT * self.decay).tril(-1)
-        self.k_state = self.decay_since_start * (self.k @ state)
-        self.residual = self.load(call.v) - self.k_state
+    @abstractmethod
+    def output(self) -> Tensor: ...
+
+    @abstractmethod
+    def next_state(self) -> Tensor: ...
+
+    @abstractmethod
+    def backward(self, dout: Tensor, dnext: Tensor, gradients: DeltaGradients) -> Tensor:
+        """Fill these rows of the gradients, and return the gradient of the state before them."""
+
+    def solve(self, overlaps: Tensor, k_state: Tensor) -> None:
+        """Find `v_new` from the keys' decayed products with earlier keys and with the state."""
+        self.overlaps, self.k_state = overlaps, k_state
+        self.residual = self.load(self.call.v) - k_state
         self.v_new = torch.linalg.solve_triangular(
-            self.beta * self.overlaps, self.beta * self.residual, upper=False, unitriangular=True
+            self.beta * overlaps, self.beta * self.residual, upper=False, unitriangular=True
         )
+
+    def solve_backward(self, dv_new: Tensor, gradients: DeltaGradients) -> Tensor:
+        """Store dv and dbeta, and return the residual's gradient."""
+        _, _, dv, _, dbeta, _ = gradients
+        dsolved = torch.linalg.solve_triangular(
+            (self.beta * self.overlaps).mT, dv_new, upper=True, unitriangular=True
+        )
+        dresidual = self.beta * dsolved
+        self.store(dv, dresidual)
+        self.store(dbeta[..., None], dot(dsolved, self.residual - self.overlaps @ self.v_new))
+        return dresidual
+
+    def output_within_chunk(self) -> Tensor:
+        # A score of 0 would not hide a later NaN, so it is put back only from its own token on.
+        spoiled = (~self.v_new.isfinite()).cumsum(-2) > 0
+        recent = self.scores() @ self.v_new.masked_fill(spoiled, 0)
+        return recent.masked_fill_(spoiled, torch.nan)
 
     def load(self, x: Tensor) -> Tensor:
         return x[:, self.rows].transpose(1, 2).to(self.state.dtype)
@@ -86,61 +111,62 @@ class _ReferenceChunk:
             x = x * _inverse_norm(x)
         return x.repeat_interleave(self.state.shape[1] // x.shape[1], dim=1)
 
-    def _store_grouped(self, target: Tensor, x: Tensor, gradient: Tensor) -> None:
+    def store_grouped(self, target: Tensor, x: Tensor, gradient: Tensor) -> None:
         """Store the gradient of `x`, given that of `_load_grouped(x)`."""
         gradient = gradient.unflatten(1, (x.shape[2], -1)).sum(2)
         if self.call.normalize_qk:
             x = self.load(x)
             factor = _inverse_norm(x)
             unit = factor * x
-            gradient = factor * (gradient - unit * _dot(unit, gradient))
+            gradient = factor * (gradient - unit * dot(unit, gradient))
         self.store(target, gradient)
+
+
+class ScalarDecayChunk(ReferenceChunk):
+    TOKENS = 64
+
+    def __init__(self, call: DeltaCall, rows: slice, state: Tensor) -> None:
+        super().__init__(call, rows, state)
+        g = self.load(call.g[..., None])
+        # Each pair sums its own stretch of g. A difference of running sums would lose digits.
+        self.decay = g.expand(-1, -1, -1, g.shape[2]).tril(-1).cumsum(-2).exp().tril()
+        self.decay_since_start = g.cumsum(-2).exp()
+        self.decay_until_end = self.decay[..., -1, :, None]
+        self.total_decay = self.decay_since_start[..., -1:, :]
+        overlaps = (self.k @ self.k.mT * self.decay).tril(-1)
+        self.solve(overlaps, self.decay_since_start * (self.k @ state))
 
     def scores(self) -> Tensor:
         return (self.q @ self.k.mT * self.decay).tril()
 
     def output(self) -> Tensor:
-        # A score of 0 would not hide a later NaN, so it is put back only from its own token on.
-        spoiled = (~self.v_new.isfinite()).cumsum(-2) > 0
-        recent = self.scores() @ self.v_new.masked_fill(spoiled, 0)
-        recent.masked_fill_(spoiled, torch.nan)
-        return self.decay_since_start * (self.q @ self.state) + recent
+        return self.decay_since_start * (self.q @ self.state) + self.output_within_chunk()
 
     def next_state(self) -> Tensor:
         return self.total_decay * self.state + self.k.mT @ (self.decay_until_end * self.v_new)
 
     def backward(self, dout: Tensor, dnext: Tensor, gradients: DeltaGradients) -> Tensor:
-        """Fill these rows of the gradients, and return the gradient of the state before them."""
         q, k, state, v_new, scores = self.q, self.k, self.state, self.v_new, self.scores()
-        dq, dk, dv, dg, dbeta, _ = gradients
+        dq, dk, _, dg, _, _ = gradients
         dout = self.load(dout)
-
         dv_new_by_state = self.decay_until_end * (k @ dnext)
-        dsolved = torch.linalg.solve_triangular(
-            (self.beta * self.overlaps).mT,
-            scores.mT @ dout + dv_new_by_state,
-            upper=True,
-            unitriangular=True,
-        )
-        dresidual = self.beta * dsolved
-        self.store(dv, dresidual)
-        self.store(dbeta[..., None], _dot(dsolved, self.residual - self.overlaps @ v_new))
+        dresidual = self.solve_backward(scores.mT @ dout + dv_new_by_state, gradients)
 
         dscores, doverlaps = (dout @ v_new.mT).tril(), -(dresidual @ v_new.mT).tril(-1)
         dqk, dkk = dscores * self.decay, doverlaps * self.decay
         dq_by_state = self.decay_since_start * (dout @ state.mT)
         dk_by_states = self.decay_until_end * (v_new @ dnext.mT)
         dk_by_states -= self.decay_since_start * (dresidual @ state.mT)
-        self._store_grouped(dq, self.call.q, self.call.scale * (dq_by_state + dqk @ k))
-        self._store_grouped(dk, self.call.k, dk_by_states + dqk.mT @ q + (dkk + dkk.mT) @ k)
+        self.store_grouped(dq, self.call.q, self.call.scale * (dq_by_state + dqk @ k))
+        self.store_grouped(dk, self.call.k, dk_by_states + dqk.mT @ q + (dkk + dkk.mT) @ k)
 
         # g[t] is in the decay from token j to token i if j < t <= i, and from the start if t <= i.
         dpairs = dscores * scores + doverlaps * self.overlaps
-        dpairs[..., -1, :] += _dot(dv_new_by_state, v_new)[..., 0]
-        dstart = _dot(dq_by_state, q) - _dot(dresidual, self.k_state)
+        dpairs[..., -1, :] += dot(dv_new_by_state, v_new)[..., 0]
+        dstart = dot(dq_by_state, q) - dot(dresidual, self.k_state)
         dstart[..., -1:, :] += self.total_decay * (state * dnext).sum((-2, -1), keepdim=True)
-        dg_by_pairs = _sum_from_here_on(dpairs).tril(-1).sum(-1, keepdim=True)
-        self.store(dg[..., None], dg_by_pairs + _sum_from_here_on(dstart))
+        dg_by_pairs = sum_from_here_on(dpairs).tril(-1).sum(-1, keepdim=True)
+        self.store(dg[..., None], dg_by_pairs + sum_from_here_on(dstart))
 
         return (
             self.total_decay * dnext
@@ -155,14 +181,14 @@ def _state_or_zeros(call: DeltaCall, states: Tensor | None, span: _EqualSequence
     return states[span.states]
 
 
-def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None]:
+def forward(kind: type[ReferenceChunk], call: DeltaCall) -> tuple[Tensor, Tensor | None]:
     out = call.v.new_zeros(call.v.shape)
     final_state = call.g.new_empty(call.state_shape) if call.return_final_state else None
-    with torch.autocast("cpu", enabled=False):
-        for span in _spans(call):
+    with torch.autocast(call.q.device.type, enabled=False):
+        for span in _spans(call, kind.TOKENS):
             state = _state_or_zeros(call, call.initial_state, span)
             for rows in span.chunks:
-                chunk = _ReferenceChunk(call, rows, state)
+                chunk = kind(call, rows, state)
                 chunk.store(out, chunk.output())
                 state = chunk.next_state()
             if final_state is not None:
@@ -170,18 +196,20 @@ def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None]:
     return out, final_state
 
 
-def backward(call: DeltaCall, dout: Tensor, dfinal_state: Tensor | None) -> DeltaGradients:
+def backward(
+    kind: type[ReferenceChunk], call: DeltaCall, dout: Tensor, dfinal_state: Tensor | None
+) -> DeltaGradients:
     dq, dk, dv, dg, dbeta = (x.new_zeros(x.shape) for x in call[:5])
     dinitial_state = None if call.initial_state is None else call.g.new_empty(call.state_shape)
     gradients = (dq, dk, dv, dg, dbeta, dinitial_state)
-    with torch.autocast("cpu", enabled=False):
-        for span in _spans(call):
+    with torch.autocast(call.q.device.type, enabled=False):
+        for span in _spans(call, kind.TOKENS):
             states = [_state_or_zeros(call, call.initial_state, span)]
             for rows in span.chunks[:-1]:
-                states.append(_ReferenceChunk(call, rows, states[-1]).next_state())
+                states.append(kind(call, rows, states[-1]).next_state())
             dstate = _state_or_zeros(call, dfinal_state, span)
             for rows in reversed(span.chunks):
-                dstate = _ReferenceChunk(call, rows, states.pop()).backward(dout, dstate, gradients)
+                dstate = kind(call, rows, states.pop()).backward(dout, dstate, gradients)
             if dinitial_state is not None:
                 dinitial_state[span.states] = dstate
     return gradients

@@ -1,18 +1,19 @@
-"""Run fla's `chunk_gated_delta_rule` on fa-linear: `register()`."""
+"""Run fla's `chunk_gated_delta_rule` and `chunk_kda` on fa-linear: `register()`."""
 
 from __future__ import annotations
 
+import inspect
 import os
+from collections.abc import Callable
 from typing import Any
 
 from fla import backends
-from fla.ops import gated_delta_rule as their_module
-from torch import Tensor
+from fla.ops import gated_delta_rule, kda
 
-from fa_linear import checks
-from fa_linear.compat.fla import chunk_gated_delta_rule
+from fa_linear import trust
+from fa_linear.compat.fla import chunk_gated_delta_rule, chunk_kda
 from fa_linear.delta.api import prepare
-from fa_linear.delta.ops import KERNEL_DTYPES, DeltaInputs
+from fa_linear.delta.ops import DeltaInputs, check_gpu_accepts
 
 __all__ = ["register"]
 
@@ -21,14 +22,17 @@ _KNOWN_KEYWORDS = {"use_gate_in_kernel", "A_log", "dt_bias", "transpose_state_la
 
 
 def register() -> None:
-    """Make fa-linear fla's first choice for `chunk_gated_delta_rule`, in this process.
+    """Make fa-linear fla's first choice for those two functions, in this process.
 
     Calls that it cannot honour go to fla as before. `FLA_FA_LINEAR=0` sends all of them there.
     """
     if os.environ.get("FLA_DISABLE_BACKEND_DISPATCH") == "1":
         raise RuntimeError("FLA_DISABLE_BACKEND_DISPATCH=1 makes fla ignore its backends: unset it")
-    entry_point = their_module.chunk_gated_delta_rule
-    backends.register(entry_point, backend=_FlaBackend, verifier=_verify)(chunk_gated_delta_rule)
+    for theirs, ours in (
+        (gated_delta_rule.chunk_gated_delta_rule, chunk_gated_delta_rule),
+        (kda.chunk_kda, chunk_kda),
+    ):
+        backends.register(theirs, backend=_FlaBackend, verifier=_verifier(ours))(ours)
 
 
 class _FlaBackend(backends.BaseBackend):
@@ -37,42 +41,36 @@ class _FlaBackend(backends.BaseBackend):
     priority = 2  # before FlashQLA, which takes part by being installed
 
 
-def _verify(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    scale: float | None = None,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    use_qk_l2norm_in_kernel: bool = False,
-    use_beta_sigmoid_in_kernel: bool = False,
-    allow_neg_eigval: bool = False,
-    state_v_first: bool = False,
-    cu_seqlens: Tensor | None = None,
-    cu_seqlens_cpu: Tensor | None = None,
-    chunk_indices: Tensor | None = None,
-    cp_context: object = None,
-    return_intermediate_states: bool = False,
-    disable_recompute: bool = False,
-    use_graph: bool = False,
-    max_num_seqs: int | None = None,
-    **kwargs: Any,
-) -> tuple[bool, str | None]:
-    """fla takes an exception as a refusal too, and logs its message as the reason."""
-    if cp_context is not None:
-        return False, "cp_context is not supported"
-    if return_intermediate_states:
-        return False, "return_intermediate_states is not supported"
-    if unknown := kwargs.keys() - _KNOWN_KEYWORDS:
-        return False, f"{', '.join(sorted(unknown))} is not supported"
-    if initial_state is not None and (state_v_first or kwargs.get("transpose_state_layout")):
-        initial_state = initial_state.mT
-    inputs = prepare(DeltaInputs(q, k, v, g, beta, cu_seqlens, initial_state, scale, False, False))
+def _verifier(drop_in: Callable[..., Any]) -> Callable[..., tuple[bool, str | None]]:
+    signature = inspect.signature(drop_in)
+    names = tuple(signature.parameters)
+
+    def verify(*args: Any, **kwargs: Any) -> tuple[bool, str | None]:
+        """fla takes an exception as a refusal too, and logs its message as the reason."""
+        unknown = kwargs.keys() - signature.parameters.keys() - _KNOWN_KEYWORDS
+        if unknown:
+            return False, f"{', '.join(sorted(unknown))} is not supported"
+        reason = _refusal(dict(zip(names, args, strict=False)) | kwargs)
+        return reason is None, reason
+
+    return verify
+
+
+def _refusal(given: dict[str, Any]) -> str | None:
+    if given.get("cp_context") is not None:
+        return "cp_context is not supported"
+    if given.get("return_intermediate_states"):
+        return "return_intermediate_states is not supported"
+    q, k, v, g, beta = (given[name] for name in DeltaInputs._fields[:5])
+    state = given.get("initial_state")
+    if state is not None and (given.get("state_v_first") or given.get("transpose_state_layout")):
+        state = state.mT
+    options = (given.get("cu_seqlens"), state, given.get("scale"), False, False)
+    inputs = prepare(DeltaInputs(q, k, v, g, beta, *options))
     if not inputs.q.dtype == q.dtype == k.dtype == v.dtype:
-        return False, "autocast would cast q, k or v, which fla does not"
+        return "autocast would cast q, k or v, which fla does not"
     if not q.is_cpu:
-        checks.check_kernels_accept("q", q, KERNEL_DTYPES)
-        checks.check_kernel_head_dims(q, v)
-    return True, None
+        check_gpu_accepts(inputs)
+        if g.ndim == 4 and not trust.kernels_work(trust.KDA, q.device):
+            return "the KDA kernels are not verified on this GPU, and fla's beat the reference"
+    return None

@@ -1,31 +1,29 @@
-"""The forward of Qwen3.5's and Qwen3-Next's linear-attention layer on fa-linear.
+"""The forward of transformers' delta-rule layers on fa-linear.
 
 It runs on the stock module's parameters and keeps the stock cache's layout.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 import fa_linear
-from fa_linear.checks import state_dtype
+from fa_linear.integrations.anatomy import LayerInputs, anatomy_of
 
-__all__ = ["gated_delta_net_forward"]
+__all__ = ["gated_delta_net_forward", "knows_layer"]
 
 # A log decay whose exponential is 0 even in float64.
 _FORGET = -1000.0
 
 
-class _Projections(NamedTuple):
-    qkv: Tensor  # (batch, seq, channels)
-    z: Tensor  # (batch, seq, v_heads, dv)
-    b: Tensor  # (batch, seq, v_heads)
-    a: Tensor
+def knows_layer(layer: Any) -> bool:
+    """Whether `gated_delta_net_forward` can run this module."""
+    return anatomy_of(layer) is not None
 
 
 @force_accelerate_hooks("conv1d")  # as in stock, its weight is read without calling it
@@ -41,7 +39,7 @@ def gated_delta_net_forward(
     """What the layer's own `forward` computes, with packed sequences kept apart.
 
     Args:
-        layer: The `GatedDeltaNet` module of Qwen3.5, Qwen3.5-MoE or Qwen3-Next.
+        layer: A Gated DeltaNet or KDA module, such as that of Qwen3.5 or Kimi Linear.
         hidden_states: `(batch, seq, hidden)`.
         cache: The model's cache, which is continued and updated.
         padding_mask: `(batch, seq)`, 0 at padding.
@@ -50,19 +48,25 @@ def gated_delta_net_forward(
         cu_seqlens: The same boundaries as `starts`, if they are known in this form too. It is
             faster for one row without a cache.
     """
+    anatomy = anatomy_of(layer)
+    if anatomy is None:
+        raise TypeError(
+            f"layer must be a delta-rule layer of transformers, got {type(layer).__name__}"
+        )
     if cu_seqlens is not None and starts is None and hidden_states.shape[1] > 1:
         raise ValueError("cu_seqlens must come with the starts that it implies")
     if padding_mask is not None:
         hidden_states = hidden_states * padding_mask[..., None].to(hidden_states.dtype)
     batch, seq, _width = hidden_states.shape
-    inputs = _project(layer, hidden_states)
+    inputs = anatomy.project(layer, hidden_states)
     if seq == 1 and _can_step(layer, cache):
         mixed = _step(layer, inputs, cache)
     elif cu_seqlens is not None and batch == 1 and cache is None:
         mixed = _mix_packed(layer, inputs, cu_seqlens)
     else:
         mixed = _mix(layer, inputs, starts, cache)
-    return layer.out_proj(_normalize(layer.norm, mixed, inputs.z).flatten(2))
+    gated = _normalize(getattr(layer, anatomy.norm), mixed, inputs.z)
+    return getattr(layer, anatomy.out_proj)(gated.flatten(2))
 
 
 def _normalize(norm: Any, x: Tensor, gate: Tensor) -> Tensor:
@@ -86,16 +90,6 @@ def _is_untouched(norm: Any) -> bool:
     return all(len(kind) == 0 for kind in hooks)
 
 
-def _project(layer: Any, x: Tensor) -> _Projections:
-    if hasattr(layer, "in_proj_qkvz"):  # Qwen3-Next interleaves the projections by head
-        *qkv, z, b, a = layer.fix_query_key_value_ordering(
-            layer.in_proj_qkvz(x), layer.in_proj_ba(x)
-        )
-        return _Projections(torch.cat([part.flatten(2) for part in qkv], -1), z, b, a)
-    z = layer.in_proj_z(x).unflatten(-1, (-1, layer.head_v_dim))
-    return _Projections(layer.in_proj_qkv(x), z, layer.in_proj_b(x), layer.in_proj_a(x))
-
-
 def _has_state(layer: Any, cache: Any) -> bool:
     return cache is not None and cache.has_previous_state(layer.layer_idx, state_idx=0)
 
@@ -107,37 +101,37 @@ def _can_step(layer: Any, cache: Any) -> bool:
     return not cache.layers[layer.layer_idx].record_past
 
 
-def _step(layer: Any, inputs: _Projections, cache: Any) -> Tensor:
+def _step(layer: Any, inputs: LayerInputs, cache: Any) -> Tensor:
     states = cache.layers[layer.layer_idx]
     if hasattr(cache, "increase_count"):  # later releases count a linear layer's tokens
         cache.increase_count(layer.layer_idx, 0)
     qkv = fa_linear.causal_conv1d_step(
         inputs.qkv, states.conv_states[0], *_filter(layer), activation=layer.activation
     )
-    (q, k, v), (g, beta) = _split_heads(layer, qkv), _gates(layer, inputs)
+    (q, k, v), g, beta = _split_heads(inputs, qkv), inputs.g, inputs.beta
     state = states.recurrent_states[0]
     return fa_linear.gated_delta_rule_step(q, k, v, g, beta, state, normalize_qk=True)
 
 
-def _mix_packed(layer: Any, inputs: _Projections, cu_seqlens: Tensor) -> Tensor:
+def _mix_packed(layer: Any, inputs: LayerInputs, cu_seqlens: Tensor) -> Tensor:
     qkv = fa_linear.causal_conv1d(
         inputs.qkv, *_filter(layer), activation=layer.activation, cu_seqlens=cu_seqlens
     )
-    (q, k, v), (g, beta) = _split_heads(layer, qkv), _gates(layer, inputs)
+    (q, k, v), g, beta = _split_heads(inputs, qkv), inputs.g, inputs.beta
     return fa_linear.gated_delta_rule(q, k, v, g, beta, normalize_qk=True, cu_seqlens=cu_seqlens)
 
 
-def _mix(layer: Any, inputs: _Projections, starts: Tensor | None, cache: Any) -> Tensor:
+def _mix(layer: Any, inputs: LayerInputs, starts: Tensor | None, cache: Any) -> Tensor:
     """Rows that may continue a cache, and may hold a number of sequences that the host lacks."""
     state = None
     if _has_state(layer, cache):
         state = cache.layers[layer.layer_idx].recurrent_states[0]
         state = state.clone() if torch.is_grad_enabled() else state  # the cache overwrites it
-    q, k, v = _split_heads(layer, _convolve(layer, inputs.qkv, starts, cache))
-    g, beta = _gates(layer, inputs)
+    q, k, v = _split_heads(inputs, _convolve(layer, inputs.qkv, starts, cache))
+    g, beta = inputs.g, inputs.beta
     if starts is not None:
         # `cu_seqlens` would need an entry for each token, and each costs a chunk of memory.
-        g = g.masked_fill(starts[..., None], _FORGET)
+        g = g.masked_fill(starts[(..., *[None] * (g.ndim - 2))], _FORGET)
     if cache is None:
         return fa_linear.gated_delta_rule(q, k, v, g, beta, normalize_qk=True)
     outs, states = [], []
@@ -200,13 +194,8 @@ def _filter(layer: Any) -> tuple[Tensor, Tensor | None]:
     return layer.conv1d.weight.squeeze(1), layer.conv1d.bias
 
 
-def _split_heads(layer: Any, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q, k, v = qkv.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
-    q, k = (x.unflatten(-1, (-1, layer.head_k_dim)) for x in (q, k))
-    return q, k, v.unflatten(-1, (-1, layer.head_v_dim))
-
-
-def _gates(layer: Any, inputs: _Projections) -> tuple[Tensor, Tensor]:
-    wide = state_dtype(inputs.a.dtype)
-    time_step = softplus(inputs.a.to(wide) + layer.dt_bias)
-    return -layer.A_log.to(wide).exp() * time_step, inputs.b.to(wide).sigmoid()
+def _split_heads(inputs: LayerInputs, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    keys, (v_heads, dv) = inputs.heads * inputs.dk, inputs.z.shape[2:]
+    q, k, v = qkv.split([keys, keys, v_heads * dv], -1)
+    q, k = (x.unflatten(-1, (inputs.heads, inputs.dk)) for x in (q, k))
+    return q, k, v.unflatten(-1, (v_heads, dv))

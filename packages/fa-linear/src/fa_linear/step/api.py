@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from fa_core.backend import in_place
-from fa_linear import checks
+from fa_linear import checks, eager
 from fa_linear.step import ops
 from fa_linear.streaming import pool
+
+_NARROW_POOLS = (torch.bfloat16, torch.float16)
 
 
 def gated_delta_rule_step(
@@ -21,39 +24,48 @@ def gated_delta_rule_step(
     scale: float | None = None,
     normalize_qk: bool = False,
     state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    save_indices: Tensor | None = None,
 ) -> Tensor:
-    """Continue `gated_delta_rule` by one token for each row, for inference.
+    """Continue `gated_delta_rule` by a few tokens for each sequence, for inference.
 
-    In fp32: `S ← exp(g)·S`, `S ← S + k·(beta·(v - Sᵀk))ᵀ`, `out = scale·Sᵀq`. The five inputs may
-    all have a sequence axis of length 1 after the batch; the output then has it too.
+    In fp32: `S ← exp(g)·S`, `S ← S + k·(beta·(v - Sᵀk))ᵀ`, `out = scale·Sᵀq`. For one token each,
+    the inputs may all lack the sequence axis; the output then lacks it too.
 
     Args:
-        q: `(batch, heads, dk)`; on a GPU bf16, fp16 or fp32, with dk and dv at most 256.
+        q: `(batch, seq, heads, dk)`; on a GPU bf16, fp16 or fp32, with dk and dv at most 256.
         k: The shape and dtype of q.
-        v: `(batch, v_heads, dv)` in q's dtype. Value head `h` reads head `h // (v_heads // heads)`.
-        g: `(batch, v_heads)`, the log of the decay, of any float dtype.
-        beta: `(batch, v_heads)`, of any float dtype.
-        state: fp32 `(pool, v_heads, dk, dv)`, or fp64 beside fp64 inputs. It is updated in place,
-            in any layout, and fastest if its rows are contiguous and aligned to 16 bytes.
+        v: `(batch, seq, v_heads, dv)` in q's dtype. Value head `h` reads head
+            `h // (v_heads // heads)`.
+        g: `(batch, seq, v_heads)`, the log of the decay, of any float dtype. With a last axis of
+            `dk`, each row of the state has its own decay.
+        beta: `(batch, seq, v_heads)`, of any float dtype.
+        state: `(pool, v_heads, dk, dv)` in fp32, bf16 or fp16; beside fp64 inputs, fp64 takes the
+            place of fp32. It is read once and updated in place, in any layout, and fastest if its
+            rows are contiguous and aligned to 16 bytes.
         scale: By default `dk ** -0.5`.
         normalize_qk: Divide q and k by `sqrt(sum(x ** 2) + 1e-6)` first.
-        state_indices: `(batch,)`, each row's place in the pool; by default row `i` has place `i`.
-            A row whose index is -1, or otherwise outside the pool, touches no state and has
-            output 0. No two rows may name the same place.
+        state_indices: `(sequences,)`, each sequence's place in the pool; by default sequence `i`
+            has place `i`. One whose index is -1, or otherwise outside the pool, touches no state
+            and has output 0. No sequence may write to a place that another uses.
+        cu_seqlens: `(sequences + 1,)`, the boundaries of sequences packed into a batch of 1. Rows
+            outside all sequences give 0.
+        save_indices: `(batch, seq)`. The state after each token goes to this place of the pool,
+            and none goes back to `state_indices`. -1, or any place outside the pool, saves nothing.
 
     Returns:
         The output, with the shape and dtype of v.
     """
     checks.check_tensor("q", q)
-    has_seq = q.ndim == 4
+    has_seq = q.ndim == 4 or cu_seqlens is not None
     leading = ("batch", "seq") if has_seq else ("batch",)
     q, k, v = checks.check_delta_inputs(q, k, v, g, beta, *leading)
-    if has_seq:
-        if q.shape[1] != 1:
-            raise ValueError(f"q must have one token for each row, got shape {tuple(q.shape)}")
-        q, k, v, g, beta = (x.squeeze(1) for x in (q, k, v, g, beta))
     _check_state(state, q, v)
-    pool.check_pool(state, state_indices, q.shape[0])
+    pool.check_pool(state, state_indices, checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device))
+    if save_indices is not None:
+        checks.check_indices("save_indices", save_indices, q.device)
+        axes = "(batch, seq)" if has_seq else "(batch,)"
+        checks.check_shape("save_indices", save_indices, tuple(q.shape[:-2]), axes)
     checks.check_flag("normalize_qk", normalize_qk)
     scale = None if scale is None else checks.finite_float("scale", scale)
     in_place.refuse_gradients(
@@ -66,16 +78,30 @@ def gated_delta_rule_step(
         beta=beta,
         state=state,
     )
-    tensors = (q, k, v, g, beta, state, state_indices)
-    out: Tensor = in_place.run(ops.delta_step, *tensors, scale, normalize_qk)
-    return out.unsqueeze(1) if has_seq else out
+
+    tokens = [q, k, v, g, beta]
+    is_plain = cu_seqlens is None and save_indices is None and g.ndim < v.ndim
+    if is_plain and state.dtype not in _NARROW_POOLS and (not has_seq or q.shape[1] == 1):
+        tokens = [x.squeeze(1) for x in tokens] if has_seq else tokens
+        out = eager.run_step(
+            ops.delta_step, ops.run_step, (*tokens, state, state_indices), scale, normalize_qk
+        )
+        return out.unsqueeze(1) if has_seq else out
+    if not has_seq:
+        tokens = [x.unsqueeze(1) for x in tokens]
+        save_indices = None if save_indices is None else save_indices.unsqueeze(1)
+    tensors = (*tokens, state, state_indices, cu_seqlens, save_indices)
+    out = eager.run_step(ops.delta_steps, ops.run_steps, tensors, scale, normalize_qk)
+    return out if has_seq else out.squeeze(1)
 
 
 def _check_state(state: Tensor, q: Tensor, v: Tensor) -> None:
     checks.check_float("state", state, q.device)
     dtype = checks.state_dtype(q.dtype)
-    if state.dtype != dtype:
-        raise TypeError(f"state must have dtype {dtype}, got {state.dtype}")
+    if state.dtype != dtype and state.dtype not in _NARROW_POOLS:
+        raise TypeError(
+            f"state must have dtype {dtype}, torch.bfloat16 or torch.float16, got {state.dtype}"
+        )
     checks.check_rank("state", state, "pool", "v_heads", "dk", "dv")
-    shape = (state.shape[0], v.shape[1], q.shape[2], v.shape[2])
+    shape = (state.shape[0], v.shape[-2], q.shape[-1], v.shape[-1])
     checks.check_shape("state", state, shape, "(pool, v_heads, dk, dv)")

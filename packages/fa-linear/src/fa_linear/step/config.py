@@ -1,4 +1,4 @@
-"""What is compiled into the step's kernel."""
+"""What is compiled into the steps' kernels."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import torch
 
 from fa_linear.host import ceil_div
 from fa_linear.streaming.tuning import StreamingTuning
+
+SQUARE = 4  # rows and columns of a state that a thread moves as vectors
+THREAD_ROWS = 16
 
 
 @dataclass(frozen=True)
@@ -53,3 +56,35 @@ class DeltaStepConfig:
     @property
     def shared_bytes(self) -> int:
         return 2 * self.vector_bytes + self.groups * self.partial_bytes
+
+
+@dataclass(frozen=True)
+class DeltaStepsConfig:
+    """A warp holds all `dk` rows of some columns of one state."""
+
+    dtype: torch.dtype
+    g_dtype: torch.dtype
+    beta_dtype: torch.dtype
+    state_dtype: torch.dtype
+    dk: int  # padded to 64, 128 or 256
+    is_kda: bool
+    layout: str  # the state's contiguous and aligned axis: "values", "keys" or, for neither, "any"
+    tuning: StreamingTuning
+
+    shared_bytes = 0
+
+    @property
+    def row_lanes(self) -> int:
+        return self.dk // THREAD_ROWS
+
+    @property
+    def column_lanes(self) -> int:
+        return 32 // self.row_lanes
+
+    @property
+    def warp_columns(self) -> int:
+        return SQUARE * self.column_lanes
+
+    @property
+    def block_columns(self) -> int:
+        return self.warp_columns * self.tuning.threads // 32

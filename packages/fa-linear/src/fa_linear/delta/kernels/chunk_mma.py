@@ -163,6 +163,14 @@ class ChunkMma:
                 tokens = subtiles.right(subtile_of(tile, t, subtile))
                 self.arithmetic.multiply(self.state, subtile, scaled[t], tokens)
 
+    def add_read_gradients(self, dv: cute.Tensor, dout: list[Words]) -> None:
+        """Add to the state's gradient what the keys and the queries give it."""
+        negated = [[-x for x in subtiles.elements(dv, t)] for t in _TOKENS]
+        self.add(self.scaled_operand(negated, self.factors("read")), self.k)
+        self.add(
+            self.scaled_operand(map(self.arithmetic.widen, dout), self.factors("query")), self.q
+        )
+
     def rounded(self, accumulator: cute.Tensor) -> list[Words]:
         return [self.arithmetic.narrow(subtiles.elements(accumulator, t)) for t in _TOKENS]
 

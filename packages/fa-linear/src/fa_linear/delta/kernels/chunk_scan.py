@@ -100,12 +100,16 @@ class ChunkScan:
         first, second = finite_rows(last_state)
         if not cute.arch.vote_all_sync(first & second):
             place = (self.head, self._key_head, self.column)
-            again = TokenByToken(
+            again = self._token_by_token(
                 self.problem, self.tensors.result, *place, self._first_state(states)
             )
             cute.arch.sync_warp()
             for number in cutlass.range(self.segment.first, self.segment.end, unroll=1):
                 again.redo(self.segment.chunk(number))
+
+    @property
+    def _token_by_token(self) -> type[TokenByToken]:
+        return TokenByToken
 
     def _scan_chunks(self, state: cute.Tensor) -> None:
         raise NotImplementedError

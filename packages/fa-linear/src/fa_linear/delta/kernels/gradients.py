@@ -4,8 +4,8 @@ It goes through the panels of key columns, in each through the group's value hea
 head in slices of 16 value columns. All sums have a fixed order.
 """
 
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -24,7 +24,7 @@ from fa_linear.delta.call import NORM_EPSILON
 from fa_linear.delta.kernels.chunk_scan import ScanTensors
 from fa_linear.delta.kernels.config import GRADIENT_WARPS
 from fa_linear.delta.kernels.gate_gradients import gate_gradients
-from fa_linear.delta.kernels.head_gradients import HeadGradients, ValueProducts
+from fa_linear.delta.kernels.head_gradients import HeadGradients
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SLICE_BYTES,
@@ -34,11 +34,13 @@ from fa_linear.delta.kernels.layouts import (
 )
 from fa_linear.delta.kernels.predicated import copy_if, load_or_zero
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem, row_address
+from fa_linear.delta.kernels.slice_products import SliceProducts, ValueProducts
 from fa_linear.delta.kernels.stash import stash, unstash
 from fa_linear.delta.kernels.subtiles import times
 from fa_linear.lanes import among, sum_across
 
 _THREADS = 32 * GRADIENT_WARPS
+_Block = TypeVar("_Block", bound="GradientBlock")
 
 
 class DeltaGradientTensors(NamedTuple):
@@ -67,7 +69,7 @@ def delta_gradients(
     number, head = divide(cute.arch.block_idx()[0], problem.heads)
     chunk = problem.holding(number).chunk(number)
     if chunk.results.length > 0:
-        block = _GradientBlock(problem, tensors, results, chunk, head)
+        block = GradientBlock(problem, tensors, results, chunk, head)
         block.stash()
         for panel in cutlass.range(problem.config.dk // problem.config.tuning.panel, unroll=1):
             block.unstashed().run_panel(panel)
@@ -76,7 +78,7 @@ def delta_gradients(
 
 
 @dataclass(frozen=True)
-class _GradientBlock:
+class GradientBlock:
     problem: DeltaProblem
     tensors: ScanTensors
     results: DeltaGradientTensors
@@ -90,12 +92,12 @@ class _GradientBlock:
             (Int32(0), self.head, chunk.number, chunk.inputs.length, *chunk.results),
         )
 
-    def unstashed(self) -> "_GradientBlock":
+    def unstashed(self: _Block) -> _Block:
         zero, head, number, length, *span = unstash(self._stash_buffer, 7)
         rows = Span(*span)
         problem, tensors = self.problem.anchored(zero), self.tensors.anchored(zero)
         chunk = DeltaChunk(number, rows._replace(length=length), rows)
-        return _GradientBlock(problem, tensors, self.results, chunk, head)
+        return replace(self, problem=problem, tensors=tensors, chunk=chunk, head=head)
 
     @cute.jit
     def run_panel(self, panel: Int32) -> None:
@@ -167,13 +169,13 @@ class _GradientBlock:
             self._load_slice(own, panel, Int32(item))
         return own
 
-    def _load_vectors(self, own: HeadGradients, member: Int32, wanted: Boolean) -> None:
+    def _load_vectors(self, own: SliceProducts, member: Int32, wanted: Boolean) -> None:
         offset = 16 * thread_index()
         source = self.problem.record(self.chunk.number, self._v_head(member)) + ChunkRecord.VECTORS
         wanted &= offset < ChunkRecord.BYTES - ChunkRecord.VECTORS
         copy_if(own.shared("vectors") + offset, source + Int64(offset), wanted)
 
-    def _load_slice(self, own: HeadGradients, panel: Int32, item: Int32) -> None:
+    def _load_slice(self, own: SliceProducts, panel: Int32, item: Int32) -> None:
         problem, config, span = self.problem, self.problem.config, self.chunk.inputs
         member, part = divide(item, config.dv // SUBTILE)
         stage, head = divide(item, config.gradient_stages)[1], self._v_head(member)

@@ -1,8 +1,4 @@
-"""One value head's part of a chunk's dq and dk, over one panel of key columns.
-
-A warp has 16 tokens as its rows. As its columns it has half of the panel, or, in the matrices over
-pairs of tokens, half of the earlier tokens.
-"""
+"""One value head's part of a chunk's dq and dk, over one panel of key columns."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,47 +6,19 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, cute
 
-from fa_linear._toolkit.primitives import fragment, wgmma
-from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store_if
+from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.memory import load, registers, store_if
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, select, thread_index
-from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.config import GRADIENT_WARPS, DeltaConfig
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
-    SLICE_ROW_BYTES,
     SUBCHUNKS,
     SUBTILE,
-    SUBTILE_BYTES,
     VECTOR_BYTES,
-    ChunkRecord,
-    triangle_offset,
 )
-from fa_linear.delta.kernels.subtiles import SharedSubtile, SubtileMath, Words, subtile_of
+from fa_linear.delta.kernels.slice_products import PAIR_SUBTILES, SliceProducts, ValueProducts
+from fa_linear.delta.kernels.subtiles import subtile_of
 from fa_linear.lanes import ALONG_COLUMN, ALONG_ROW, WHOLE_WARP, sum_across
-
-_PAIR_SUBTILES = SUBCHUNKS // 2
-
-# Consecutive subtiles in shared memory, and the results that gain a left operand times them.
-_Operands = tuple[Int32, list[tuple[cute.Tensor, Words]]]
-
-
-class ValueProducts(NamedTuple):
-    """Everything that is summed over the value columns."""
-
-    dout_state: cute.Tensor
-    dv_state: cute.Tensor
-    vnew_dstate: cute.Tensor
-    dout_vnew: cute.Tensor
-    dv_vnew: cute.Tensor
-    state_dstate: cute.Tensor  # one float a thread
-
-    @staticmethod
-    def zeros(panel: int) -> "ValueProducts":
-        widths = 3 * [panel // 2] + 2 * [SUBTILE * _PAIR_SUBTILES]
-        return ValueProducts._make(
-            [*(fragment.accumulator(width, 0.0) for width in widths), registers(1, Float32, 0.0)]
-        )
 
 
 class _GateRowSums(NamedTuple):
@@ -62,54 +30,16 @@ class _GateRowSums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class HeadGradients:
-    config: Constexpr[DeltaConfig]
-    arithmetic: Constexpr[SubtileMath]
-    rows: Int32  # which subtile of tokens
-    side: Int32  # which half of the columns
+class HeadGradients(SliceProducts):
     dq: cute.Tensor
     dk: cute.Tensor
-
-    def shared(self, name: str) -> Int32:
-        return shared_base() + self.config.gradient_memory.offsets[name]
-
-    def staged(self, stage: Int32, name: str) -> Int32:
-        memory = self.config.gradient_stage
-        return self.shared("stages") + stage * memory.size + memory.offsets[name]
-
-    def tile(self, name: str) -> Tile:
-        return Tile(self.shared(name), CHUNK, self.arithmetic.dtype)
-
-    def add_slice(self, products: ValueProducts, stage: Int32) -> None:
-        """Add the terms of 16 value columns. With `warpgroups`, they are there after a wait."""
-        dout, dv = (self._tokens(stage, name) for name in ("dout", "dv"))
-        own = self._own_subtiles[0]
-        state, dstate = (self._subtile(stage, name, own) for name in ("state", "state_gradient"))
-        earlier = self._subtile(stage, "v_new", self._earlier_subtiles[0])
-        v_new = subtiles.left_transposed(SharedSubtile(self._subtile(stage, "v_new", self.rows)))
-        multiply = self._start_products if self.config.tuning.warpgroups else self._multiply
-        multiply(
-            (state, [(products.dout_state, dout), (products.dv_state, dv)]),
-            (earlier, [(products.dout_vnew, dout), (products.dv_vnew, dv)]),
-            (dstate, [(products.vnew_dstate, v_new)]),
-        )
-        self._add_carried(products, stage)
-
-    def _add_carried(self, products: ValueProducts, stage: Int32) -> None:
-        words = self.config.tuning.panel * SUBTILE // (2 * 32 * GRADIENT_WARPS)
-        state, dstate = (
-            load(self.staged(stage, name) + 4 * words * thread_index(), Int32, words)
-            for name in ("state", "state_gradient")
-        )
-        for term in subtiles.times(self.arithmetic.widen(state), self.arithmetic.widen(dstate)):
-            products.state_dstate[0] += term
 
     def apply_decay(self, products: ValueProducts) -> None:
         """Add what passes through the states, and share the rest with the other warps."""
         sums = _GateRowSums(*(registers(2, Float32, 0.0) for _ in _GateRowSums._fields))
         self._add_state_terms(products, sums)
         with_keys = self._multiply_with_keys()
-        for i in range(_PAIR_SUBTILES):
+        for i in range(PAIR_SUBTILES):
             self._share_pairs(products, with_keys, sums, i)
         for name, parts in zip(sums._fields, sums, strict=True):
             for half in range(2):
@@ -126,23 +56,6 @@ class HeadGradients:
             self._add_from_earlier(earlier)
         for later in cutlass.range(self.rows, SUBCHUNKS, unroll=1):
             self._add_from_later(later)
-
-    def _multiply(self, *operands: _Operands) -> None:
-        for first, terms in operands:
-            for i in range(cute.size(terms[0][0]) // 8):
-                right = subtiles.right(SharedSubtile(first + i * SUBTILE_BYTES))
-                for result, left in terms:
-                    self.arithmetic.multiply(result, i, left, right)
-
-    def _start_products(self, *operands: _Operands) -> None:
-        operand = self.arithmetic.operand
-        wgmma.add_runs_of_squares(
-            [
-                (result, operand([left]), first)
-                for first, terms in operands
-                for result, left in terms
-            ]
-        )
 
     def _add_from_earlier(self, earlier: Int32) -> None:
         dscores, dsystem = (subtiles.left(subtile) for subtile in self._pairs(earlier, self.rows))
@@ -183,7 +96,7 @@ class HeadGradients:
 
     def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
         """This warp's queries and keys times the earlier keys, over the panel."""
-        results = [fragment.accumulator(SUBTILE * _PAIR_SUBTILES, 0.0) for _ in range(2)]
+        results = [fragment.accumulator(SUBTILE * PAIR_SUBTILES, 0.0) for _ in range(2)]
         for term in range(self.config.tuning.panel // SUBTILE):
             own = [
                 subtiles.left(subtile_of(self.tile(name), self.rows, term)) for name in ("q", "k")
@@ -247,32 +160,3 @@ class HeadGradients:
             self._pairs(earlier, self.rows), (dscores, dsystem), strict=True
         ):
             subtiles.store_subtile(subtile.address, self.arithmetic.narrow(values))
-
-    def _tokens(self, stage: Int32, name: str) -> Words:
-        """This warp's tokens of a slice as a left operand, with columns in the scans' order."""
-        own = self.staged(stage, name) + self.rows * (SUBTILE * SLICE_ROW_BYTES) + 8 * lane_index()
-        upper, lower = (load(own + 8 * half * SLICE_ROW_BYTES, Int32, 2) for half in range(2))
-        return [upper[0], lower[0], upper[1], lower[1]]
-
-    def _subtile(self, stage: Int32, name: str, index: Int32) -> Int32:
-        return self.staged(stage, name) + index * SUBTILE_BYTES
-
-    def _pairs(self, earlier: Int32, later: Int32) -> list[SharedSubtile]:
-        """Here the rows of a subtile are the later tokens."""
-        offset = triangle_offset(earlier, later)
-        return [SharedSubtile(self.shared(name) + offset) for name in ("dscores", "dsystem")]
-
-    @property
-    def _own_subtiles(self) -> list[Int32]:
-        count = self.config.tuning.panel // (2 * SUBTILE)
-        return [self.side * count + i for i in range(count)]
-
-    @property
-    def _earlier_subtiles(self) -> list[Int32]:
-        return [self.side * _PAIR_SUBTILES + i for i in range(_PAIR_SUBTILES)]
-
-    def _by_row(self, name: str) -> list[Float32]:
-        return subtiles.by_row(self._vector(name), self.rows)
-
-    def _vector(self, name: str) -> Int32:
-        return self.shared("vectors") + ChunkRecord.vector(name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear._toolkit.primitives.sizes import multiprocessors
 from fa_linear.delta.call import DeltaCall, DeltaGradients
-from fa_linear.delta.kernels.config import tuning_for
+from fa_linear.delta.kernels.config import DeltaTuning, tuning_for
 from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkCheckpoint, ChunkRecord, SplitPoint
 from fa_linear.delta.kernels.splits import split_spacing
 from fa_linear.delta.kernels.variants import DeltaVariant
@@ -23,7 +24,7 @@ from fa_linear.host import address
 def kernels(dtype: torch.dtype, dk: int, dv: int, arch: str) -> list[Kernel]:
     """Everything that calls with these head dims can launch."""
     return [
-        Kernel(_variant(backward, dtype, dk, dv, packed, arch), arch)
+        Kernel(variant_for(backward, dtype, dk, dv, packed, arch), arch)
         for packed in (False, True)
         for backward in (False, True)
     ]
@@ -31,53 +32,37 @@ def kernels(dtype: torch.dtype, dk: int, dv: int, arch: str) -> list[Kernel]:
 
 def empty_saved(call: DeltaCall) -> list[Tensor]:
     """The records of all chunks. The forward writes every byte."""
+    return [empty_records(call, ChunkRecord.BYTES)]
+
+
+def empty_records(call: DeltaCall, size: int) -> Tensor:
     batch, rows, v_heads, _ = call.v.shape
     if call.cu_seqlens is None:
         chunks = batch * ((rows + CHUNK - 1) // CHUNK)
     else:
         chunks = rows // CHUNK + SequenceTable.sequences(call.cu_seqlens.shape[0])
-    return [call.v.new_empty((chunks, v_heads, ChunkRecord.BYTES), dtype=torch.uint8)]
+    return call.v.new_empty((chunks, v_heads, size), dtype=torch.uint8)
 
 
 def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     saved = empty_saved(call)
-    launch = _DeltaLaunch(call, saved[0], backward=False)
-    out = call.v.new_empty(launch.v.shape)
-    initial = launch.padded_state(call.initial_state)
-    final = launch.empty_state() if call.return_final_state else None
-    launch(out, address(call.g), address(call.beta), call.scale, *map(address, (initial, final)))
-    return trimmed(out, call.v.shape[3]), launch.trimmed_state(final), saved
+    launch = DeltaLaunch(call, saved[0], _variant_of(call, backward=False))
+    return *launch.forward(), saved
 
 
 def backward(
     call: DeltaCall, saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None
 ) -> DeltaGradients:
     (records,) = saved
-    launch = _DeltaLaunch(call, records, backward=True)
-    dk_padded, dv_padded = launch.variant.dk, launch.variant.dv
-    dq, dk, dv = (x.new_empty(x.shape) for x in (launch.q, launch.k, launch.v))
-    dg, dbeta = (call.g.new_empty(call.g.shape) for _ in range(2))
-    checkpoints = records.new_empty(
-        (*records.shape[:2], dv_padded // SUBTILE, ChunkCheckpoint(dk_padded).size)
-    )
-    initial, dfinal = launch.padded_state(call.initial_state), launch.padded_state(dfinal_state)
-    dinitial = None if initial is None else launch.empty_state()
-    addresses = map(address, (dg, dbeta, checkpoints, initial, dfinal, dinitial))
-    launch(dq, dk, dv, readable(dout, dv_padded), *addresses)
-    dq, dk, dv = (trimmed(dx, x.shape[3]) for dx, x in ((dq, call.q), (dk, call.k), (dv, call.v)))
-    return dq, dk, dv, dg, dbeta, launch.trimmed_state(dinitial)
+    return DeltaLaunch(call, records, _variant_of(call, backward=True)).backward(dout, dfinal_state)
 
 
-class _DeltaLaunch:
-    """What the forward and the backward share. It keeps their scratch memory alive."""
+class DeltaLaunch:
+    """A forward or a backward. It keeps their scratch memory alive."""
 
-    def __init__(self, call: DeltaCall, records: Tensor, *, backward: bool) -> None:
-        self.call, self.records = call, records
-        packed = call.cu_seqlens is not None
+    def __init__(self, call: DeltaCall, records: Tensor, variant: DeltaVariant) -> None:
+        self.call, self.records, self.variant = call, records, variant
         self.device = device = call.q.device
-        self.variant = variant = _variant(
-            backward, call.q.dtype, call.q.shape[3], call.v.shape[3], packed, host.arch(device)
-        )
         self.q, self.k = readable(call.q, variant.dk), readable(call.k, variant.dk)
         self.v = readable(call.v, variant.dv)
 
@@ -89,10 +74,40 @@ class _DeltaLaunch:
         self.splits = (
             records.new_empty((splits, SplitPoint(variant.dk, variant.dv).size)) if splits else None
         )
-        table_size = SequenceTable.size(SequenceTable.sequences(call.sequences + 1))
-        self.table = records.new_empty(table_size) if packed else None
+        self.table = None
+        if variant.packed:
+            sequences = SequenceTable.sequences(call.sequences + 1)
+            self.table = records.new_empty(SequenceTable.size(sequences))
 
-    def __call__(self, *arguments: Any) -> None:
+    def forward(self) -> tuple[Tensor, Tensor | None]:
+        call = self.call
+        out = call.v.new_empty(self.v.shape)
+        initial = self._padded_state(call.initial_state)
+        final = self._empty_state() if call.return_final_state else None
+        self._launch(out, *self.gates, address(initial), address(final))
+        return trimmed(out, call.v.shape[3]), self._trimmed_state(final)
+
+    def backward(self, dout: Tensor, dfinal_state: Tensor | None, *more: Any) -> DeltaGradients:
+        """`more` are the last arguments of the variant's program."""
+        call, variant = self.call, self.variant
+        dq, dk, dv, dg, dbeta = (
+            x.new_empty(x.shape) for x in (self.q, self.k, self.v, call.g, call.beta)
+        )
+        checkpoints = self.records.new_empty(
+            (*self.records.shape[:2], variant.dv // SUBTILE, ChunkCheckpoint(variant.dk).size)
+        )
+        initial, dfinal = self._padded_state(call.initial_state), self._padded_state(dfinal_state)
+        dinitial = None if initial is None else self._empty_state()
+        addresses = map(address, (dg, dbeta, checkpoints, initial, dfinal, dinitial))
+        self._launch(dq, dk, dv, readable(dout, variant.dv), *addresses, *more)
+        dq, dk, dv = (trimmed(dx, x.shape[3]) for dx, x in zip((dq, dk, dv), call[:3], strict=True))
+        return dq, dk, dv, dg, dbeta, self._trimmed_state(dinitial)
+
+    @property
+    def gates(self) -> tuple[int, int, float]:
+        return address(self.call.g), address(self.call.beta), self.call.scale
+
+    def _launch(self, *arguments: Any) -> None:
         host.launcher(self.variant, self.device)(
             self.q,
             self.k,
@@ -107,10 +122,10 @@ class _DeltaLaunch:
             *arguments,
         )
 
-    def empty_state(self) -> Tensor:
+    def _empty_state(self) -> Tensor:
         return self.call.g.new_empty((*self.call.state_shape[:2], self.variant.dk, self.variant.dv))
 
-    def padded_state(self, state: Tensor | None) -> Tensor | None:
+    def _padded_state(self, state: Tensor | None) -> Tensor | None:
         if state is None:
             return None
         rows, columns = self.variant.dk - state.shape[2], self.variant.dv - state.shape[3]
@@ -118,16 +133,30 @@ class _DeltaLaunch:
             state = torch.nn.functional.pad(state, (0, columns, 0, rows))
         return state.contiguous()
 
-    def trimmed_state(self, state: Tensor | None) -> Tensor | None:
+    def _trimmed_state(self, state: Tensor | None) -> Tensor | None:
+        if state is None:
+            return None
         *_, dk, dv = self.call.state_shape
-        if state is None or state.shape[2:] == (dk, dv):
+        if state.shape[2:] == (dk, dv):
             return state
         return state[:, :, :dk, :dv].clone(memory_format=torch.contiguous_format)
 
 
-def _variant(
+def _variant_of(call: DeltaCall, *, backward: bool) -> DeltaVariant:
+    q, packed = call.q, call.cu_seqlens is not None
+    return variant_for(backward, q.dtype, q.shape[3], call.v.shape[3], packed, host.arch(q.device))
+
+
+def variant_for(
     backward: bool, dtype: torch.dtype, dk: int, dv: int, packed: bool, arch: str
 ) -> DeltaVariant:
-    dk, dv = (max(64, 1 << (dim - 1).bit_length()) for dim in (dk, dv))
-    tuning = tuning_for(arch, dk)
+    dk = host.padded_head_dim(dk)
+    return _tuned_variant(backward, dtype, dk, dv, packed, tuning_for(arch, dk))
+
+
+@functools.cache
+def _tuned_variant(
+    backward: bool, dtype: torch.dtype, dk: int, dv: int, packed: bool, tuning: DeltaTuning
+) -> DeltaVariant:
+    dv = host.padded_head_dim(dv)
     return DeltaVariant(backward, host.dtype_names(dtype), dk, dv, packed, tuning)

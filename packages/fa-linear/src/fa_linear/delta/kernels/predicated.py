@@ -1,4 +1,4 @@
-"""Reads of global memory that some lanes skip, without a branch."""
+"""Accesses to global memory that some lanes skip, without a branch."""
 
 from typing import Any
 
@@ -24,3 +24,8 @@ def copy_if(target: Int32, source: Int64, wanted: Boolean, size: Int32 | int = 1
         read_only_args=[target, source, Int32(size)],
         predicate=wanted,
     )
+
+
+def store_low_half_if(wanted: Boolean, address: Int64, word: Int32) -> None:
+    code = "st.global.b16 [{$r0}], {$r1};"
+    cute.arch.inline_ptx(code, read_only_args=[address, word], predicate=wanted)

@@ -9,14 +9,15 @@ from fa_linear._toolkit.primitives import symbolic
 from fa_linear._toolkit.primitives.sequence_index import index_sequences
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear._toolkit.primitives.sequences import Sequences
-from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ScanTensors
-from fa_linear.delta.kernels.combine import combine
+from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ChunkScan, ScanTensors
 from fa_linear.delta.kernels.config import DeltaConfig
 from fa_linear.delta.kernels.gradients import DeltaGradientTensors, gradients
 from fa_linear.delta.kernels.layouts import CHUNK
 from fa_linear.delta.kernels.prepare import GateInputs, prepare
 from fa_linear.delta.kernels.problem import DeltaProblem
-from fa_linear.delta.kernels.scan import scan, summarize
+from fa_linear.delta.kernels.scan import scan_sequences
+from fa_linear.delta.kernels.warp_scan import WarpScan
+from fa_linear.delta.kernels.warpgroup_scan import WarpgroupScan
 
 Program = tuple[Any, tuple[Any, ...]]
 
@@ -39,35 +40,38 @@ class _DeltaArguments(NamedTuple):
 def forward_program(config: DeltaConfig) -> Program:
     @cute.jit
     def forward(*arguments: Any) -> None:
-        problem, rest = _begin(config, arguments)
+        problem, rest = begin(config, arguments)
         out, g, beta, scale, initial, final, stream = rest
         prepare(problem, GateInputs(g, beta, scale), stream)
-        _scan(
+        scan_sequences(
+            _scan_kind(config),
             problem,
             ScanTensors(out, None, Int64(0)),
             BoundaryStates(initial, Int64(0), final),
             stream,
         )
 
-    own = (_rows(config, config.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
-    return forward, (*_common(config), *own, symbolic.current_stream())
+    own = (symbolic_rows(config, config.dv), Int64(0), Int64(0), Float32(1), Int64(0), Int64(0))
+    return forward, (*common_arguments(config), *own, symbolic.current_stream())
 
 
 def backward_program(config: DeltaConfig) -> Program:
     @cute.jit
     def backward(*arguments: Any) -> None:
-        problem, rest = _begin(config, arguments)
+        problem, rest = begin(config, arguments)
         dq, dk, dv, dout, dg, dbeta, checkpoints, initial, dfinal, dinitial, stream = rest
         tensors = ScanTensors(dv, dout, checkpoints)
-        _scan(problem, tensors, BoundaryStates(initial, dfinal, dinitial), stream)
+        scan_sequences(
+            _scan_kind(config), problem, tensors, BoundaryStates(initial, dfinal, dinitial), stream
+        )
         gradients(problem, tensors, DeltaGradientTensors(dq, dk, dg, dbeta), stream)
 
-    rows = (_rows(config, dim) for dim in (config.dk, config.dk, config.dv, config.dv))
+    rows = (symbolic_rows(config, dim) for dim in (config.dk, config.dk, config.dv, config.dv))
     addresses = (Int64(0) for _ in range(6))
-    return backward, (*_common(config), *rows, *addresses, symbolic.current_stream())
+    return backward, (*common_arguments(config), *rows, *addresses, symbolic.current_stream())
 
 
-def _begin(config: DeltaConfig, arguments: tuple[Any, ...]) -> tuple[DeltaProblem, tuple[Any, ...]]:
+def begin(config: DeltaConfig, arguments: tuple[Any, ...]) -> tuple[DeltaProblem, tuple[Any, ...]]:
     """Index the sequences, and return the problem and the arguments that it does not hold."""
     given, stream = _DeltaArguments._make(arguments[: len(_DeltaArguments._fields)]), arguments[-1]
     count, rows = given.k.shape[:2]
@@ -80,23 +84,19 @@ def _begin(config: DeltaConfig, arguments: tuple[Any, ...]) -> tuple[DeltaProble
     return problem, arguments[len(given) :]
 
 
-@cute.jit
-def _scan(problem: DeltaProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any) -> None:
-    if problem.split_count > 0:
-        summarize(problem, tensors, stream)
-        combine(problem, states, stream)
-    scan(problem, tensors, states, stream)
+def _scan_kind(config: DeltaConfig) -> type[ChunkScan]:
+    return WarpgroupScan if config.tuning.warpgroups else WarpScan
 
 
-def _common(config: DeltaConfig) -> _DeltaArguments:
-    q, k, v = (_rows(config, dim) for dim in (config.dk, config.dk, config.dv))
+def common_arguments(config: DeltaConfig) -> _DeltaArguments:
+    q, k, v = (symbolic_rows(config, dim) for dim in (config.dk, config.dk, config.dv))
     cu_seqlens = symbolic.vector(Int32) if config.packed else None
     return _DeltaArguments(
         q, k, v, cu_seqlens, Int64(0), Int64(0), Int32(0), Int64(0), Int32(0), Int32(0)
     )
 
 
-def _rows(config: DeltaConfig, dim: int) -> cute.Tensor:
+def symbolic_rows(config: DeltaConfig, dim: int) -> cute.Tensor:
     dtype = symbolic.element_type(config.dtype)
     shape = (*(cute.sym_int32() for _ in range(3)), dim)
     stride = (*(cute.sym_int64(divisibility=8) for _ in range(3)), 1)

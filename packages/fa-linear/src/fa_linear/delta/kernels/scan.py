@@ -10,30 +10,48 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Constexpr, Int32, cute
 
 from fa_linear._toolkit.primitives.scalar import divide, select, warp_index
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ChunkScan, ScanTensors
+from fa_linear.delta.kernels.combine import combine
 from fa_linear.delta.kernels.layouts import SUBTILE
 from fa_linear.delta.kernels.problem import DeltaProblem
-from fa_linear.delta.kernels.warp_scan import WarpScan
-from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources, WarpgroupScan
+from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources
 
 
-def summarize(problem: DeltaProblem, tensors: ScanTensors, stream: Any) -> None:
+@cute.jit
+def scan_sequences(
+    kind: Constexpr[type[ChunkScan]],
+    problem: DeltaProblem,
+    tensors: ScanTensors,
+    states: BoundaryStates,
+    stream: Any,
+) -> None:
+    if problem.split_count > 0:
+        _summarize(kind, problem, tensors, stream)
+        combine(problem, states, stream)
+    _scan(kind, problem, tensors, states, stream)
+
+
+def _summarize(
+    kind: type[ChunkScan], problem: DeltaProblem, tensors: ScanTensors, stream: Any
+) -> None:
     config = problem.config
-    kernel = delta_summarize(problem, tensors, _sources(problem, tensors))
+    kernel = delta_summarize(kind, problem, tensors, _sources(problem, tensors))
     _launch(kernel, problem, problem.split_count, config.dv + config.dk, stream)
 
 
-def scan(problem: DeltaProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any) -> None:
+def _scan(
+    kind: type[ChunkScan],
+    problem: DeltaProblem,
+    tensors: ScanTensors,
+    states: BoundaryStates,
+    stream: Any,
+) -> None:
     segments = problem.sequences.count + problem.split_count
-    kernel = delta_scan(problem, tensors, _sources(problem, tensors), states)
+    kernel = delta_scan(kind, problem, tensors, _sources(problem, tensors), states)
     _launch(kernel, problem, segments, problem.config.dv, stream)
-
-
-def _kind(problem: DeltaProblem) -> type[ChunkScan]:
-    return WarpgroupScan if problem.config.tuning.warpgroups else WarpScan
 
 
 def _sources(problem: DeltaProblem, tensors: ScanTensors) -> ScanTmaSources | None:
@@ -61,20 +79,26 @@ def _place(problem: DeltaProblem, columns: int) -> tuple[Int32, Int32, Int32, In
 
 
 @cute.kernel
-def delta_summarize(problem: DeltaProblem, tensors: ScanTensors, sources: Any) -> None:
+def delta_summarize(
+    kind: Constexpr[type[ChunkScan]], problem: DeltaProblem, tensors: ScanTensors, sources: Any
+) -> None:
     index, direction, head, column = _place(problem, problem.config.dv + problem.config.dk)
     split = (index + 1) * problem.split_spacing
     whole = problem.holding(split)
     if whole.is_split_at(split):
         segment = problem.back_to_split(whole, split)
-        forwards = _kind(problem)(problem, tensors, sources, segment, head, column, True)
+        forwards = kind(problem, tensors, sources, segment, head, column, True)
         backwards = replace(forwards, segment=problem.up_to_split(whole, split), reverse=True)
         _either(problem, direction, forwards.summarize, backwards.summarize)
 
 
 @cute.kernel
 def delta_scan(
-    problem: DeltaProblem, tensors: ScanTensors, sources: Any, states: BoundaryStates
+    kind: Constexpr[type[ChunkScan]],
+    problem: DeltaProblem,
+    tensors: ScanTensors,
+    sources: Any,
+    states: BoundaryStates,
 ) -> None:
     index, direction, head, column = _place(problem, problem.config.dv)
     # The segments that begin at a split point come first, then those that begin a sequence.
@@ -84,7 +108,7 @@ def delta_scan(
     whole = problem.numbered(number)
     segment = problem.up_to_split(whole, select(from_split, split, whole.first))
     if whole.is_split_at(split) | (index >= problem.split_count):
-        forwards = _kind(problem)(problem, tensors, sources, segment, head, column, False)
+        forwards = kind(problem, tensors, sources, segment, head, column, False)
         backwards = replace(forwards, reverse=True)
         _either(problem, direction, partial(forwards.scan, states), partial(backwards.scan, states))
 

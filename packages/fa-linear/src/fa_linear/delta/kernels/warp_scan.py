@@ -111,9 +111,7 @@ class WarpScan(ChunkScan):
         if not self.summary:
             self._store(self._result(chunk), mma.rounded(dv))
         mma.decay()
-        negated = [[-x for x in subtiles.elements(dv, t)] for t in range(SUBCHUNKS)]
-        mma.add(mma.scaled_operand(negated, mma.factors("read")), mma.k)
-        mma.add(mma.scaled_operand(map(mma.arithmetic.widen, dout), mma.factors("query")), mma.q)
+        mma.add_read_gradients(dv, dout)
 
     def _mma(self, state: cute.Tensor, stage: Int32 | int) -> ChunkMma:
         memory, dtype = self.problem.config.scan_stage, self.problem.k.element_type

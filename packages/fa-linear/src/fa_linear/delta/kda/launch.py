@@ -1,0 +1,40 @@
+"""KDA on a GPU. Its records are large, so the backward writes them anew and nothing is saved."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fa_linear._toolkit.primitives.layout import readable, trimmed
+from fa_linear.delta.call import DeltaCall, DeltaGradients
+from fa_linear.delta.kda.config import DK, KdaRecord
+from fa_linear.delta.kda.variants import KdaVariant
+from fa_linear.delta.kernels.launch import DeltaLaunch, empty_records
+
+
+def check_head_dim(dk: int) -> None:
+    if dk > DK:
+        raise ValueError(
+            f"q must have a head dim of at most {DK} on a GPU if g has a decay for each channel, "
+            f"got {dk}"
+        )
+
+
+def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None]:
+    return _launch(call, backward=False).forward()
+
+
+def backward(call: DeltaCall, dout: Tensor, dfinal_state: Tensor | None) -> DeltaGradients:
+    launch, heads = _launch(call, backward=True), call.q.shape[2]
+    dq, dk, dv, dg, dbeta, dinitial_state = launch.backward(dout, dfinal_state, *launch.gates)
+    if heads != dq.shape[2]:
+        dq, dk = (dx.unflatten(2, (heads, -1)).sum(3, dtype=dx.dtype) for dx in (dq, dk))
+    return dq, dk, dv, trimmed(dg, call.g.shape[3]), dbeta, dinitial_state
+
+
+def _launch(call: DeltaCall, *, backward: bool) -> DeltaLaunch:
+    q, k, v = call[:3]
+    if (group := v.shape[2] // q.shape[2]) > 1:  # with their own decays, heads share no product
+        q, k = (x.repeat_interleave(group, 2) for x in (q, k))
+    call = call._replace(q=q, k=k, g=readable(call.g, DK))
+    variant = KdaVariant.choose(backward, q.dtype, v.shape[3], call.cu_seqlens is not None)
+    return DeltaLaunch(call, empty_records(call, KdaRecord.BYTES), variant)

@@ -1,0 +1,93 @@
+"""A call of KDA as its kernels see it, and a subchunk's tokens in a warp's registers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from cutlass import Float32, Int32, Int64, cute
+
+from fa_linear._toolkit.primitives.memory import load, store
+from fa_linear._toolkit.primitives.scalar import LOG2_E, clamp, exp2, lane_index, ptx
+from fa_linear._toolkit.primitives.sequences import Span
+from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear.delta.kda.config import DK, KdaRecord
+from fa_linear.delta.kda.decays import TOKENS
+from fa_linear.delta.kernels.layouts import SUBTILE
+from fa_linear.delta.kernels.predicated import load_or_zero
+from fa_linear.delta.kernels.problem import DeltaProblem, row_address, row_bytes
+from fa_linear.delta.kernels.subtiles import SubtileMath, Words, times
+
+ByChannel = list[list[Float32]]  # for each of a lane's channels, a value for each token
+
+
+@dataclass(frozen=True)
+class KdaProblem(DeltaProblem):
+    """q and k have a head for each value head."""
+
+    g: Int64
+    beta: Int64
+    scale: Float32
+
+    def record(self, number: Int32, head: Int32) -> Int64:
+        index = self._by_head(clamp(number, 0, self.chunks - 1), head)
+        return self.records + index * KdaRecord.BYTES
+
+    def channel_float(
+        self, base: Int64, span: Span, row: Int32, head: Int32, channel: Int32
+    ) -> Int64:
+        """An element of a contiguous tensor that is shaped like g."""
+        return base + DK * self.token_float(Int64(0), span, row, head) + Int64(4 * channel)
+
+    @property
+    def gate_pitch(self) -> Int64:
+        """The bytes from one token's g to the next one's."""
+        return Int64(self.v_heads) * (4 * DK)
+
+    def decays(
+        self, span: Span, head: Int32, subchunk: Int32, channel: Int32, count: int
+    ) -> ByChannel:
+        """Of `count` channels from `channel` on. Past the chunk's end they are 1."""
+        first = SUBTILE * subchunk
+        start = self.channel_float(self.g, span, first, head, channel)
+        g = _read_tokens(start, self.gate_pitch, span.length - first, Float32, count)
+        return [[exp2(gates[i] * LOG2_E) for gates in g] for i in range(count)]
+
+
+def read_words(x: cute.Tensor, span: Span, head: Int32, subchunk: Int32, channel: Int32) -> Words:
+    """The words of q or k that hold a channel. Past the chunk's end they are 0."""
+    first = SUBTILE * subchunk
+    start = row_address(x, span, first, head) + Int64(4 * (channel >> 1))
+    return [word for (word,) in _read_tokens(start, row_bytes(x), span.length - first, Int32, 1)]
+
+
+def _read_tokens(
+    start: Int64, pitch: Int64, tokens: Int32, dtype: Any, count: int
+) -> list[list[Any]]:
+    places = enumerate(token_addresses(start, pitch))
+    return [load_or_zero(tokens > t, address, dtype, count) for t, address in places]
+
+
+def token_addresses(address: Int64, pitch: Int64) -> Iterator[Int64]:
+    """As PTX, or LLVM would work out every multiple of the pitch before a loop, and spill them."""
+    for _ in TOKENS:
+        yield address
+        address = ptx("add.s64 {$w0}, {$r0}, {$r1};", address, pitch, results=(Int64,))
+
+
+def decayed(arithmetic: SubtileMath, words: Words, factors: ByChannel) -> Words:
+    by_token = [factor for pair in zip(*factors, strict=True) for factor in pair]
+    return arithmetic.narrow(times(arithmetic.widen(words), by_token))
+
+
+def load_words(tile: Tile, tokens: range = TOKENS) -> Words:
+    return [load(_word_address(tile, t), Int32)[0] for t in tokens]
+
+
+def store_words(tile: Tile, words: Words, tokens: range = TOKENS) -> None:
+    for t, word in zip(tokens, words, strict=True):
+        store(_word_address(tile, t), [word])
+
+
+def _word_address(tile: Tile, row: int) -> Int32:
+    """Of this lane's two channels, in a view that starts a panel."""
+    return tile.chunk(row, lane_index() >> 2) + 4 * (lane_index() & 3)
