@@ -20,9 +20,9 @@ PACKING = """
 bamba bart bart+decoder bigbird_pegasus bigbird_pegasus+decoder blenderbot blenderbot+decoder
 blenderbot-small blenderbot-small+decoder bridgetower deepseek_v4 encoder-decoder falcon_h1
 falcon_mamba fnet granitemoehybrid inkling2 inkling2_loop inkling2_loop_text inkling2_text
-inkling_text jamba kimi_linear lara_mini layoutlm lfm2 lfm2_moe lfm3 lfm3_vl longt5 m2m_100 mamba
+inkling_text jamba layoutlm lfm2 lfm2_moe lfm3 lfm3_vl longt5 m2m_100 mamba
 mamba2 marian marian+decoder markuplm mbart mbart+decoder minimax mobilebert moshi mt5 musicgen
-musicgen_melody nemo_speechlm nemotron_h nemotron_h_omni neomme nllb-moe olmo_hybrid pegasus
+musicgen_melody nemo_speechlm nemotron_h nemotron_h_omni neomme nllb-moe pegasus
 pegasus+decoder pegasus_x plbart plbart+decoder pop2piano pp_formulanet recurrent_gemma
 sam3_lite_text_text_model seamless_m4t seamless_m4t_v2 switch_transformers t5 t5gemma t5gemma2 umt5
 zamba zamba2 zaya

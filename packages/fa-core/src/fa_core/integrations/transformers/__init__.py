@@ -22,7 +22,7 @@ def register(
 ) -> None:
     """Make `attn_implementation="fa_core"` available. Calling it again only applies the options.
 
-    With that implementation, the linear-attention layers of Qwen3.5 and Qwen3-Next run on
+    With that implementation, delta-rule layers, such as Qwen3.5's and Kimi Linear's, run on
     fa-linear, if it is installed. Models with another implementation compute what they did before.
 
     Args:

@@ -5,13 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-# Module, text model and linear-attention layer of the hybrids that run on fa-linear.
-ON_FA_LINEAR = (
-    ("qwen3_5", "Qwen3_5TextModel", "Qwen3_5GatedDeltaNet"),
-    ("qwen3_5_moe", "Qwen3_5MoeTextModel", "Qwen3_5MoeGatedDeltaNet"),
-    ("qwen3_next", "Qwen3NextModel", "Qwen3NextGatedDeltaNet"),
-)
-_SEPARATED_HYBRIDS = ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+# The hybrids whose other layers are all delta-rule layers. `hybrids.py` finds them.
+SEPARATED_HYBRIDS: set[str] = set()
 
 # The lists name the directories under `transformers.models`.
 
@@ -61,7 +56,7 @@ def obstacle_to_packing(model: Any) -> str | None:
     """Why cutting the attention would not give each packed sequence its own result."""
     config = model.config
     family = _family(type(config))
-    if _family(type(getattr(config, "text_config", config))) in _SEPARATED_HYBRIDS:
+    if _family(type(getattr(config, "text_config", config))) in SEPARATED_HYBRIDS:
         return None
     if getattr(config, "is_encoder_decoder", False):
         return "its cross-attention sees all of them"

@@ -1,13 +1,16 @@
-"""Sending the linear-attention layers of Qwen's hybrids to fa-linear."""
+"""Sending the delta-rule layers of hybrid models to fa-linear."""
 
 from __future__ import annotations
 
 import functools
 import importlib
 import inspect
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from fa_core.integrations.transformers import calls, checks, families, keywords, models, packing
@@ -19,19 +22,54 @@ STARTS, FAULTS = "fa_core_starts", "fa_core_faults"
 _LAYER_CACHE, _MODEL_CACHE = ("cache", "cache_params"), ("cache", "past_key_values")
 # The last two concern only the softmax layers.
 _KNOWN = (*_LAYER_CACHE, *keywords.MARKS_OF_PACKING, "is_causal", "deterministic")
+# A delta-rule layer calls one of these, and the text model that holds it calls the next.
+_CHUNKED_RULES = {"torch_chunk_gated_delta_rule", "chunk_kimi_delta_attention"}
+_RECURRENT_MASK = "create_recurrent_attention_mask"
+# Modules that would still see across a packing: a sparse choice of keys, and n-gram embeddings.
+_OTHER_MIXERS = re.compile("Indexer|NGram")
 _WOULD_LEAK = (
-    "packed sequences would leak into each other in the linear-attention layers without "
-    "fa-linear: run `pip install ./packages/fa-core ./packages/fa-linear` in a checkout of fa"
+    "packed sequences would leak into each other in the linear-attention layers without an "
+    "fa-linear that knows them: run `pip install ./packages/fa-core ./packages/fa-linear` in a "
+    "checkout of fa"
 )
 
 
 def reroute_linear_attention() -> None:
     wrap_model = functools.partial(models.keeping_sequences_apart, for_layers=_for_layers)
     wrap_layer = _running_fa_linear if _has_fa_linear() else _refusing_packing
-    for name, model, layer in families.ON_FA_LINEAR:
-        module = importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-        models.wrap(getattr(module, model), "forward", wrap_model)
-        models.wrap(getattr(module, layer), "forward", wrap_layer)
+    for family in _delta_rule_families():
+        module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
+        classes = [x for x in vars(module).values() if _is_module_of(x, module.__name__)]
+        text_models = [x for x in classes if _RECURRENT_MASK in _names_in_forward(x)]
+        layers = [x for x in classes if _CHUNKED_RULES & _names_in_forward(x)]
+        if not (text_models and layers):
+            continue
+        for model in text_models:
+            models.wrap(model, "forward", wrap_model)
+        for layer in layers:
+            models.wrap(layer, "forward", wrap_layer)
+        if not any(_OTHER_MIXERS.search(x.__name__) for x in classes):
+            families.SEPARATED_HYBRIDS.add(family)
+
+
+@functools.cache
+def _delta_rule_families() -> list[str]:
+    """By their sources, because importing every family would take a minute."""
+    files = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
+    sources = (
+        (x.parent.name, x.read_bytes()) for x in files if x.stem == f"modeling_{x.parent.name}"
+    )
+    return [name for name, text in sources if any(x.encode() in text for x in _CHUNKED_RULES)]
+
+
+def _is_module_of(value: Any, file: str) -> bool:
+    return (
+        isinstance(value, type) and issubclass(value, torch.nn.Module) and value.__module__ == file
+    )
+
+
+def _names_in_forward(kind: Any) -> set[str]:
+    return set(inspect.unwrap(kind.forward).__code__.co_names)
 
 
 def _has_fa_linear() -> bool:
@@ -61,18 +99,22 @@ def _first_given(inputs: Any, names: tuple[str, str]) -> Any:
 
 
 def _running_fa_linear(stock: Method) -> Method:
-    from fa_linear.integrations.transformers import gated_delta_net_forward
+    from fa_linear.integrations import transformers as linear
 
-    names = tuple(inspect.signature(stock).parameters)[1:]
+    # Up to 0.5, fa-linear knew only the layers of Qwen, and could not say so.
+    knows_layer = getattr(linear, "knows_layer", lambda layer: hasattr(layer, "out_proj"))
+    names, refusing = tuple(inspect.signature(stock).parameters)[1:], _refusing_packing(stock)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
         if STARTS not in kwargs:
             return stock(self, *args, **kwargs)
+        if not knows_layer(self):
+            return refusing(self, *args, **kwargs)
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         hidden_states = checks.spoiled(inputs.pop("hidden_states"), inputs.pop(FAULTS))
         mask, starts = inputs.pop("attention_mask", None), inputs.pop(STARTS)
         keywords.refuse_unknown(inputs, _KNOWN, type(self).__name__)
-        return gated_delta_net_forward(
+        return linear.gated_delta_net_forward(
             self,
             hidden_states,
             cache=_first_given(inputs, _LAYER_CACHE),
