@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 from types import ModuleType
 
 from fa_core.dispatch import versions
@@ -27,3 +28,9 @@ def require() -> ModuleType:
         message = f"fa_core.linear needs fa-linear, which is not installed; {INSTALL_ADVICE}"
         raise ModuleNotFoundError(message, name=NAME)
     return package
+
+
+def kernel_lists() -> ModuleType | None:
+    """Its module for `precompile` and `info`, or None if it is too old to have one."""
+    name = f"{require().__name__}.precompile"
+    return importlib.import_module(name) if importlib.util.find_spec(name) else None

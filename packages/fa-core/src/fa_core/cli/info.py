@@ -30,6 +30,10 @@ def run() -> int:
             print("    a causal bf16 training call at head dim 128:")
             for line in str(dispatch.explain(_TYPICAL, device, gpu=gpu)).splitlines():
                 print(f"      {line}")
+        if linear_is_healthy and linear_package.load() and (lists := linear_package.kernel_lists()):
+            print("    fa-linear:")
+            for line in lists.describe(device, gpu):
+                print(f"      {line}")
     if not gpus:
         cause = "" if torch.version.cuda else " (this build of PyTorch has no CUDA)"
         print(f"  none{cause}; CPU tensors run the reference")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from fa_core import dispatch
+from fa_core import dispatch, linear_package
 from fa_core.backend import Device, Kernel, Problem
 from fa_core.backend.store import cache_directory
 
@@ -20,6 +20,11 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _BIASES = {**_DTYPES, "fp32": torch.float32, "bool": torch.bool}
 _LAYOUTS = {"dense": False, "packed": True}
 _MASKS = {"full": False, "causal": True}
+_LAYERS = ("gdn", "kda")
+_ONLY_FOR_ATTENTION = (
+    *("key_range", "softcap", "sinks", "deterministic", "block_mask", "bias", "bias_grad"),
+    *("alibi", "dropout", "kv_cache", "paged", "fp8_kv", "fp8_q", "backend"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,16 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--paged", action="store_true", help="the same, on a paged cache")
     add("--fp8-kv", action="store_true", help="for FP8 keys and values")
     add("--fp8-q", action="store_true", help="for FP8 queries too; --dtype is then the output's")
+    add("--linear", choices=_LAYERS, nargs="+", help="for these layers of fa-linear instead")
     add("--backend", help="default: the one that a call on the target would use")
     add("--ptx-dir", type=Path, metavar="DIR", help="also write each kernel's PTX here")
 
 
 def run(options: argparse.Namespace) -> int:
     try:
-        plans = [dispatch.plan(x, options.arch, options.backend) for x in _problems(options)]
+        kernels = list(dict.fromkeys((_linear if options.linear else _attention)(options)))
     except (TypeError, ValueError) as error:
         return _fail(error)
-    kernels = list(dict.fromkeys(kernel for plan in plans for kernel in plan.kernels()))
     try:
         for number, kernel in enumerate(kernels, start=1):
             print(f"[{number}/{len(kernels)}] {kernel.name} ... ", end="", flush=True)
@@ -69,6 +74,27 @@ def run(options: argparse.Namespace) -> int:
         return _fail(error)
     print(f"{len(kernels)} kernels are in {cache_directory()}")
     return 0
+
+
+def _attention(options: argparse.Namespace) -> list[Kernel]:
+    plans = [dispatch.plan(x, options.arch, options.backend) for x in _problems(options)]
+    return [kernel for plan in plans for kernel in plan.kernels()]
+
+
+def _linear(options: argparse.Namespace) -> Iterator[Kernel]:
+    for name in _ONLY_FOR_ATTENTION:
+        if getattr(options, name):
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to --linear")
+    lists = linear_package.load() and linear_package.kernel_lists()
+    if lists is None:
+        raise ValueError(f"--linear needs a current fa-linear; {linear_package.INSTALL_ADVICE}")
+    for layer, dtype, dk in itertools.product(options.linear, options.dtype, options.head_dim):
+        yield from lists.layer_kernels(
+            *(options.arch, _DTYPES[dtype], dk, options.head_dim_v or dk),
+            kda=layer == "kda",
+            packed=[_LAYOUTS[layout] for layout in options.layout],
+            backward=not options.forward_only,
+        )
 
 
 def _problems(options: argparse.Namespace) -> Iterator[Problem]:
