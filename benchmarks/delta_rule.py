@@ -1,4 +1,7 @@
-"""Time the gated delta rule, forward and backward, alone or beside fla-core's forward."""
+"""Time the gated delta rule, forward and backward, alone or beside fla-core's forward.
+
+`--grid kda`, `--grid drafts` and `--grid linear-host` time KDA, speculative steps and the host.
+"""
 
 import sys
 
@@ -15,7 +18,11 @@ if __name__ == "__main__":
     options, cases = parser.parse_args(), []
     if options.fla or options.fla_check:
         options.contenders = [*(options.contenders or ["fa"]), "fla"]
-        cases = [case._replace(final_state=True) for case in DELTA_RULE]
+        cases = (
+            [case._replace(final_state=True) for case in DELTA_RULE]
+            if options.grid == "delta-rule"
+            else []
+        )
     if options.fla_check:
         options.rounds, cases = 0, [DELTA_RULE_CHECK]
     sys.exit(time_grid(options, cases))

@@ -162,6 +162,10 @@ class LinearCase(NamedTuple):
     sequences: int = 0  # packed into a batch of one, at random cuts
     final_state: bool = False
     values: str = "randn"  # see inputs.py
+    kda: bool = False  # a decay for each channel
+    drafts: bool = False  # a step of `seq` tokens that can be rolled back
+    pool: str = ""  # of drafts: "vllm" swaps its last two axes, and "bfloat16" is its dtype
+    inference: bool = False  # a forward only, without gradients
 
     @property
     def name(self) -> str:
@@ -170,13 +174,14 @@ class LinearCase(NamedTuple):
             f"h{self.heads}/{self.v_heads}" if self.v_heads else f"h{self.heads}",
             f"d{self.dim}",
             self.sequences and f"packed{self.sequences}",
+            _joined(self.kda and "kda", self.drafts and "drafts", self.pool),
             self.dtype != "bfloat16" and self.dtype,
             self.values != "randn" and self.values,
         )
 
     @property
     def passes(self) -> tuple[str, ...]:
-        return PASSES[:1] if self.op.endswith("_step") else PASSES
+        return PASSES[:1] if self.op.endswith("_step") or self.inference else PASSES
 
     def kernel_key(self) -> object:
         return self
@@ -185,18 +190,20 @@ class LinearCase(NamedTuple):
         return self
 
     def for_smoke(self) -> LinearCase:
-        return self._replace(seq=_shortened(self.seq), batch=min(self.batch, 2))
+        seq = self.seq if self.drafts else _shortened(self.seq)
+        return self._replace(seq=seq, batch=min(self.batch, 2))
 
     def moved_bytes(self, pass_name: str) -> int:
         """Each large input read once, and each large result written once."""
         head = self.batch * self.seq * self.dim * getattr(torch, self.dtype).itemsize
         x, v = self.heads * head, self.v_heads * head
-        state = self.batch * self.v_heads * self.dim**2 * torch.float32.itemsize
+        state = self.batch * self.v_heads * self.dim**2 * (2 if self.pool == "bfloat16" else 4)
+        g = self.kda * self.batch * self.seq * self.v_heads * self.dim * torch.float32.itemsize
         return {
-            "gated_delta_rule": (2 * x + 2 * v, 4 * x + 3 * v),
-            "gated_delta_rule_step": (2 * (state + x + v),),
+            "gated_delta_rule": (2 * x + 2 * v + g, 4 * x + 3 * v + 2 * g),
+            "gated_delta_rule_step": ((1 + self.seq) * state + 2 * (x + v) + g,),
             "causal_conv1d": (2 * x, 3 * x),
-            "causal_conv1d_step": (2 * CONV_WIDTH * x,),
+            "causal_conv1d_step": (3 * x + (2 * CONV_WIDTH - 3) * x // self.seq,),
             "gated_rms_norm": (3 * x, 5 * x),
         }[self.op][PASSES.index(pass_name)]
 

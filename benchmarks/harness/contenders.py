@@ -98,6 +98,10 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
 def _bind_fa_linear(case: LinearCase, *inputs: Tensor) -> BoundCall:
     import fa_linear
 
+    if case.kda or case.drafts:  # time the kernels, even where a user would get the reference
+        from fa_linear import trust
+
+        trust.forced.update(trust.FAMILIES)
     call = partial(getattr(fa_linear, case.op), *inputs, **linear_options(case, inputs[0].device))
     return BoundCall(call, tuple) if case.final_state else BoundCall(call)
 
@@ -239,11 +243,32 @@ def _load_flex(_: WorkerSettings) -> Loaded:
 
 def _load_fla(_: WorkerSettings) -> Loaded:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
+    from fla.ops.kda import chunk_kda
+    from fla.ops.kda.fused_recurrent import fused_recurrent_kda_fwd
+
+    def bind_drafts(case: LinearCase, *inputs: Tensor) -> BoundCall:
+        """It saves the last token's state over the source, which moves as many bytes."""
+        *tokens, state = inputs
+        options, v_first = linear_options(case, state.device), case.pool == "vllm"
+        table = torch.cat([options["save_indices"][:, 1:], options["state_indices"][:, None]], 1)
+        call = partial(
+            fused_recurrent_kda_fwd,
+            *tokens,
+            initial_state=state.mT if v_first else state,
+            state_v_first=v_first,
+            ssm_state_indices=table,
+            num_accepted_tokens=torch.full_like(options["state_indices"], case.seq),
+            use_qk_l2norm_in_kernel=True,
+        )
+        return BoundCall(call, lambda pair: pair[:1])
 
     def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
+        if isinstance(case, LinearCase) and case.kda and case.drafts:
+            return bind_drafts(case, *inputs)
         _decline(other_operation=isinstance(case, AttentionCase) or case.op != "gated_delta_rule")
         _decline(packing=case.sequences)
-        call = partial(chunk_gated_delta_rule, *inputs, output_final_state=case.final_state)
+        function = chunk_kda if case.kda else chunk_gated_delta_rule
+        call = partial(function, *inputs, output_final_state=case.final_state)
         return BoundCall(call, lambda pair: tuple(pair[: 1 + case.final_state]))
 
     return bind, version("fla-core")

@@ -157,6 +157,22 @@ DELTA_RULE = (
     LinearCase("gated_delta_rule", 1, 32768, 4, 8),
 )
 DELTA_RULE_CHECK = LinearCase("gated_delta_rule", 2, 1000, 2, 4, final_state=True)
+KDA = tuple(
+    LinearCase("gated_delta_rule", *shape, kda=True, values=values)
+    for shape in ((8, 4096, 32, 32), (1, 8192, 32, 32))
+    for values in ("randn", "strong-decay")
+)
+_DELTA_DRAFTS = LinearCase("gated_delta_rule_step", 64, 4, 32, 32, kda=True, drafts=True)
+DRAFTS = (
+    *(_DELTA_DRAFTS._replace(pool=pool) for pool in ("", "vllm", "bfloat16")),
+    _DELTA_DRAFTS._replace(heads=16, kda=False),
+    _DELTA_DRAFTS._replace(batch=256, seq=1, drafts=False),
+    *(
+        LinearCase("causal_conv1d_step", 256, seq, 64, drafts=True, pool=pool)
+        for seq in (1, 4)
+        for pool in ("", "vllm")
+    ),
+)
 BANDWIDTH = (
     LinearCase("causal_conv1d", 1, TOKENS, 64),
     LinearCase("causal_conv1d", 1, TOKENS, 64, sequences=32),
@@ -170,6 +186,12 @@ HOST = (
     SMALL_CALL,
     AttentionCase(64, 8, 8, False, 1, 4, seq_k=128, cache="paged", append=True),
     SMALL_CALL._replace(seq_q=(128, 128)),  # equal lengths, so that SDPA has the same work
+)
+LINEAR_HOST = (
+    SMALL_CALL,
+    LinearCase("gated_delta_rule", 1, 128, 4, 8, inference=True),
+    LinearCase("gated_delta_rule_step", 4, 1, 4, 8),
+    DELTA_RULE[0],
 )
 
 GRIDS = {
@@ -187,6 +209,9 @@ GRIDS = {
     "fp8-forward": BenchmarkGrid(FP8_FORWARD, ("fa", "fa16"), clocks=("GPU",)),
     "host": BenchmarkGrid(HOST, ("fa", "sdpa"), clocks=("GPU", "eager", "host")),
     "delta-rule": BenchmarkGrid(DELTA_RULE, ("fa",), "TB/s"),
+    "kda": BenchmarkGrid(KDA, ("fa", "fla"), "TB/s"),
+    "drafts": BenchmarkGrid(DRAFTS, ("fa", "fla", "copy"), "TB/s"),
+    "linear-host": BenchmarkGrid(LINEAR_HOST, ("fa", "sdpa"), "TB/s", ("GPU", "eager", "host")),
     "bandwidth": BenchmarkGrid(BANDWIDTH, ("fa", "copy"), "TB/s"),
 }
 
@@ -215,4 +240,8 @@ DELTA_RULE_ACCURACY = tuple(
     LinearCase("gated_delta_rule", 1, 256, 2, 2, dtype=dtype, values=values)
     for values in ("randn", "repeated-keys")
     for dtype in ("bfloat16", "float16")
+)
+KDA_ACCURACY = tuple(
+    LinearCase("gated_delta_rule", 1, 256, 2, 2, values=values, kda=True)
+    for values in ("randn", "strong-decay", "repeated-keys")
 )

@@ -57,29 +57,45 @@ def _repeated(recorded: Tensor, like: Tensor) -> Tensor:
 
 def _linear(case: LinearCase, randn: Callable[..., Tensor]) -> dict[str, Tensor]:
     is_step, channels = case.op.endswith("_step"), case.heads * case.dim
-    tokens = (case.batch,) if is_step else (case.batch, case.seq)
+    tokens = (case.batch,) if is_step and not case.drafts else (case.batch, case.seq)
     if case.op == "gated_rms_norm":
         x, gate, dout = (randn(*tokens, case.heads, case.dim) for _ in range(3))
         return {"x": x, "gate": gate, "weight": randn(case.dim), "dout": dout}
     if case.op.startswith("causal_conv1d"):
         x, weight = randn(*tokens, channels), randn(channels, CONV_WIDTH)
         if is_step:
-            return {"x": x, "state": randn(*tokens, channels, CONV_WIDTH - 1), "weight": weight}
+            state = randn(case.batch, channels, CONV_WIDTH - 2 + case.seq)
+            return {"x": x, "state": _pool(case, state), "weight": weight}
         return {"x": x, "weight": weight, "bias": randn(channels), "dout": randn(*x.shape)}
 
     q, k = (randn(*tokens, case.heads, case.dim, dtype="float32") for _ in range(2))
     v = randn(*tokens, case.v_heads, case.dim)
     q, k = (normalize(x, dim=-1).to(v) for x in (q, k))
     g, beta = (randn(*tokens, case.v_heads, dtype="float32") for _ in range(2))
+    g = randn(*v.shape, dtype="float32") if case.kda else g
     inputs = {"q": q, "k": k, "v": v, "g": logsigmoid(g) / 16, "beta": beta.sigmoid()}
     if case.values == "repeated-keys":
         k.copy_(k[:, :1].clone())
         inputs |= {"g": g.fill_(-0.001), "beta": beta.fill_(0.835)}
+    elif case.values == "strong-decay":  # many are below -5, as in Kimi Linear
+        inputs["g"] = 8 * logsigmoid(g)
     elif case.values != "randn":
         raise ValueError(f"the delta rule has no values {case.values!r}")
     if is_step:
-        return inputs | {"state": randn(*v.shape, case.dim, dtype="float32")}
+        state = randn(_places(case), *v.shape[-2:], case.dim, dtype="float32")
+        return inputs | {"state": _pool(case, state)}
     return inputs | {"dout": randn(*v.shape)}
+
+
+def _places(case: LinearCase) -> int:
+    """Of a delta step's pool. Drafts are saved apart from their source, so that calls repeat."""
+    return case.batch * (1 + case.seq * case.drafts)
+
+
+def _pool(case: LinearCase, state: Tensor) -> Tensor:
+    if case.pool == "vllm":
+        return state.mT.contiguous().mT
+    return state.to(getattr(torch, case.pool)) if case.pool else state
 
 
 def mask_arguments(case: AttentionCase) -> tuple[object, ...]:
@@ -166,8 +182,13 @@ def linear_options(case: LinearCase, device: torch.device) -> dict[str, object]:
     if case.op.startswith("causal_conv1d"):
         options["activation"] = "silu"
     if case.op == "gated_delta_rule_step":
-        slots = torch.randperm(case.batch, generator=draw).to(device, torch.int32)
-        options |= {"normalize_qk": True, "state_indices": slots}
+        slots = torch.randperm(_places(case), generator=draw).to(device, torch.int32)
+        options |= {"normalize_qk": True, "state_indices": slots[: case.batch]}
+        if case.drafts:
+            options["save_indices"] = slots[case.batch :].view(case.batch, case.seq)
+    elif case.drafts:
+        accepted = torch.randint(1, case.seq + 1, (case.batch,), generator=draw)
+        options["accepted"] = accepted.to(device, torch.int32)
     if case.sequences:
         cuts = sorted(torch.randint(case.seq, (case.sequences - 1,), generator=draw).tolist())
         options["cu_seqlens"] = torch.tensor([0, *cuts, case.seq], device=device).int()
