@@ -5,7 +5,9 @@ import math
 import pytest
 import torch
 
-from . import calls
+from fa_linear import causal_conv1d_step, gated_delta_rule_step
+
+from . import calls, test_dtensor
 from .calls import LAYOUTS, aligned_documents, check, conv_call, delta_call, documents
 
 both_functions = pytest.mark.parametrize("make", [delta_call, conv_call])
@@ -44,6 +46,38 @@ def test_chunks_shorter_than_the_filter(world, make, layout, packed):
 def test_delta_options_and_shards_of_several_kernel_chunks(world):
     call = delta_call(world, heads=(3, 3), batch=1, shard=70, normalize_qk=True, scale=0.7)
     check(world, call)
+
+
+def kda_call(world, **options):
+    call = delta_call(world, **options)
+    g, dk = call.tensors["g"], call.tensors["q"].shape[-1]
+    call.tensors["g"] = g[..., None] * torch.logspace(-1, 3, dk).to(g)
+    return call
+
+
+def test_a_decay_for_each_channel(four_cpus):
+    check(four_cpus, kda_call(four_cpus, cu_seqlens=documents(four_cpus)), "zigzag")
+
+
+@pytest.mark.parametrize("split", ["batch", "heads"])
+def test_kda_takes_dtensors(four_cpus, split):
+    test_dtensor.check(four_cpus, kda_call(four_cpus, heads=(4, 8), batch=4, shard=5), split)
+
+
+@pytest.mark.parametrize("split", ["batch", "heads"])
+@pytest.mark.parametrize("name", ["kda", "conv"])
+def test_steps_of_several_tokens_take_dtensors(four_cpus, name, split):
+    if name == "kda":
+        step, call = gated_delta_rule_step, kda_call(four_cpus, heads=(4, 8), batch=4, shard=1)
+        options = {"save_indices": torch.arange(16).view(4, 4) // 4} if split == "heads" else {}
+    else:
+        step, call = causal_conv1d_step, conv_call(four_cpus, dim=8, batch=4, shard=1)
+        call.tensors["initial_state"] = call.tensors["initial_state"].repeat(1, 1, 2)
+        options = {"accepted": torch.tensor([1, 4, 2, 3])}
+    call.tensors["state"] = call.tensors.pop("initial_state")
+    axes = test_dtensor.AXES[split] | {"state": test_dtensor.AXES[split]["initial_state"]}
+    for results, expected in four_cpus.run(test_dtensor._step, step, call.tensors, axes, options):
+        torch.testing.assert_close(results, expected)
 
 
 @pytest.mark.parametrize("width", [1, 8])

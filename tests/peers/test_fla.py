@@ -1,12 +1,17 @@
-"""fla's own `chunk_gated_delta_rule` after `register()`, on the GPU if there is one."""
+"""fla's own chunked delta rule and KDA after `register()`, on the GPU if there is one."""
 
+import inspect
 from types import SimpleNamespace
 
+import fla.ops.kda
 import pytest
 import torch
 from fla.ops.gated_delta_rule import chunk, chunk_gated_delta_rule
+from fla.ops.kda import chunk as kda_chunk
+from fla.ops.kda import chunk_kda
 
 from fa_core.backend.compiler import loaded_kernel_count
+from fa_linear import trust
 from fa_linear.compat import fla as drop_in
 from fa_linear.integrations.fla import register
 
@@ -20,6 +25,8 @@ FLA_RAN = "fla's own kernels"
 def registered(monkeypatch):
     register()
     monkeypatch.setattr(chunk.ChunkGatedDeltaRuleFunction, "apply", lambda *_: FLA_RAN)
+    monkeypatch.setattr(kda_chunk.ChunkKDAFunction, "apply", lambda *_: FLA_RAN)
+    monkeypatch.setattr(trust, "forced", {trust.KDA})
 
 
 def inputs(**options):
@@ -83,3 +90,42 @@ def test_the_switches(monkeypatch):
     monkeypatch.setenv("FLA_DISABLE_BACKEND_DISPATCH", "1")
     with pytest.raises(RuntimeError, match="FLA_DISABLE_BACKEND_DISPATCH"):
         register()
+
+
+def test_kda():
+    def through_fla(x):
+        return chunk_kda(*x[:5], None, x.initial_state, True, True, cu_seqlens=x.cu_seqlens)
+
+    x = inputs(cu_seqlens=[0, 3, 70], normalize_qk=True, kda=True)
+    delta_harness.assert_matches(delta_harness.differentiate(through_fla, x), x)
+    with torch.no_grad():
+        assert chunk_kda(*x[:5], return_intermediate_states=True) is FLA_RAN
+
+
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_kdas_raw_gates_mean_what_they_do_in_fla(lower_bound):
+    q, k, v, g, beta = inputs(kda=True)[:5]
+    raw, A_log = 100 * g + 1, torch.tensor([0.1, -0.3], device=DEVICE)
+    gates = {"A_log": A_log, "dt_bias": torch.linspace(-2, 2, g[0, 0].numel(), device=DEVICE)}
+    if lower_bound is None:
+        g = fla.ops.kda.gate.naive_kda_gate(raw, **gates)
+    else:
+        g = fla.ops.kda.gate.naive_kda_lowerbound_gate(raw, **gates, lower_bound=lower_bound)
+    out, _ = chunk_kda(
+        q, k, v, raw, beta, use_gate_in_kernel=True, lower_bound=lower_bound, **gates
+    )
+    assert torch.equal(out, chunk_kda(q, k, v, g, beta)[0])
+
+
+def test_a_gpu_leaves_kda_to_fla_until_our_kernels_are_trusted(monkeypatch):
+    monkeypatch.setattr(trust, "kernels_work", lambda family, device: False)
+    assert (chunk_kda(*inputs(kda=True)[:5]) is FLA_RAN) == (DEVICE == "cuda")
+
+
+@pytest.mark.parametrize("name", ["chunk_kda", "fused_recurrent_kda"])
+def test_kdas_positional_parameters_are_flas(name):
+    def positional(module):
+        parameters = inspect.signature(getattr(module, name)).parameters.values()
+        return [(x.name, x.default) for x in parameters if x.kind is x.POSITIONAL_OR_KEYWORD]
+
+    assert positional(drop_in) == positional(fla.ops.kda)

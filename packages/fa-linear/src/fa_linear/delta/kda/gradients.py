@@ -209,9 +209,8 @@ def _channel(own: SubchunkSums, part: Int32) -> Int32:
 def _hand_over(own: SubchunkSums, products: ValueProducts, part: int) -> None:
     """Put a part of the warp's three gradients in the place of the tiles."""
     cute.arch.sync_warp()
-    for which, gradient in enumerate(
-        (products.dout_state, products.dv_state, products.vnew_dstate)
-    ):
+    sums = (products.dout_state, products.dv_state, products.vnew_dstate)
+    for which, gradient in enumerate(sums):
         values = values_of(gradient)[_PART_ELEMENTS * part :]
         for i in range(0, _PART_ELEMENTS, 2):
             row, column = fragment.own_row(fragment.half(i)), fragment.own_column()

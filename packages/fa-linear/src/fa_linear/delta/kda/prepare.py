@@ -67,9 +67,8 @@ def kda_prepare(problem: KdaProblem) -> None:
 
 def _pair(element: int) -> tuple[Int32, Int32]:
     """The row and the column of an element of a subtile."""
-    return fragment.own_row(fragment.half(element)), fragment.own_column() + fragment.column(
-        element
-    )
+    row = fragment.own_row(fragment.half(element))
+    return row, fragment.own_column() + fragment.column(element)
 
 
 def _scaled(factors: ByChannel, scales: list[Float32]) -> ByChannel:
