@@ -1,8 +1,12 @@
-"""Sparing eager calls the trip through PyTorch's dispatcher, where nothing watches ops."""
+"""Sparing eager calls the host's time.
+
+Where nothing in PyTorch watches ops, they go round its dispatcher. Tensors that repeat the shapes,
+dtypes and devices of an earlier call are not checked again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +14,7 @@ from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
     _get_tracing_state,
+    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _len_torch_dispatch_stack,
 )
@@ -18,6 +23,8 @@ from torch.autograd import forward_ad, profiler
 from fa_core.backend import in_place
 
 _PLAIN = (Tensor, torch.nn.Parameter)
+_MOST_REMEMBERED = 1024
+_accepted: set[Hashable] = set()
 
 
 def is_unwatched(tensors: Sequence[Tensor | None]) -> bool:
@@ -45,3 +52,24 @@ def run_step(
     if is_unwatched(tensors):
         return kernel(*tensors, *options)
     return in_place.run(op, *tensors, *options)
+
+
+def checked(check: Callable[..., tuple[Tensor, ...]], *tensors: Any) -> tuple[Tensor, ...]:
+    """`check(*tensors)`, which judges their metadata and returns the first three after autocast."""
+    if torch.compiler.is_compiling() or _is_any_autocast_enabled() or _get_tracing_state():
+        return check(*tensors)
+    key: list[Any] = [check]
+    for x in tensors:
+        if type(x) is Tensor:
+            key += (x.shape, x.dtype, x.device)
+        elif x is None:
+            key.append(None)
+        else:
+            return check(*tensors)
+    signature = tuple(key)
+    if signature not in _accepted:
+        check(*tensors)
+        if len(_accepted) >= _MOST_REMEMBERED:
+            _accepted.clear()
+        _accepted.add(signature)
+    return tensors[:3]

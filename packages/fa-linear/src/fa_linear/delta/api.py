@@ -6,7 +6,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from fa_linear import checks
+from fa_linear import checks, eager
 from fa_linear.delta import autograd
 from fa_linear.delta.ops import DeltaInputs
 
@@ -105,12 +105,7 @@ def gated_delta_rule(
 def prepare(inputs: DeltaInputs) -> DeltaInputs:
     """Check a user's arguments, and apply autocast."""
     q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state = inputs
-    q, k, v = checks.check_delta_inputs(q, k, v, g, beta, "batch", "seq")
-    sequences = checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device)
-    if initial_state is not None:
-        checks.check_float("initial_state", initial_state, q.device)
-        shape = (sequences, v.shape[2], q.shape[3], v.shape[3])
-        checks.check_shape("initial_state", initial_state, shape, "(sequences, v_heads, dk, dv)")
+    q, k, v = eager.checked(_check_tensors, q, k, v, g, beta, cu_seqlens, initial_state)
     checks.check_flag("normalize_qk", normalize_qk)
     checks.check_flag("return_final_state", return_final_state)
     if scale is not None:
@@ -118,3 +113,16 @@ def prepare(inputs: DeltaInputs) -> DeltaInputs:
     return DeltaInputs(
         q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
     )
+
+
+def _check_tensors(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *optional: Tensor | None
+) -> tuple[Tensor, ...]:
+    cu_seqlens, initial_state = optional
+    q, k, v = checks.check_delta_inputs(q, k, v, g, beta, "batch", "seq")
+    sequences = checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device)
+    if initial_state is not None:
+        checks.check_float("initial_state", initial_state, q.device)
+        shape = (sequences, v.shape[2], q.shape[3], v.shape[3])
+        checks.check_shape("initial_state", initial_state, shape, "(sequences, v_heads, dk, dv)")
+    return q, k, v

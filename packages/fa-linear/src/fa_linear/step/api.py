@@ -56,16 +56,8 @@ def gated_delta_rule_step(
     Returns:
         The output, with the shape and dtype of v.
     """
-    checks.check_tensor("q", q)
-    has_seq = q.ndim == 4 or cu_seqlens is not None
-    leading = ("batch", "seq") if has_seq else ("batch",)
-    q, k, v = checks.check_delta_inputs(q, k, v, g, beta, *leading)
-    _check_state(state, q, v)
-    pool.check_pool(state, state_indices, checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device))
-    if save_indices is not None:
-        checks.check_indices("save_indices", save_indices, q.device)
-        axes = "(batch, seq)" if has_seq else "(batch,)"
-        checks.check_shape("save_indices", save_indices, tuple(q.shape[:-2]), axes)
+    indices = (state_indices, cu_seqlens, save_indices)
+    q, k, v = eager.checked(_check_tensors, q, k, v, g, beta, state, *indices)
     checks.check_flag("normalize_qk", normalize_qk)
     scale = None if scale is None else checks.finite_float("scale", scale)
     in_place.refuse_gradients(
@@ -79,7 +71,7 @@ def gated_delta_rule_step(
         state=state,
     )
 
-    tokens = [q, k, v, g, beta]
+    tokens, has_seq = [q, k, v, g, beta], q.ndim == 4
     is_plain = cu_seqlens is None and save_indices is None and g.ndim < v.ndim
     if is_plain and state.dtype not in _NARROW_POOLS and (not has_seq or q.shape[1] == 1):
         tokens = [x.squeeze(1) for x in tokens] if has_seq else tokens
@@ -93,6 +85,23 @@ def gated_delta_rule_step(
     tensors = (*tokens, state, state_indices, cu_seqlens, save_indices)
     out = eager.run_step(ops.delta_steps, ops.run_steps, tensors, scale, normalize_qk)
     return out if has_seq else out.squeeze(1)
+
+
+def _check_tensors(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *indices: Tensor | None
+) -> tuple[Tensor, ...]:
+    state_indices, cu_seqlens, save_indices = indices
+    checks.check_tensor("q", q)
+    has_seq = q.ndim == 4 or cu_seqlens is not None
+    leading = ("batch", "seq") if has_seq else ("batch",)
+    q, k, v = checks.check_delta_inputs(q, k, v, g, beta, *leading)
+    _check_state(state, q, v)
+    pool.check_pool(state, state_indices, checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device))
+    if save_indices is not None:
+        checks.check_indices("save_indices", save_indices, q.device)
+        axes = "(batch, seq)" if has_seq else "(batch,)"
+        checks.check_shape("save_indices", save_indices, tuple(q.shape[:-2]), axes)
+    return q, k, v
 
 
 def _check_state(state: Tensor, q: Tensor, v: Tensor) -> None:

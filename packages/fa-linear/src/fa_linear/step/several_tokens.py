@@ -5,6 +5,7 @@ last. A thread has squares of 4 x 4 entries, which it can move as vectors along 
 share nothing, so there are no barriers. The algebra is that of `kernel.py`.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ from fa_linear.streaming.grid import launch_blocks
 from fa_linear.streaming.tokens import tokens_of
 from fa_linear.streaming.vectors import (
     Floats,
+    advanced,
     dot,
     load_float,
     load_floats,
@@ -204,20 +206,42 @@ class _DeltaStepsThread:
         address = address_of(out, batch, token, self.head, self.column)
         store_floats_if(self._has_values & (self.row == 0), address, out.element_type, values)
 
+    @cute.jit
     def _read_state(self, slot: Int32) -> cute.Tensor:
-        state, dtype = zeros(THREAD_ROWS * SQUARE), self.arguments.state.element_type
-        for address, exists, entries in self._accesses(slot):
+        state = zeros(THREAD_ROWS * SQUARE)
+        for columns in cutlass.range_constexpr(self._column_groups):
+            if self._has_columns(columns):
+                self._read_columns(state, slot, columns)
+        return state
+
+    @cute.jit
+    def _write_state(self, state: cute.Tensor, slot: Int32) -> None:
+        for columns in cutlass.range_constexpr(self._column_groups):
+            if self._has_columns(columns):
+                self._write_columns(state, slot, columns)
+
+    @property
+    def _column_groups(self) -> int:
+        """Vectors need a dv that is a multiple of the square, so its columns exist together."""
+        return SQUARE if self.config.layout == "any" else 1
+
+    def _has_columns(self, group: int) -> Boolean:
+        dv = self.arguments.state.shape[2 if self.config.layout == "keys" else 3]
+        return self.column + group < dv
+
+    def _read_columns(self, state: cute.Tensor, slot: Int32, group: int) -> None:
+        dtype = self.arguments.state.element_type
+        for address, exists, entries in self._accesses(slot, group):
             values = load_floats_if(exists, address, dtype, len(entries))
             for entry, value in zip(entries, values, strict=True):
                 state[entry] = value
-        return state
 
-    def _write_state(self, state: cute.Tensor, slot: Int32) -> None:
+    def _write_columns(self, state: cute.Tensor, slot: Int32, group: int) -> None:
         dtype = self.arguments.state.element_type
-        for address, exists, entries in self._accesses(slot):
+        for address, exists, entries in self._accesses(slot, group):
             store_floats_if(exists, address, dtype, [state[entry] for entry in entries])
 
-    def _accesses(self, slot: Int32) -> list[_StateAccess]:
+    def _accesses(self, slot: Int32, group: int) -> Iterator[_StateAccess]:
         pool, layout = self.arguments.state, self.config.layout
         rows, columns = range(THREAD_ROWS), range(SQUARE)
         if layout == "values":
@@ -225,19 +249,18 @@ class _DeltaStepsThread:
         elif layout == "keys":
             runs = [[(top + i, j) for i in columns] for j in columns for top in self._square_tops]
         else:
-            runs = [[(i, j)] for i in rows for j in columns]
+            runs = [[(i, group)] for i in rows]
 
-        def access(run: list[tuple[int, int]]) -> _StateAccess:
-            row, column = self.row + self._rows_ahead(run[0][0]), self.column + run[0][1]
-            if layout == "any":
-                exists = (row < pool.shape[2]) & (column < pool.shape[3])
-            else:  # dk is whole, and dv is a multiple of the square
-                exists = self.column < pool.shape[2 if layout == "keys" else 3]
-            index = (column, row) if layout == "keys" else (row, column)
-            entries = [SQUARE * i + j for i, j in run]
-            return _StateAccess(address_of(pool, slot, self.head, *index), exists, entries)
-
-        return [access(run) for run in runs]
+        down, across = (3, 2) if layout == "keys" else (2, 3)
+        start = (self.column, self.row) if layout == "keys" else (self.row, self.column)
+        address, last = address_of(pool, slot, self.head, *start), (0, 0)
+        for run in runs:
+            row, column = self._rows_ahead(run[0][0]), run[0][1]
+            moves = (row - last[0], pool.stride[down]), (column - last[1], pool.stride[across])
+            elements = sum(count * Int64(stride) for count, stride in moves)
+            address, last = advanced(address, elements * size_of(pool.element_type)), (row, column)
+            exists = self.row + row < pool.shape[down] if layout == "any" else Boolean(True)
+            yield _StateAccess(address, exists, [SQUARE * i + j for i, j in run])
 
     def _rows_ahead(self, i: int) -> int:
         """From the thread's first row to its row `i`. The lanes' squares alternate."""

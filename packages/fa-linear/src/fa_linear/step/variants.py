@@ -47,7 +47,7 @@ class DeltaStepsVariant(DeltaStepsConfig):
         """`dtypes` are those of q, g, beta and the state."""
         padded = padded_head_dim(dk)
         layout = layout if dk == padded else "any"
-        block = tuning.DELTA_STEPS[layout != "any"]
+        block = tuning.DELTA_STEPS[layout != "values" or dtypes[0] == torch.float32]
         return DeltaStepsVariant(*dtypes, padded, is_kda, layout, block)
 
     @property

@@ -55,8 +55,8 @@ NORM = {
     ("backward", 2): StreamingTuning(128, 384, 3, 1),
 }
 DELTA_STEP = DeltaStepTuning(lanes=32, rows=16, resident_threads=512)
-# By whether the state moves as vectors. Single entries take many more addresses.
-DELTA_STEPS = {True: StreamingTuning(128, 384, 1), False: StreamingTuning(128, 256, 1)}
+# By whether it needs many registers: with fp32 inputs, or a state whose rows are not contiguous.
+DELTA_STEPS = {False: StreamingTuning(128, 384, 1), True: StreamingTuning(128, 256, 1)}
 
 
 @functools.cache

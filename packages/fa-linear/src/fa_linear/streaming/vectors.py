@@ -6,6 +6,7 @@ from typing import Any
 from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import load, registers, store
+from fa_linear._toolkit.primitives.scalar import ptx
 from fa_linear.host import VECTOR_BYTES
 
 Floats = list[Float32]
@@ -13,6 +14,11 @@ Floats = list[Float32]
 
 def size_of(dtype: Any) -> int:
     return dtype.width // 8
+
+
+def advanced(address: Int64, distance: Int64) -> Int64:
+    """As PTX, or LLVM would work out every multiple of a stride before a loop, and spill them."""
+    return ptx("add.s64 {$w0}, {$r0}, {$r1};", address, distance, results=(Int64,))
 
 
 def values_of(tensor: cute.Tensor) -> Floats:

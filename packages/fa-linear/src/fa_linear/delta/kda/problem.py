@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import accumulate, repeat
 from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import load, store
-from fa_linear._toolkit.primitives.scalar import LOG2_E, clamp, exp2, lane_index, ptx
+from fa_linear._toolkit.primitives.scalar import LOG2_E, clamp, exp2, lane_index
 from fa_linear._toolkit.primitives.sequences import Span
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kda.config import DK, KdaRecord
@@ -16,6 +17,7 @@ from fa_linear.delta.kernels.layouts import SUBTILE
 from fa_linear.delta.kernels.predicated import load_or_zero
 from fa_linear.delta.kernels.problem import DeltaProblem, row_address, row_bytes
 from fa_linear.delta.kernels.subtiles import SubtileMath, Words, times
+from fa_linear.streaming.vectors import advanced
 
 ByChannel = list[list[Float32]]  # for each of a lane's channels, a value for each token
 
@@ -68,10 +70,7 @@ def _read_tokens(
 
 
 def token_addresses(address: Int64, pitch: Int64) -> Iterator[Int64]:
-    """As PTX, or LLVM would work out every multiple of the pitch before a loop, and spill them."""
-    for _ in TOKENS:
-        yield address
-        address = ptx("add.s64 {$w0}, {$r0}, {$r1};", address, pitch, results=(Int64,))
+    return accumulate(repeat(pitch, SUBTILE - 1), advanced, initial=address)
 
 
 def decayed(arithmetic: SubtileMath, words: Words, factors: ByChannel) -> Words:
