@@ -6,7 +6,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from fa_linear import checks
+from fa_linear import checks, eager
 from fa_linear.delta import autograd
 from fa_linear.delta.ops import DeltaInputs
 
@@ -82,7 +82,8 @@ def gated_delta_rule(
         q: `(batch, seq, heads, dk)`.
         k: `(batch, seq, heads, dk)`.
         v: `(batch, seq, v_heads, dv)`. Value head `h` uses head `h // (v_heads // heads)` of q, k.
-        g: `(batch, seq, v_heads)`, the log of the decay, in any float dtype.
+        g: `(batch, seq, v_heads)`, the log of the decay, in any float dtype. With a last axis of
+            `dk`, each row of the state has its own decay (Kimi Delta Attention).
         beta: `(batch, seq, v_heads)`, the strength of the write, in any float dtype.
         scale: The factor on the output; `dk ** -0.5` by default.
         normalize_qk: Divides each q and k by `sqrt(sum(x ** 2) + 1e-6)` first.
@@ -104,12 +105,7 @@ def gated_delta_rule(
 def prepare(inputs: DeltaInputs) -> DeltaInputs:
     """Check a user's arguments, and apply autocast."""
     q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state = inputs
-    q, k, v = checks.check_delta_inputs(q, k, v, g, beta, "batch", "seq")
-    sequences = checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device)
-    if initial_state is not None:
-        checks.check_float("initial_state", initial_state, q.device)
-        shape = (sequences, v.shape[2], q.shape[3], v.shape[3])
-        checks.check_shape("initial_state", initial_state, shape, "(sequences, v_heads, dk, dv)")
+    q, k, v = eager.checked(_check_tensors, q, k, v, g, beta, cu_seqlens, initial_state)
     checks.check_flag("normalize_qk", normalize_qk)
     checks.check_flag("return_final_state", return_final_state)
     if scale is not None:
@@ -117,3 +113,16 @@ def prepare(inputs: DeltaInputs) -> DeltaInputs:
     return DeltaInputs(
         q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
     )
+
+
+def _check_tensors(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, *optional: Tensor | None
+) -> tuple[Tensor, ...]:
+    cu_seqlens, initial_state = optional
+    q, k, v = checks.check_delta_inputs(q, k, v, g, beta, "batch", "seq")
+    sequences = checks.check_cu_seqlens(cu_seqlens, q.shape[0], q.device)
+    if initial_state is not None:
+        checks.check_float("initial_state", initial_state, q.device)
+        shape = (sequences, v.shape[2], q.shape[3], v.shape[3])
+        checks.check_shape("initial_state", initial_state, shape, "(sequences, v_heads, dk, dv)")
+    return q, k, v
