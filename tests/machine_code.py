@@ -15,6 +15,7 @@ class Function(NamedTuple):
     stack_bytes: int
     static_shared_bytes: int
     instructions: list[str]  # opcodes with their modifiers, in order
+    listing: str
 
     def count(self, prefix):
         return sum(n for name, n in Counter(self.instructions).items() if name.startswith(prefix))
@@ -38,7 +39,7 @@ def machine_code(kernel):
     parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
     code = dict(zip(parts[1::2], parts[2::2], strict=True))
     functions = {
-        name: Function(*map(int, figures), _opcodes(code[name]))
+        name: Function(*map(int, figures), _opcodes(code[name]), code[name])
         for name, *figures in re.findall(
             r"Function (\w+):\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", usage
         )
@@ -54,6 +55,23 @@ def unset_descriptors(listing):
     used = re.findall(r"\bdesc\[UR(\d+)\]", listing)
     written = re.findall(r"\*/\s+(?:@\S+\s+)?[A-Z][\w.]*\s+(?:U?P\w+,\s+)?UR(\d+),", listing)
     return {int(n) // 2 for n in used} - {int(n) // 2 for n in written}
+
+
+def assert_unmasked_steps_skip_the_mask(function, others=0):
+    """Each choice of -inf, but for some `others`, lies behind a branch that skips no exponential
+    or product. ptxas likes to turn that branch into predicates, which every step then pays for.
+    """
+    lines = function.listing.splitlines()
+    labels = {line.rstrip(":"): i for i, line in enumerate(lines) if line.startswith(".L")}
+    choices = {i for i, line in enumerate(lines) if re.search(r"SEL .*(0xff800000|-INF)", line)}
+    skipped = set()
+    for start, line in enumerate(lines):
+        if branch := re.search(r"(?:@\S+ BRA|BRA\S* !?U?P\d).*`\((\S+)\)", line):
+            span = range(start, labels[branch[1]])
+            if not any(re.search("MUFU.EX2|MMA", lines[i]) for i in span):
+                skipped.update(span)
+    assert len(choices - skipped) <= others, "unmasked steps run the mask"
+    assert len(choices & skipped) >= 8, "the mask was not found"
 
 
 def _opcodes(listing):

@@ -10,7 +10,7 @@ from fa_core.backend import Device, Problem
 from fa_sm100 import backend
 from fa_sm100.tiles import forward_variant
 
-from ..machine_code import machine_code
+from ..machine_code import assert_unmasked_steps_skip_the_mask, machine_code
 
 ALL = dict.fromkeys(("packed", "key_range", "softcap", "sinks", "deterministic"), True)
 ON_BOTH_TARGETS = [

@@ -6,7 +6,7 @@ import torch
 from fa_core.backend import Device, Problem
 from fa_sm120 import backend
 
-from ..machine_code import machine_code
+from ..machine_code import assert_unmasked_steps_skip_the_mask, machine_code
 
 BUDGET = 101_376
 RESERVED_BY_DRIVER = 1024  # from SM90 on, the compiler's figure includes it; the budget does not

@@ -13,6 +13,7 @@ import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 
 from ..primitives import fragment
+from ..primitives.branches import keep_branch
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import load, load_acquire, store_release
 from ..primitives.scalar import ceil_div, clamp, divide, lane_index, larger, select, smaller
@@ -216,6 +217,7 @@ class BackwardPass:
         common, first_key = self._part(coords, scores, "common_keys"), coords.first_key
         lows, counts = self._array(coords, "lo"), self._array(coords, "count")
         if cute.arch.vote_any_sync(not common.covers(first_key, FRAGMENT_ROWS)):
+            keep_branch()
             mask_by_column(scores, lows, counts, first_key)
 
     def _indices(self, scores: cute.Tensor, coords: FragmentCoords) -> list[ScoreIndex]:

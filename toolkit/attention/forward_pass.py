@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from ..primitives import fragment
+from ..primitives.branches import keep_branch
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import address_of, load, store_if
 from ..primitives.scalar import (
@@ -81,6 +82,7 @@ class QueryFragment:
     @cute.jit
     def _mask_intervals(self, scores: cute.Tensor, first_key: Int32) -> None:
         if not self.common.covers(first_key, 2 * cute.size(scores)):
+            keep_branch()
             mask_by_row(scores, self.seen_keys(), first_key)
 
     def softmax_step(self, scores: cute.Tensor, first_key: Int32) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, cute
 
 from ..primitives import fragment
+from ..primitives.branches import keep_branch
 from ..primitives.memory import registers
 from .modifiers import ScoreIndex
 from .softmax import ScoreTransform, cap_derivative, score_gradients
@@ -57,4 +58,5 @@ class ScoreGradients(NamedTuple):
 @cute.jit
 def _when(condition: Boolean, action: Callable[[], None]) -> None:
     if condition:
+        keep_branch()
         action()

@@ -9,6 +9,7 @@ from typing import Any
 from cutlass import Boolean, Float32, Int32, cute
 
 from ..primitives import fragment
+from ..primitives.branches import keep_branch
 from ..primitives.memory import registers
 from ..primitives.scalar import (
     LOG2_E,
@@ -184,6 +185,7 @@ class OnlineSoftmax:
     def rescale(self, output: cute.Tensor) -> None:
         """Bring the accumulator to the last step's `row_max`, which seldom moves."""
         if self.needs_rescale():
+            keep_branch()
             fragment.scale_rows(output, [self.correction[0], self.correction[1]])
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:
@@ -224,6 +226,7 @@ class OnlineSoftmax:
         """Round each product as `row_max` was rounded. Returns the factor that is left."""
         factor = self.score.to_exponent
         if self._is_large():
+            keep_branch()
             _scale_rounding(scores, factor)
             factor = Float32(1)
         return factor
