@@ -12,7 +12,7 @@ from cutlass import Boolean, Float32, Int32, Int64, Uint32, cute
 from fa_sm100._toolkit.primitives import fragment, mma
 from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.memory import load, registers, store
-from fa_sm100._toolkit.primitives.scalar import lane_index, select, warp_index
+from fa_sm100._toolkit.primitives.scalar import lane_index, rounded_product, select, warp_index
 from fa_sm100._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed
 from fa_sm100.tcgen05 import LANE_STRIDE, TensorCore, TmemRegion
 from fa_sm100.variants import COLUMNS, LANES
@@ -56,6 +56,18 @@ class TwinCore(TensorCore):
         cute.arch.sync_warp()
         with cute.arch.elect_one():
             cute.arch.mbarrier_arrive(barrier)
+
+    def add_pairs(self, a, b):
+        return a[0] + b[0], a[1] + b[1]
+
+    def subtract_pairs(self, a, b):
+        return a[0] - b[0], a[1] - b[1]
+
+    def multiply_pairs(self, a, b):
+        return tuple(map(rounded_product, a, b))
+
+    def fma_pairs(self, a, b, c):
+        return tuple(Float32(cute.math.fma(*each)) for each in zip(a, b, c, strict=True))
 
     def _read(self, region, values):
         words = cute.recast_tensor(values, Int32)

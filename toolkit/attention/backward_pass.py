@@ -146,19 +146,36 @@ class BackwardPass:
         parts = {name: self._part(coords, scores, name) for name in names}
         return coords._replace(fetched={**coords.fetched, **parts})
 
+    def gradients(self, scores: cute.Tensor, coords: FragmentCoords) -> ScoreGradients:
+        mask, indices = partial(self._mask, scores, coords), partial(self._indices, scores, coords)
+        of_rows = partial(self._part, coords, scores)
+        is_large = partial(self._has_large_lse, coords)
+        known = (mask, indices, of_rows, is_large, coords.bias)
+        return ScoreGradients(self.score, self.modifiers, self.dk.element_type, *known)
+
     def probs(self, scores: cute.Tensor, coords: FragmentCoords) -> cute.Tensor:
         """P for a fragment of keys. The scores become scaled probs, for `dscores`."""
-        return self._gradients(scores, coords).probs(scores)
+        return self.gradients(scores, coords).probs(scores)
 
     def dscores(
         self, scaled_probs: cute.Tensor, dprobs: cute.Tensor, coords: FragmentCoords
     ) -> cute.Tensor:
-        return self._gradients(scaled_probs, coords).dscores(scaled_probs, dprobs)
+        return self.gradients(scaled_probs, coords).dscores(scaled_probs, dprobs)
 
     def add_dq(
-        self, work: BackwardWork, dq: cute.Tensor, head: Int32, row: Int32, column: Int32
+        self,
+        work: BackwardWork,
+        dq: cute.Tensor,
+        head: Int32,
+        row: Int32,
+        column: Int32,
+        *,
+        is_whole: bool = False,
     ) -> None:
-        """Add a fragment of the transposed dQ to its sums, from this row and column on."""
+        """Add a fragment of the transposed dQ to its sums, from this row and column on.
+
+        If it `is_whole`, all its rows are known to be within the sequence.
+        """
         workspace, width = self.workspace, self.workspace.sums_layout.floats_at_once
         octets = octets_within(work.queries.length, row, 2 * cute.size(dq))
         start = workspace.sums_of(head, column >> 6, work.first_octet + (row >> 3))
@@ -169,7 +186,8 @@ class BackwardPass:
             within = workspace.sums_layout.in_octet((column >> 4) & 3, lane_index(), element)
             operands = [start + Int64(within) + octet * OCTET_BYTES]
             operands += [dq[first + i] for i in range(width)]
-            cute.arch.inline_ptx(code, read_only_args=operands, predicate=octet < octets)
+            exists = None if is_whole else octet < octets
+            cute.arch.inline_ptx(code, read_only_args=operands, predicate=exists)
 
     def store(self, work: BackwardWork, first_key: Int32, dk: Any, dv: Any) -> None:
         """Write the gradients of a fragment of keys. Either may be None."""
@@ -184,13 +202,6 @@ class BackwardPass:
     @property
     def _keys(self) -> int:
         return int(self.scheduler.sequences.tile_rows[KEYS])
-
-    def _gradients(self, scores: cute.Tensor, coords: FragmentCoords) -> ScoreGradients:
-        mask, indices = partial(self._mask, scores, coords), partial(self._indices, scores, coords)
-        of_rows = partial(self._part, coords, scores)
-        is_large = partial(self._has_large_lse, coords)
-        known = (mask, indices, of_rows, is_large, coords.bias)
-        return ScoreGradients(self.score, self.modifiers, self.dk.element_type, *known)
 
     def _has_large_lse(self, coords: FragmentCoords) -> Boolean:
         (flag,) = load(coords.record + self.workspace.record.modifiers, Int32)

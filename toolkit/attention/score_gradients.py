@@ -9,7 +9,7 @@ from ..primitives import fragment
 from ..primitives.branches import keep_branch
 from ..primitives.memory import registers
 from .modifiers import ScoreIndex
-from .softmax import ScoreTransform, cap_derivative, score_gradients
+from .softmax import ScoreTransform, cap_derivative
 
 
 class ScoreGradients(NamedTuple):
@@ -53,6 +53,12 @@ class ScoreGradients(NamedTuple):
         dscores = registers(cute.size(dprobs), self.dtype)
         fragment.narrow(dprobs, dscores)
         return dscores
+
+
+def score_gradients(scaled_probs: Any, dprobs: Any, delta: list[Any]) -> None:
+    """Turn dP into dS in place, given the delta of each. The items may be pairs of values."""
+    for i, row_delta in enumerate(delta):
+        dprobs[i] = scaled_probs[i] * (dprobs[i] - row_delta)
 
 
 @cute.jit

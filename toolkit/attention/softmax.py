@@ -93,12 +93,6 @@ def cap_derivative(capped: Float32) -> Float32:
     return cute.arch.fmax(1.0 - capped * capped, 0.0)
 
 
-def score_gradients(scaled_probs: cute.Tensor, dprobs: cute.Tensor, delta: list[Float32]) -> None:
-    """Turn dP into dS in place, given the delta of each."""
-    for i, row_delta in enumerate(delta):
-        dprobs[i] = scaled_probs[i] * (dprobs[i] - row_delta)
-
-
 @dataclass(frozen=True)
 class OnlineSoftmax:
     """The state of a thread's two rows. An unnormalised probability is `2 ** (exponent - row_max)`.
@@ -126,14 +120,26 @@ class OnlineSoftmax:
 
     def update_row_max(self, scores: cute.Tensor) -> Any:
         """Move `row_max` to suit these masked scores. Returns the factor for `exponentiate`."""
-        fmax, to_exponent = cute.arch.fmax, self.score.to_exponent
         for half in range(2):
-            tile_max, old = _row_fold(scores, half, fmax), self.row_max[half]
-            tile_max = tile_max * to_exponent
-            slack = cute.arch.fmin(fmax(log2(self.row_sum[half]), 0.0), _RESCALE_THRESHOLD)
-            self.row_max[half] = _across_quad(select(tile_max > old + slack, tile_max, old), fmax)
+            tile_max, old = self.tile_max(scores, half), self.row_max[half]
+            wanted = select(tile_max > self.ceiling(half), tile_max, old)
+            self.row_max[half] = _across_quad(wanted, cute.arch.fmax)
             self.correction[half] = exp2(old - self.row_max[half])
         return self._scale_if_large(scores)
+
+    def tile_max(self, scores: cute.Tensor, half: int) -> Float32:
+        """The largest exponent in this thread's part of a row."""
+        return _row_fold(scores, half, cute.arch.fmax) * self.score.to_exponent
+
+    def ceiling(self, half: int) -> Float32:
+        """The largest `tile_max` for which `row_max` may stay."""
+        slack = cute.arch.fmin(cute.arch.fmax(log2(self.row_sum[half]), 0.0), _RESCALE_THRESHOLD)
+        return self.row_max[half] + slack
+
+    def is_large(self) -> Boolean:
+        """Whether a `row_max` of this warp is so large that products must be rounded as it was."""
+        sizes = [cute.math.absf(self.row_max[half]) for half in range(2)]
+        return Boolean(cute.arch.vote_any_sync(cute.arch.fmax(*sizes) > _LARGE_ROW_MAX))
 
     def exponentiate(self, scores: cute.Tensor, factor: Float32) -> None:
         """After `update_row_max`, turn the scores into probabilities in place."""
@@ -143,7 +149,7 @@ class OnlineSoftmax:
     def prepare_to_speculate(self) -> Boolean:
         """After `exponentiate`. Says whether `speculate` may take the next scores."""
         self._spread_row_sums()
-        return self._is_large() == 0
+        return self.is_large() == 0
 
     @cute.jit
     def speculate(self, scores: cute.Tensor, row_terms: Any = None) -> Int32:
@@ -217,15 +223,11 @@ class OnlineSoftmax:
         for half, added in enumerate(sums):
             self.row_sum[half] = pinned(self.row_sum[half] + added)
 
-    def _is_large(self) -> Boolean:
-        sizes = [cute.math.absf(self.row_max[half]) for half in range(2)]
-        return Boolean(cute.arch.vote_any_sync(cute.arch.fmax(*sizes) > _LARGE_ROW_MAX))
-
     @cute.jit
     def _scale_if_large(self, scores: cute.Tensor) -> Float32:
         """Round each product as `row_max` was rounded. Returns the factor that is left."""
         factor = self.score.to_exponent
-        if self._is_large():
+        if self.is_large():
             keep_branch()
             _scale_rounding(scores, factor)
             factor = Float32(1)

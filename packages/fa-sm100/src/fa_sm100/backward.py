@@ -12,6 +12,7 @@ from cutlass import Boolean, Constexpr, Int32, cute
 from fa_sm100._toolkit.attention.backward_loads import BackwardLoads, BackwardSources
 from fa_sm100._toolkit.attention.backward_pass import (
     BackwardPass,
+    BackwardStep,
     BackwardWork,
     FragmentCoords,
 )
@@ -22,6 +23,7 @@ from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.scalar import lane_index, warp_index
 from fa_sm100._toolkit.primitives.tile import Tile, Transposed
 from fa_sm100._toolkit.primitives.warp_roles import WorkQueue
+from fa_sm100.score_gradients import paired_dscores, paired_probs
 from fa_sm100.tcgen05 import TensorCore, TmemRegion
 from fa_sm100.tmem import FRAGMENTS, MMA_WARP, TmemAllocation, own_fragment
 from fa_sm100.variants import Sm100BackwardVariant
@@ -179,12 +181,13 @@ class ScoreGradientWarp:
     def _step(self, coords: FragmentCoords, item: Int32) -> None:
         block, core = self.block, self.tmem.core
         scores, dprobs = (fragment.accumulator(block.variant.rows) for _ in range(2))
+        step = block.backward.gradients(scores, coords)
 
         block.q.wait(item)  # for the record, which stays until dK's product has used this dS
         block.scores.wait(item)
         core.load(self._own("scores"), scores)
         block.scores.release(item)
-        probs = block.backward.probs(scores, coords)
+        probs = paired_probs(core, step, scores)
         block.probs.acquire(item)
         core.store(self._own("probs"), probs)
         block.probs.publish(item)
@@ -192,7 +195,7 @@ class ScoreGradientWarp:
         block.dprobs.wait(item)
         core.load(self._own("dprobs"), dprobs)
         block.dprobs.release(item)
-        dscores = block.backward.dscores(scores, dprobs, coords)
+        dscores = paired_dscores(core, step, scores, dprobs)
         shared = block.query_tile(block.dscores.acquire(item))
         core.store(self._own("dscores"), dscores)
         shared.from_column(FRAGMENT_ROWS * self.index).store_transposed(dscores)
@@ -235,14 +238,30 @@ class DqReduceWarp:
             if keeps_order:
                 semaphore.wait()
             cute.arch.sync_warp()
-        for half in cutlass.range_constexpr(2):
-            column = FRAGMENT_ROWS * own_fragment(half)
-            if column < variant.features.head_dim:
-                backward.add_dq(work, fragments[half], step.head, step.first_row, column)
+        # ptxas branches round each predicated addition, so only a sequence's last tile has any.
+        if step.first_row + variant.rows <= work.queries.length:
+            self._add(work, step, fragments, True)
+        else:
+            self._add(work, step, fragments, False)
         if cutlass.const_expr(variant.deterministic):
             cute.arch.sync_warp()
             if keeps_order:
                 semaphore.release()
+
+    @cute.jit
+    def _add(
+        self,
+        work: BackwardWork,
+        step: BackwardStep,
+        fragments: list[cute.Tensor],
+        is_whole: Constexpr[bool],
+    ) -> None:
+        backward, dim = self.block.backward, self.block.variant.features.head_dim
+        for half in cutlass.range_constexpr(2):
+            column = FRAGMENT_ROWS * own_fragment(half)
+            if column < dim:
+                place = (step.head, step.first_row, column)
+                backward.add_dq(work, fragments[half], *place, is_whole=is_whole)
 
     def _take(self, item: Int32) -> list[cute.Tensor]:
         fragments = [fragment.accumulator(self.block.variant.rows) for _ in range(2)]

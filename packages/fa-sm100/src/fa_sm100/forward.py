@@ -21,6 +21,7 @@ from fa_sm100._toolkit.primitives.memory import registers
 from fa_sm100._toolkit.primitives.scalar import divide, warp_index
 from fa_sm100._toolkit.primitives.tile import Tile, Transposed
 from fa_sm100._toolkit.primitives.warp_roles import WorkQueue
+from fa_sm100.softmax import PairedSoftmax
 from fa_sm100.tcgen05 import TensorCore, TmemRegion
 from fa_sm100.tmem import FRAGMENTS, MMA_WARP, TmemAllocation, own_fragment
 from fa_sm100.variants import LANES, Sm100ForwardVariant
@@ -160,8 +161,9 @@ class SoftmaxWarp:
     def attend(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         forward, variant = self.block.forward, self.block.variant
         rows = forward.rows(work, FRAGMENTS * self.tile + self.index)
+        softmax = PairedSoftmax.start(self.tmem.core, rows.softmax, variant.features)
         for step in cutlass.range(work.steps, unroll=1):
-            self._step(*forward.at_step(work, rows, step), first + step, step > 0)
+            self._step(softmax, *forward.at_step(work, rows, step), first + step, step > 0)
         factors = forward.store_lse(work, rows)
         output = fragment.accumulator(variant.features.head_dim_v)
         self.block.probs(self.tile).acquire(first + work.steps)
@@ -170,7 +172,12 @@ class SoftmaxWarp:
         forward.store_out(work, rows, output, factors)
 
     def _step(
-        self, rows: QueryFragment, first_key: Int32, item: Int32, has_output: Boolean
+        self,
+        softmax: PairedSoftmax,
+        rows: QueryFragment,
+        first_key: Int32,
+        item: Int32,
+        has_output: Boolean,
     ) -> None:
         block, core, keys = self.block, self.tmem.core, self.block.variant.keys
         scores = fragment.accumulator(keys)
@@ -179,18 +186,20 @@ class SoftmaxWarp:
         block.scores(self.tile).wait(item)
         core.load(self._own("scores"), scores)
         block.scores(self.tile).release(item)
-        rows.softmax_step(scores, first_key)
+        rows.cap_and_mask(scores, first_key)
+        may_have_moved = softmax.step(scores)
+        rows.drop(scores, first_key)
         fragment.narrow(scores, probs)
         block.probs(self.tile).acquire(item)
         core.store(self._own("probs", self.tile), probs)
-        self._rescale(rows, has_output)
+        self._rescale(rows, has_output & may_have_moved)
         block.probs(self.tile).publish(item)
 
     @cute.jit
-    def _rescale(self, rows: QueryFragment, has_output: Boolean) -> None:
+    def _rescale(self, rows: QueryFragment, may_be_stale: Boolean) -> None:
         """`row_max` seldom moves, so the output seldom leaves tensor memory."""
         softmax, dim = rows.softmax, self.block.variant.features.head_dim_v
-        if has_output & softmax.needs_rescale():
+        if may_be_stale & softmax.needs_rescale():
             for column in cutlass.range_constexpr(0, dim, _RESCALED_AT_ONCE):
                 region = self._own("output", self.tile).moved(columns=column)
                 part = fragment.accumulator(_RESCALED_AT_ONCE)

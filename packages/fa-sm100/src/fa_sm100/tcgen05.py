@@ -1,4 +1,4 @@
-"""All that only Blackwell has: tensor memory, and the products that accumulate in it.
+"""All that only Blackwell has: tensor memory, the products that accumulate in it, and packed fp32.
 
 Section numbers are those of the PTX manual. Every method is called by a whole warp. Each carries
 its own waits and fences (9.7.16.6.4), so a kernel needs only mbarriers to order them.
@@ -32,6 +32,7 @@ class TmemRegion(NamedTuple):
 
 
 Left: TypeAlias = TmemRegion | Tile | Transposed
+TwoFloats: TypeAlias = tuple[Float32, Float32]
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,20 @@ class TensorCore:
         # The election picks the same thread each time: the one that `cute.gemm` issues from.
         with cute.arch.elect_one():
             tcgen05.commit(barrier)
+
+    # One instruction for two values. Each is rounded to nearest, as it would be alone.
+
+    def add_pairs(self, a: TwoFloats, b: TwoFloats) -> TwoFloats:
+        return cute.arch.add_packed_f32x2(a, b)
+
+    def subtract_pairs(self, a: TwoFloats, b: TwoFloats) -> TwoFloats:
+        return cute.arch.sub_packed_f32x2(a, b)
+
+    def multiply_pairs(self, a: TwoFloats, b: TwoFloats) -> TwoFloats:
+        return cute.arch.mul_packed_f32x2(a, b)
+
+    def fma_pairs(self, a: TwoFloats, b: TwoFloats, c: TwoFloats) -> TwoFloats:
+        return cute.arch.fma_packed_f32x2(a, b, c)
 
 
 def _product_atom(dtype: Any, left: Left, right: Tile | Transposed, columns: int) -> cute.MmaAtom:
