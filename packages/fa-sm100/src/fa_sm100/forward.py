@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from fa_sm100._toolkit.attention.forward_loads import (
     ForwardLoads,
@@ -15,6 +15,7 @@ from fa_sm100._toolkit.attention.forward_loads import (
 from fa_sm100._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from fa_sm100._toolkit.attention.inputs import AttentionInputs
 from fa_sm100._toolkit.primitives import fragment, warp_roles
+from fa_sm100._toolkit.primitives.branches import keep_branch
 from fa_sm100._toolkit.primitives.channel import Channel
 from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.memory import registers
@@ -192,20 +193,24 @@ class SoftmaxWarp:
         fragment.narrow(scores, probs)
         block.probs(self.tile).acquire(item)
         core.store(self._own("probs", self.tile), probs)
-        self._rescale(rows, has_output & may_have_moved)
+        self._rescale(rows, may_have_moved, has_output)
         block.probs(self.tile).publish(item)
 
     @cute.jit
-    def _rescale(self, rows: QueryFragment, may_be_stale: Boolean) -> None:
+    def _rescale(self, rows: QueryFragment, may_have_moved: Boolean, has_output: Boolean) -> None:
         """`row_max` seldom moves, so the output seldom leaves tensor memory."""
-        softmax, dim = rows.softmax, self.block.variant.features.head_dim_v
-        if may_be_stale & softmax.needs_rescale():
-            for column in cutlass.range_constexpr(0, dim, _RESCALED_AT_ONCE):
-                region = self._own("output", self.tile).moved(columns=column)
-                part = fragment.accumulator(_RESCALED_AT_ONCE)
-                self.tmem.core.load(region, part)
-                fragment.scale_rows(part, [softmax.correction[0], softmax.correction[1]])
-                self.tmem.core.store(region, part)
+        if may_have_moved:
+            keep_branch()
+            if has_output & rows.softmax.needs_rescale():
+                self._scale_output([rows.softmax.correction[half] for half in range(2)])
+
+    def _scale_output(self, factors: list[Float32]) -> None:
+        for column in range(0, self.block.variant.features.head_dim_v, _RESCALED_AT_ONCE):
+            region = self._own("output", self.tile).moved(columns=column)
+            part = fragment.accumulator(_RESCALED_AT_ONCE)
+            self.tmem.core.load(region, part)
+            fragment.scale_rows(part, factors)
+            self.tmem.core.store(region, part)
 
     def _own(self, name: str, tile: Int32 | None = None) -> TmemRegion:
         return self.tmem.region(name, tile).moved(lanes=FRAGMENT_ROWS * self.index)

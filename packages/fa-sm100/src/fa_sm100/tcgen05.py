@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from cutlass import Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
-from fa_sm100._toolkit.primitives.memory import pointer
+from fa_sm100._toolkit.primitives.memory import pointer, registers
 from fa_sm100._toolkit.primitives.scalar import ptx
 from fa_sm100._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed, by_step
 from fa_sm100.variants import COLUMNS, LANES
@@ -49,11 +49,15 @@ class TensorCore:
 
     def load(self, source: TmemRegion, fragment: cute.Tensor) -> None:
         """Read 16 lanes, which must be among the 32 of this warp (9.7.16.8.1), as a fragment."""
+        loaded = registers(cute.size(fragment), fragment.element_type)
         _fence_after_sync()
-        for atom, region, values in _pieces(tcgen05.Ld16x256bOp, 8, source, fragment):
+        for atom, region, values in _pieces(tcgen05.Ld16x256bOp, 8, source, loaded):
             cute.copy(atom, region, values)
         cute.arch.fence_view_async_tmem_load()
         _fence_before_sync()
+        # This copy is free. A fragment that stayed a vector would be moved at the mask's branch.
+        for i in range(cute.size(fragment)):
+            fragment[i] = loaded[i]
 
     def store(self, target: TmemRegion, fragment: cute.Tensor) -> None:
         """Write a fragment of an fp32 result, or of a 16-bit left operand."""
