@@ -57,9 +57,10 @@ def unset_descriptors(listing):
     return {int(n) // 2 for n in used} - {int(n) // 2 for n in written}
 
 
-def assert_unmasked_steps_skip_the_mask(function, others=0):
-    """Each choice of -inf, but for some `others`, lies behind a branch that skips no exponential
-    or product. ptxas likes to turn that branch into predicates, which every step then pays for.
+def assert_unmasked_steps_skip_the_mask(function):
+    """The mask's choices of -inf lie behind a branch that skips no exponential and no product.
+
+    ptxas likes to turn that branch into predicates, which every step then pays for.
     """
     lines = function.listing.splitlines()
     labels = {line.rstrip(":"): i for i, line in enumerate(lines) if line.startswith(".L")}
@@ -70,7 +71,8 @@ def assert_unmasked_steps_skip_the_mask(function, others=0):
             span = range(start, labels[branch[1]])
             if not any(re.search("MUFU.EX2|MMA", lines[i]) for i in span):
                 skipped.update(span)
-    assert len(choices - skipped) <= others, "unmasked steps run the mask"
+    # A mask has 8 at least. A sink and a row's state may account for a few others.
+    assert len(choices - skipped) <= 4, "unmasked steps run the mask"
     assert len(choices & skipped) >= 8, "the mask was not found"
 
 

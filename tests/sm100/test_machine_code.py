@@ -59,7 +59,13 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     for opcode in ("UTCHMMA", "UTCBAR", "LDTM", "STTM", "UTMALDG"):
         assert main.count(opcode) > 0, opcode
     assert main.count("HMMA") == 0
+    assert_unmasked_steps_skip_the_mask(main)
+    assert main.count("FADD2") >= 16
     if kernel.name.startswith("forward"):
+        assert main.count("FFMA2") >= kernel.variant.keys // 4
+        features = kernel.variant.features
+        pays = kernel.arch == "sm_100a" and features.head_dim + features.head_dim_v <= 256
+        assert ("max.NaN" in code.ptx) == pays  # the polynomial's clamp
         assert main.count("USETMAXREG") == 2
         # Registers that the launch did not get would never come, and the block would hang.
         producer_registers, consumer_registers = kernel.variant.registers

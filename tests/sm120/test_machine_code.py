@@ -1,5 +1,7 @@
 """A covering set of variants on four targets: every tile config, and every switch both ways."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -19,10 +21,16 @@ PROBLEMS = [
     Problem.of(torch.float16, 8, 136, deterministic=True, backward=True),
     Problem.of(torch.bfloat16, 256, 256, backward=True, **ALL),
 ]
+# ptxas decides for each target whether the mask keeps its branch.
+PLAIN = [PROBLEMS[1], Problem.of(torch.bfloat16, 128, 128, kv_cache=True)]
+CASES = [
+    *itertools.product(TARGETS, PROBLEMS),
+    *itertools.product(TARGETS, PLAIN[1:]),
+    *itertools.product([(8, 6), (8, 7)], PLAIN),
+]
 KERNELS = [
     kernel
-    for capability in TARGETS
-    for problem in PROBLEMS
+    for capability, problem in CASES
     for kernel in backend.plan(problem, Device("cuda", capability)).kernels()
 ]
 NOT_ON_CONSUMER_BLACKWELL = ("wgmma", "tcgen05", ".multicast")
@@ -48,6 +56,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     static = main.static_shared_bytes - (RESERVED_BY_DRIVER if is_blackwell else 0)
     assert static == 0
     assert static + kernel.variant.memory.size <= BUDGET
+    assert_unmasked_steps_skip_the_mask(main)
     assert main.count("HMMA") > 0
     assert main.count("LDSM") > 0
     by_tma = is_blackwell and kernel.name.startswith("forward")

@@ -121,18 +121,14 @@ class OnlineSoftmax:
     def update_row_max(self, scores: cute.Tensor) -> Any:
         """Move `row_max` to suit these masked scores. Returns the factor for `exponentiate`."""
         for half in range(2):
-            tile_max, old = self.tile_max(scores, half), self.row_max[half]
+            tile_max, old = largest_score(scores, half) * self.score.to_exponent, self.row_max[half]
             wanted = select(tile_max > self.ceiling(half), tile_max, old)
             self.row_max[half] = _across_quad(wanted, cute.arch.fmax)
             self.correction[half] = exp2(old - self.row_max[half])
         return self._scale_if_large(scores)
 
-    def tile_max(self, scores: cute.Tensor, half: int) -> Float32:
-        """The largest exponent in this thread's part of a row."""
-        return _row_fold(scores, half, cute.arch.fmax) * self.score.to_exponent
-
     def ceiling(self, half: int) -> Float32:
-        """The largest `tile_max` for which `row_max` may stay."""
+        """The largest exponent in this thread's part of a row for which `row_max` may stay."""
         slack = cute.arch.fmin(cute.arch.fmax(log2(self.row_sum[half]), 0.0), _RESCALE_THRESHOLD)
         return self.row_max[half] + slack
 
@@ -293,6 +289,11 @@ def any_is_large(lses: list[Float32]) -> Boolean:
     sizes = [select(lse == -Float32.inf, Float32(0), cute.math.absf(lse)) for lse in lses]
     largest = functools.reduce(cute.arch.fmax, sizes)
     return Boolean(cute.arch.vote_any_sync(largest * LOG2_E > _LARGE_ROW_MAX))
+
+
+def largest_score(scores: cute.Tensor, half: int) -> Float32:
+    """In this thread's part of a row. For sm100, ptxas takes three values an instruction."""
+    return _row_fold(scores, half, cute.arch.fmax)
 
 
 def sum_across_quad(value: Float32) -> Float32:
