@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from cutlass import Boolean, Float32, cute
 
 from ..primitives import fragment
+from ..primitives.branches import keep_branch
 from ..primitives.memory import registers
 from .modifiers import ScoreIndex
-from .softmax import ScoreTransform, cap_derivative, score_gradients
+from .softmax import ScoreTransform, cap_derivative
 
 
 class ScoreGradients(NamedTuple):
@@ -54,7 +55,14 @@ class ScoreGradients(NamedTuple):
         return dscores
 
 
+def score_gradients(scaled_probs: Any, dprobs: Any, delta: list[Any]) -> None:
+    """Turn dP into dS in place, given the delta of each. The items may be pairs of values."""
+    for i, row_delta in enumerate(delta):
+        dprobs[i] = scaled_probs[i] * (dprobs[i] - row_delta)
+
+
 @cute.jit
 def _when(condition: Boolean, action: Callable[[], None]) -> None:
     if condition:
+        keep_branch()
         action()

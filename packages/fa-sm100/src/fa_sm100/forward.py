@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from fa_sm100._toolkit.attention.forward_loads import (
     ForwardLoads,
@@ -15,12 +15,14 @@ from fa_sm100._toolkit.attention.forward_loads import (
 from fa_sm100._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from fa_sm100._toolkit.attention.inputs import AttentionInputs
 from fa_sm100._toolkit.primitives import fragment, warp_roles
+from fa_sm100._toolkit.primitives.branches import keep_branch
 from fa_sm100._toolkit.primitives.channel import Channel
 from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.memory import registers
 from fa_sm100._toolkit.primitives.scalar import divide, warp_index
 from fa_sm100._toolkit.primitives.tile import Tile, Transposed
 from fa_sm100._toolkit.primitives.warp_roles import WorkQueue
+from fa_sm100.softmax import PairedSoftmax
 from fa_sm100.tcgen05 import TensorCore, TmemRegion
 from fa_sm100.tmem import FRAGMENTS, MMA_WARP, TmemAllocation, own_fragment
 from fa_sm100.variants import LANES, Sm100ForwardVariant
@@ -160,8 +162,9 @@ class SoftmaxWarp:
     def attend(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         forward, variant = self.block.forward, self.block.variant
         rows = forward.rows(work, FRAGMENTS * self.tile + self.index)
+        softmax = PairedSoftmax.start(self.tmem.core, rows.softmax, variant.features)
         for step in cutlass.range(work.steps, unroll=1):
-            self._step(*forward.at_step(work, rows, step), first + step, step > 0)
+            self._step(softmax, *forward.at_step(work, rows, step), first + step, step > 0)
         factors = forward.store_lse(work, rows)
         output = fragment.accumulator(variant.features.head_dim_v)
         self.block.probs(self.tile).acquire(first + work.steps)
@@ -170,7 +173,12 @@ class SoftmaxWarp:
         forward.store_out(work, rows, output, factors)
 
     def _step(
-        self, rows: QueryFragment, first_key: Int32, item: Int32, has_output: Boolean
+        self,
+        softmax: PairedSoftmax,
+        rows: QueryFragment,
+        first_key: Int32,
+        item: Int32,
+        has_output: Boolean,
     ) -> None:
         block, core, keys = self.block, self.tmem.core, self.block.variant.keys
         scores = fragment.accumulator(keys)
@@ -179,24 +187,30 @@ class SoftmaxWarp:
         block.scores(self.tile).wait(item)
         core.load(self._own("scores"), scores)
         block.scores(self.tile).release(item)
-        rows.softmax_step(scores, first_key)
+        rows.cap_and_mask(scores, first_key)
+        may_have_moved = softmax.step(scores)
+        rows.drop(scores, first_key)
         fragment.narrow(scores, probs)
         block.probs(self.tile).acquire(item)
         core.store(self._own("probs", self.tile), probs)
-        self._rescale(rows, has_output)
+        self._rescale(rows, may_have_moved, has_output)
         block.probs(self.tile).publish(item)
 
     @cute.jit
-    def _rescale(self, rows: QueryFragment, has_output: Boolean) -> None:
+    def _rescale(self, rows: QueryFragment, may_have_moved: Boolean, has_output: Boolean) -> None:
         """`row_max` seldom moves, so the output seldom leaves tensor memory."""
-        softmax, dim = rows.softmax, self.block.variant.features.head_dim_v
-        if has_output & softmax.needs_rescale():
-            for column in cutlass.range_constexpr(0, dim, _RESCALED_AT_ONCE):
-                region = self._own("output", self.tile).moved(columns=column)
-                part = fragment.accumulator(_RESCALED_AT_ONCE)
-                self.tmem.core.load(region, part)
-                fragment.scale_rows(part, [softmax.correction[0], softmax.correction[1]])
-                self.tmem.core.store(region, part)
+        if may_have_moved:
+            keep_branch()
+            if has_output & rows.softmax.needs_rescale():
+                self._scale_output([rows.softmax.correction[half] for half in range(2)])
+
+    def _scale_output(self, factors: list[Float32]) -> None:
+        for column in range(0, self.block.variant.features.head_dim_v, _RESCALED_AT_ONCE):
+            region = self._own("output", self.tile).moved(columns=column)
+            part = fragment.accumulator(_RESCALED_AT_ONCE)
+            self.tmem.core.load(region, part)
+            fragment.scale_rows(part, factors)
+            self.tmem.core.store(region, part)
 
     def _own(self, name: str, tile: Int32 | None = None) -> TmemRegion:
         return self.tmem.region(name, tile).moved(lanes=FRAGMENT_ROWS * self.index)

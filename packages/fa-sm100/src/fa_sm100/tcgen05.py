@@ -1,4 +1,4 @@
-"""All that only Blackwell has: tensor memory, and the products that accumulate in it.
+"""All that only Blackwell has: tensor memory, the products that accumulate in it, and packed fp32.
 
 Section numbers are those of the PTX manual. Every method is called by a whole warp. Each carries
 its own waits and fences (9.7.16.6.4), so a kernel needs only mbarriers to order them.
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from cutlass import AddressSpace, Boolean, Float32, Int32, cute
 from cutlass.cute.nvgpu import OperandMajorMode, tcgen05
 
-from fa_sm100._toolkit.primitives.memory import pointer
+from fa_sm100._toolkit.primitives.memory import pointer, registers
 from fa_sm100._toolkit.primitives.scalar import ptx
 from fa_sm100._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed, by_step
 from fa_sm100.variants import COLUMNS, LANES
@@ -32,6 +32,7 @@ class TmemRegion(NamedTuple):
 
 
 Left: TypeAlias = TmemRegion | Tile | Transposed
+TwoFloats: TypeAlias = tuple[Float32, Float32]
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,15 @@ class TensorCore:
 
     def load(self, source: TmemRegion, fragment: cute.Tensor) -> None:
         """Read 16 lanes, which must be among the 32 of this warp (9.7.16.8.1), as a fragment."""
+        loaded = registers(cute.size(fragment), fragment.element_type)
         _fence_after_sync()
-        for atom, region, values in _pieces(tcgen05.Ld16x256bOp, 8, source, fragment):
+        for atom, region, values in _pieces(tcgen05.Ld16x256bOp, 8, source, loaded):
             cute.copy(atom, region, values)
         cute.arch.fence_view_async_tmem_load()
         _fence_before_sync()
+        # This copy is free. A fragment that stayed a vector would be moved at the mask's branch.
+        for i in range(cute.size(fragment)):
+            fragment[i] = loaded[i]
 
     def store(self, target: TmemRegion, fragment: cute.Tensor) -> None:
         """Write a fragment of an fp32 result, or of a 16-bit left operand."""
@@ -92,6 +97,20 @@ class TensorCore:
         # The election picks the same thread each time: the one that `cute.gemm` issues from.
         with cute.arch.elect_one():
             tcgen05.commit(barrier)
+
+    # One instruction for two values. Each is rounded to nearest, as it would be alone.
+
+    def add_pairs(self, a: TwoFloats, b: TwoFloats) -> TwoFloats:
+        return cute.arch.add_packed_f32x2(a, b)
+
+    def subtract_pairs(self, a: TwoFloats, b: TwoFloats) -> TwoFloats:
+        return cute.arch.sub_packed_f32x2(a, b)
+
+    def multiply_pairs(self, a: TwoFloats, b: TwoFloats) -> TwoFloats:
+        return cute.arch.mul_packed_f32x2(a, b)
+
+    def fma_pairs(self, a: TwoFloats, b: TwoFloats, c: TwoFloats) -> TwoFloats:
+        return cute.arch.fma_packed_f32x2(a, b, c)
 
 
 def _product_atom(dtype: Any, left: Left, right: Tile | Transposed, columns: int) -> cute.MmaAtom:
