@@ -105,10 +105,7 @@ def _bind_fa(case: BenchmarkCase, *inputs: Tensor, **options: Any) -> BoundCall:
 def _bind_fa_linear(case: LinearCase, *inputs: Tensor) -> BoundCall:
     import fa_linear
 
-    if case.kda or case.drafts:  # time the kernels, even where a user would get the reference
-        from fa_linear import trust
-
-        trust.forced.update(trust.FAMILIES)
+    os.environ["FA_SKIP_SELFTEST"] = "1"  # or a failure would have the reference timed instead
     call = partial(getattr(fa_linear, case.op), *inputs, **linear_options(case, inputs[0].device))
     return BoundCall(call, tuple) if case.final_state else BoundCall(call)
 

@@ -81,6 +81,13 @@ def test_precompile_for_fp8(backend, flag, features):
     assert backend.problems == [Problem(torch.bfloat16, 128, 128, frozenset(features))]
 
 
+def test_precompile_for_latent_attention_on_chosen_keys(backend):
+    flags = "--latent --head-dim-v 64 --key-indices --layout dense --mask full --forward-only"
+    assert main([*PRECOMPILE, *flags.split()]) == 0
+    features = frozenset({"latent", "key_indices"})
+    assert backend.problems == [Problem(torch.bfloat16, 128, 64, features)]
+
+
 def test_precompile_writes_ptx_for_cached_kernels_too(backend, tmp_path):
     main(PRECOMPILE)
     assert main([*PRECOMPILE, "--ptx-dir", str(tmp_path / "new" / "ptx")]) == 0

@@ -6,7 +6,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from fa_linear import trust
+from fa_core.backend.selftest import KernelFamily
 from fa_linear.delta.kernels import config as delta_config
 
 from ..conformance.harness.recovery import leave_gpu_usable
@@ -57,8 +57,8 @@ def portable_tuning(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def every_kernel(monkeypatch):
-    """A GPU's tests are of the kernels, also of those that a user would not be given yet."""
-    monkeypatch.setattr(trust, "forced", set(trust.FAMILIES))
+    """A GPU's tests are of the kernels, even of those that would fail their self-test."""
+    monkeypatch.setattr(KernelFamily, "works", lambda family, device: True)
 
 
 @pytest.fixture(autouse=True)

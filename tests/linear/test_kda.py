@@ -5,7 +5,8 @@ import torch
 from torch.nn.functional import normalize, softplus
 from torch.utils._pytree import tree_map_only
 
-from fa_linear import gated_delta_rule, trust
+from fa_linear import gated_delta_rule
+from fa_core.backend.selftest import KernelFamily
 
 from ..conformance.harness import LAYOUTS
 from ..conformance.test_compile import CustomOpCalls
@@ -247,8 +248,8 @@ def test_a_full_gpu_gives_each_head_what_it_gets_alone(device):
 
 
 @pytest.mark.cuda_only
-def test_untrusted_kernels_give_way_to_the_reference(device, monkeypatch):
-    monkeypatch.setattr(trust, "kernels_work", lambda family, device: False)
+def test_kernels_that_fail_their_self_test_give_way_to_the_reference(device, monkeypatch):
+    monkeypatch.setattr(KernelFamily, "works", lambda family, device: False)
     inputs = packed_case(device)
     with launches() as launched:
         assert_matches(differentiate(call, inputs), inputs)

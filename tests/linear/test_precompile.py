@@ -7,7 +7,7 @@ import torch
 
 from fa_core.backend import Device, Kernel
 from fa_core.cli import info, main
-from fa_linear import precompile, trust
+from fa_linear import precompile
 from fa_linear.nn import GatedDeltaNet, KimiDeltaAttention
 
 from .streaming_harness import launches
@@ -90,7 +90,6 @@ def test_info_says_what_runs_on_each_gpu(monkeypatch, capsys):
     monkeypatch.setattr(info, "_gpus", lambda: {"cuda:0 Some GPU": torch.device("cpu")})
     monkeypatch.setattr(Device, "of", lambda gpu: Device("cuda", (9, 0)))
     monkeypatch.setattr(info, "_print_backends", lambda: False)
-    monkeypatch.setattr(trust, "forced", {trust.CONV_STEPS})
     main(["info"])
     text = capsys.readouterr().out
-    assert "conv-steps: kernels" in text and "kda: the PyTorch reference" in text
+    assert "the norm: kernels" in text and "kernels if their self-test passes" in text

@@ -21,7 +21,7 @@ def test_the_command_finds_them():
 
 
 @pytest.mark.parametrize(
-    "name", [x if x == "steps" else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES]
+    "name", [x if "steps" in x else pytest.param(x, marks=pytest.mark.slow) for x in FAMILIES]
 )
 def test_right_results_use_at_most_half_of_the_tolerance(device, name):
     for case in pkgutil.resolve_name(FAMILIES[name].cases):

@@ -11,7 +11,7 @@ from fla.ops.kda import chunk as kda_chunk
 from fla.ops.kda import chunk_kda
 
 from fa_core.backend.compiler import loaded_kernel_count
-from fa_linear import trust
+from fa_core.backend.selftest import KernelFamily
 from fa_linear.compat import fla as drop_in
 from fa_linear.integrations.fla import register
 
@@ -26,7 +26,7 @@ def registered(monkeypatch):
     register()
     monkeypatch.setattr(chunk.ChunkGatedDeltaRuleFunction, "apply", lambda *_: FLA_RAN)
     monkeypatch.setattr(kda_chunk.ChunkKDAFunction, "apply", lambda *_: FLA_RAN)
-    monkeypatch.setattr(trust, "forced", {trust.KDA})
+    monkeypatch.setattr(KernelFamily, "works", lambda family, device: True)
 
 
 def inputs(**options):
@@ -117,8 +117,8 @@ def test_kdas_raw_gates_mean_what_they_do_in_fla(lower_bound):
     assert torch.equal(out, chunk_kda(q, k, v, g, beta)[0])
 
 
-def test_a_gpu_leaves_kda_to_fla_until_our_kernels_are_trusted(monkeypatch):
-    monkeypatch.setattr(trust, "kernels_work", lambda family, device: False)
+def test_a_gpu_leaves_kda_to_fla_if_our_kernels_fail_their_self_test(monkeypatch):
+    monkeypatch.setattr(KernelFamily, "works", lambda family, device: False)
     assert (chunk_kda(*inputs(kda=True)[:5]) is FLA_RAN) == (DEVICE == "cuda")
 
 

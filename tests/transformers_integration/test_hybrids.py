@@ -11,7 +11,7 @@ import transformers
 
 import fa_linear
 from fa_core.integrations.transformers import families, hybrids
-from fa_linear import trust
+from fa_core.backend.selftest import KernelFamily
 from fa_linear.integrations.transformers import gated_delta_net_forward
 
 from .conftest import STOCK_FUNCTIONS
@@ -48,7 +48,7 @@ every_family = pytest.mark.parametrize("family", CONFIGS)
 
 @pytest.fixture(autouse=True)
 def every_kernel(monkeypatch):
-    monkeypatch.setattr(trust, "forced", set(trust.FAMILIES))
+    monkeypatch.setattr(KernelFamily, "works", lambda family, device: True)
 
 
 @pytest.fixture(autouse=True)

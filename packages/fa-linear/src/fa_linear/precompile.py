@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import torch
 
 from fa_core.backend import Device, Kernel, Variant
-from fa_linear import checks, trust
+from fa_linear import checks
 from fa_linear.conv.variants import ConvStepsVariant, ConvStepVariant, ConvVariant
 from fa_linear.delta.kda.launch import check_head_dim
 from fa_linear.delta.kda.variants import KdaVariant
@@ -69,13 +69,13 @@ def _steps(dtype: torch.dtype, dk: int, dv: int, kda: bool) -> Iterator[Variant]
     yield DeltaStepsVariant.choose((dtype, _FP32, _FP32, _FP32), dk, kda, layout)
 
 
-def describe(target: Device, gpu: torch.device) -> list[str]:
+def describe(target: Device) -> list[str]:
     """What runs on a GPU, in a few lines."""
     if refusal := _refusal(target):
         return [refusal]
     return [
         "the delta rule, its step, the conv and the norm: kernels",
-        *(f"{family}: {trust.describe(family, gpu)}" for family in trust.FAMILIES),
+        "KDA and steps of several tokens: kernels if their self-test passes, or else PyTorch",
     ]
 
 

@@ -33,7 +33,7 @@ def run() -> int:
                 print(f"      {line}")
         if linear_is_healthy and linear_package.load() and (lists := linear_package.kernel_lists()):
             print("    fa-linear:")
-            for line in lists.describe(device, gpu):
+            for line in lists.describe(device):
                 print(f"      {line}")
     if not gpus:
         cause = "" if torch.version.cuda else " (this build of PyTorch has no CUDA)"

@@ -24,6 +24,7 @@ _LAYERS = ("gdn", "kda")
 _ONLY_FOR_ATTENTION = (
     *("key_range", "softcap", "sinks", "deterministic", "block_mask", "bias", "bias_grad"),
     *("alibi", "dropout", "kv_cache", "paged", "fp8_kv", "fp8_q", "backend"),
+    *("latent", "key_indices"),
 )
 
 
@@ -48,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--bias-grad", action="store_true", help="with its gradient")
     add("--alibi", action="store_true", help="for calls with alibi_slopes")
     add("--dropout", action="store_true", help="for calls with dropout_p")
+    add("--key-indices", action="store_true", help="for calls with key_indices")
+    add("--latent", action="store_true", help="for calls with dim_v, which --head-dim-v gives")
     add("--forward-only", action="store_true", help="leave out the backward")
     add("--kv-cache", action="store_true", help="for attention_with_kvcache, on a dense cache")
     add("--paged", action="store_true", help="the same, on a paged cache")
@@ -125,6 +128,8 @@ def _problems(options: argparse.Namespace) -> Iterator[Problem]:
             dropout=options.dropout and not only_infers,
             fp8_kv=fp8_kv,
             fp8_q=options.fp8_q,
+            latent=options.latent,
+            key_indices=options.key_indices,
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import derivatives, in_place, sequences
-from fa_linear import checks, host, trust
+from fa_linear import checks, host, selftest
 from fa_linear.conv import launch, reference
 from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall, ConvStepsCall
 from fa_linear.library import library
@@ -104,7 +104,7 @@ def run_steps(*arguments: Any) -> Tensor:
         checks.check_kernels_accept("state", call.state, host.DTYPES)
     if not (call.x.numel() and call.state.shape[0] and call.sequences):
         return call.x.new_zeros(call.x.shape)
-    if call.x.is_cpu or not trust.kernels_work(trust.CONV_STEPS, call.x.device):
+    if call.x.is_cpu or not selftest.CONV_STEPS.works(call.x.device):
         return reference.steps(call)
     torch.autograd.graph.increment_version(call.state)
     return launch.steps(call)

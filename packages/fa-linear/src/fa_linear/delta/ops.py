@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fa_linear import checks, trust
+from fa_linear import checks, selftest
 from fa_linear.delta import reference
 from fa_linear.delta.call import DeltaCall, DeltaGradients
 from fa_linear.delta.kda import launch as kda_launch
@@ -94,7 +94,7 @@ def _check_head_dims(inputs: DeltaInputs) -> None:
 
 
 def _runs_reference(call: DeltaCall) -> bool:
-    return call.q.is_cpu or (call.is_kda and not trust.kernels_work(trust.KDA, call.q.device))
+    return call.q.is_cpu or (call.is_kda and not selftest.KDA.works(call.q.device))
 
 
 def _reference_chunk(call: DeltaCall) -> type[reference.ReferenceChunk]:

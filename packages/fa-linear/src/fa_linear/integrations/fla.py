@@ -10,7 +10,7 @@ from typing import Any
 from fla import backends
 from fla.ops import gated_delta_rule, kda
 
-from fa_linear import trust
+from fa_linear import selftest
 from fa_linear.compat.fla import chunk_gated_delta_rule, chunk_kda
 from fa_linear.delta.api import prepare
 from fa_linear.delta.ops import DeltaInputs, check_gpu_accepts
@@ -71,6 +71,6 @@ def _refusal(given: dict[str, Any]) -> str | None:
         return "autocast would cast q, k or v, which fla does not"
     if not q.is_cpu:
         check_gpu_accepts(inputs)
-        if g.ndim == 4 and not trust.kernels_work(trust.KDA, q.device):
-            return "the KDA kernels are not verified on this GPU, and fla's beat the reference"
+        if g.ndim == 4 and not selftest.KDA.works(q.device):
+            return "the KDA kernels have not passed their self-test, and fla's beat the reference"
     return None

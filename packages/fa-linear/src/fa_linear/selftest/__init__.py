@@ -2,7 +2,7 @@
 
 from fa_core.backend.selftest import KernelFamily
 
-__all__ = ["FAMILIES"]
+__all__ = ["CONV_STEPS", "DELTA_STEPS", "FAMILIES", "KDA"]
 
 
 def _run_on_hopper(name: str, cases: str) -> KernelFamily:
@@ -10,6 +10,11 @@ def _run_on_hopper(name: str, cases: str) -> KernelFamily:
     cases = f"fa_linear.selftest.cases:{cases}"
     return KernelFamily(name, cases, proven_on=((9, 0),), may_run_untested=True)
 
+
+# These have run on no GPU. Where their suite has not passed, the ops run the PyTorch reference.
+KDA = KernelFamily("kda", "fa_linear.selftest.cases:KDA")
+DELTA_STEPS = KernelFamily("delta-steps", "fa_linear.selftest.cases:DELTA_STEPS")
+CONV_STEPS = KernelFamily("conv-steps", "fa_linear.selftest.cases:CONV_STEPS")
 
 FAMILIES = {
     family.name: family
@@ -19,5 +24,8 @@ FAMILIES = {
         _run_on_hopper("steps", "STEPS"),
         _run_on_hopper("conv", "CONV"),
         _run_on_hopper("norm", "NORM"),
+        KDA,
+        DELTA_STEPS,
+        CONV_STEPS,
     )
 }

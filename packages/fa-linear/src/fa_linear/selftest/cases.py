@@ -46,6 +46,20 @@ def _delta(
     return tensors | {"initial_state": torch.randn(sequences, heads[1], *dims) / 2}
 
 
+def _channel_decays(g: Tensor, dk: int) -> Tensor:
+    """Every eighth channel decays so fast that a factored exponential would overflow."""
+    g = g[..., None] * torch.rand(*g.shape, dk)
+    g[..., 5::8] = -20 * torch.rand_like(g[..., 5::8])
+    return g
+
+
+def _kda(
+    dtype: torch.dtype, seq: int | None, heads: tuple[int, int], dims: tuple[int, int]
+) -> Tensors:
+    tensors = _delta(dtype, seq, heads, dims)
+    return tensors | {"g": _channel_decays(tensors["g"], dims[0])}
+
+
 def _places() -> Tensor:
     places = torch.randperm(_POOL)[:_PLACES]
     places[3] = -1
@@ -55,6 +69,23 @@ def _places() -> Tensor:
 def _delta_step(dtype: torch.dtype, heads: tuple[int, int], dims: tuple[int, int]) -> Tensors:
     state = torch.randn(_POOL, heads[1], *dims) / 2
     return _tokens(dtype, (_PLACES,), heads, dims) | {"state": state, "state_indices": _places()}
+
+
+def _delta_drafts(dtype: torch.dtype, heads: tuple[int, int], dims: tuple[int, int]) -> Tensors:
+    """Four tokens a sequence. Each saves a state, and the first overwrites the one that is read."""
+    places = _places().view(-1, 4)
+    places[1, 0] = -1
+    tensors = _tokens(dtype, tuple(places.shape), heads, dims)
+    state = torch.randn(_POOL, heads[1], *dims) / 2
+    return tensors | {"state": state, "state_indices": places[:, 0], "save_indices": places}
+
+
+def _kda_steps(dtype: torch.dtype, heads: tuple[int, int], dims: tuple[int, int]) -> Tensors:
+    """Packed, on a 16-bit pool of transposed states."""
+    tensors = _tokens(dtype, (1, 12), heads, dims)
+    state = (torch.randn(_POOL, heads[1], *reversed(dims)) / 2).to(dtype).mT
+    places = {"state_indices": _places()[:5], "cu_seqlens": torch.tensor([0, 1, 1, 4, 6, 11])}
+    return tensors | places | {"g": _channel_decays(tensors["g"], dims[0]), "state": state}
 
 
 def _filter(dtype: torch.dtype, dim: int, width: int) -> Tensors:
@@ -73,6 +104,15 @@ def _conv(dtype: torch.dtype, rows: tuple[int, int] | None, dim: int, width: int
 def _conv_step(dtype: torch.dtype, dim: int, width: int) -> Tensors:
     x, state = torch.randn(_PLACES, dim).to(dtype), torch.randn(_POOL, dim, width).to(dtype)
     return _filter(dtype, dim, width) | {"x": x, "state": state, "state_indices": _places()}
+
+
+def _conv_drafts(dtype: torch.dtype, dim: int, width: int, *, by_token: bool) -> Tensors:
+    """Four tokens a sequence. `by_token` lays a state out as vLLM does."""
+    x = torch.randn(_PLACES, 4, dim).to(dtype)
+    state = torch.randn(_POOL, width + 2, dim).to(dtype).mT
+    places = {"state_indices": _places(), "accepted": torch.randint(1, 5, (_PLACES,))}
+    pool = {"state": state if by_token else state.contiguous()}
+    return _filter(dtype, dim, width) | places | pool | {"x": x}
 
 
 def _norm(dtype: torch.dtype, rows: int, dim: int) -> Tensors:
@@ -106,6 +146,63 @@ WIDE_DELTA = (
         partial(_delta, bfloat16, None, (2, 2), (256, 96)),
         {"return_final_state": True},
         returns=_WITH_STATE,
+    ),
+)
+
+KDA = (
+    Comparison(
+        "bf16, head dims 128, one sequence that is long enough to be split",
+        fa_linear.gated_delta_rule,
+        partial(_kda, bfloat16, 2300, (2, 2), (128, 128)),
+        {"return_final_state": True},
+        returns=_WITH_STATE,
+    ),
+    Comparison(
+        "fp16, head dims 64, packed, normalize_qk",
+        fa_linear.gated_delta_rule,
+        partial(_kda, float16, None, (2, 4), (64, 64)),
+        {"return_final_state": True, "normalize_qk": True},
+        returns=_WITH_STATE,
+    ),
+)
+
+DELTA_STEPS = (
+    Comparison(
+        "bf16, head dims 128, normalize_qk, every state saved",
+        fa_linear.gated_delta_rule_step,
+        partial(_delta_drafts, bfloat16, (2, 4), (128, 128)),
+        {"normalize_qk": True},
+        updates=("state",),
+    ),
+    Comparison(
+        "fp16, head dims 72 and 50, every state saved",
+        fa_linear.gated_delta_rule_step,
+        partial(_delta_drafts, float16, (8, 8), (72, 50)),
+        updates=("state",),
+    ),
+    Comparison(
+        "KDA in bf16, head dims 128, packed, a bf16 pool of transposed states",
+        fa_linear.gated_delta_rule_step,
+        partial(_kda_steps, bfloat16, (4, 4), (128, 128)),
+        updates=("state",),
+    ),
+)
+
+CONV_STEPS = (
+    Comparison(
+        "bf16, width 4, silu, drafts, contiguous channels",
+        fa_linear.causal_conv1d_step,
+        partial(_conv_drafts, bfloat16, 1000, 4, by_token=True),
+        {"activation": "silu"},
+        updates=("state",),
+        exact=("state",),
+    ),
+    Comparison(
+        "fp16, width 3, drafts, contiguous columns",
+        fa_linear.causal_conv1d_step,
+        partial(_conv_drafts, float16, 100, 3, by_token=False),
+        updates=("state",),
+        exact=("state",),
     ),
 )
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fa_core.backend import derivatives, in_place
-from fa_linear import checks, trust
+from fa_linear import checks, selftest
 from fa_linear.library import library
 from fa_linear.step import launch, reference
 from fa_linear.step.call import DeltaStepCall, DeltaStepsCall
@@ -48,7 +48,7 @@ def run_steps(*arguments: Any) -> Tensor:
         launch.check_accepted(call.q, call.v)
     if not (call.v.numel() and call.state.numel() and call.sequences):
         return call.v.new_zeros(call.v.shape)
-    if call.q.is_cpu or not trust.kernels_work(trust.DELTA_STEPS, call.q.device):
+    if call.q.is_cpu or not selftest.DELTA_STEPS.works(call.q.device):
         return reference.steps(call)
     return launch.steps(call)
 
