@@ -5,8 +5,8 @@ import torch
 from torch.nn.functional import normalize, softplus
 from torch.utils._pytree import tree_map_only
 
-from fa_linear import gated_delta_rule
 from fa_core.backend.selftest import KernelFamily
+from fa_linear import gated_delta_rule
 
 from ..conformance.harness import LAYOUTS
 from ..conformance.test_compile import CustomOpCalls
@@ -248,7 +248,7 @@ def test_a_full_gpu_gives_each_head_what_it_gets_alone(device):
 
 
 @pytest.mark.cuda_only
-def test_kernels_that_fail_their_self_test_give_way_to_the_reference(device, monkeypatch):
+def test_failed_kernels_give_way_to_the_reference(device, monkeypatch):
     monkeypatch.setattr(KernelFamily, "works", lambda family, device: False)
     inputs = packed_case(device)
     with launches() as launched:

@@ -5,8 +5,8 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 
-from fa_linear import causal_conv1d, causal_conv1d_step, gated_delta_rule_step
 from fa_core.backend.selftest import KernelFamily
+from fa_linear import causal_conv1d, causal_conv1d_step, gated_delta_rule_step
 from fa_linear.compat.causal_conv1d import causal_conv1d_update
 
 from ..core.test_flops import counted
@@ -311,7 +311,7 @@ def test_reduce_overhead(device, make_case):
 
 @both_steps
 @pytest.mark.cuda_only
-def test_kernels_that_fail_their_self_test_give_way_to_the_reference(device, make_case, monkeypatch):
+def test_failed_kernels_give_way_to_the_reference(device, make_case, monkeypatch):
     monkeypatch.setattr(KernelFamily, "works", lambda family, device: False)
     check(speculative(make_case, device), kernels=False)
     cases = [make_case(device, state_indices=[seed, -1, 7], seed=seed) for seed in range(4)]

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 import fa_linear
-from fa_core.integrations.transformers import families, hybrids
 from fa_core.backend.selftest import KernelFamily
+from fa_core.integrations.transformers import families, hybrids
 from fa_linear.integrations.transformers import gated_delta_net_forward
 
 from .conftest import STOCK_FUNCTIONS
