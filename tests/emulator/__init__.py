@@ -1,0 +1,1 @@
+"""Runs the kernels' PTX on the CPU. docs/emulator.md says what that shows, and what it cannot."""
