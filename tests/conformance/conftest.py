@@ -11,12 +11,17 @@ from .harness.backends import select_backends
 from .harness.recovery import leave_gpu_usable
 
 
+def selected_backends(config):
+    is_small = not config.getoption("full_sizes")
+    return select_backends(config.getoption("backend"), config.getoption("emulate"), is_small)
+
+
 def pytest_configure(config):
-    select_backends(config.getoption("backend"))  # refuse once here, and not in every file
+    selected_backends(config)  # refuse once here, and not in every file
 
 
 def pytest_generate_tests(metafunc):
-    backends = select_backends(metafunc.config.getoption("backend"))
+    backends = selected_backends(metafunc.config)
     metafunc.parametrize("backend", backends, ids=[backend.label for backend in backends])
 
 

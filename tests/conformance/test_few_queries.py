@@ -19,7 +19,7 @@ from .harness import (
     with_sinks,
 )
 
-pytestmark = pytest.mark.needs("cuda")
+pytestmark = pytest.mark.needs("kernels")
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from .harness.kvcache import (
 )
 from .test_kvcache_graphs import capture
 
-pytestmark = pytest.mark.needs("cuda")
+pytestmark = pytest.mark.needs("kernels")
 
 MODEL = {"heads": 32, "kv_heads": 8, "dim": 128}
 

@@ -15,7 +15,8 @@ from filelock import FileLock
 SOURCES = Path(__file__).with_name("native")
 BUILT = Path(__file__).parents[2] / ".nox" / "emulator"
 _TORCH = Path(torch.__file__).parent
-_COMPILE = ("g++", "-std=c++20", "-O2", "-march=native", "-fPIC", "-fno-strict-aliasing", "-c")
+_FFI = tvm_ffi.libinfo.find_libtvm_ffi()
+_COMPILE = ("g++", "-std=c++20", "-O3", "-march=native", "-fPIC", "-fno-strict-aliasing", "-c")
 _CUDA = 2  # DLPack's number for it
 
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -51,11 +52,10 @@ def _object(source):
 def interpreter():
     with ThreadPoolExecutor() as pool:
         objects = list(pool.map(_object, sorted(SOURCES.glob("*.cpp"))))
-    command = ("g++", "-shared", *objects, _TORCH / "lib" / "libc10.so", "-o")
+    command = ("g++", "-shared", *objects, _TORCH / "lib" / "libc10.so", _FFI, "-o")
     target = BUILT / f"interpreter-{_digest(objects)}.so"
     _made(target, lambda path: subprocess.run([*command, path], check=True))
     library = ctypes.CDLL(str(target), ctypes.RTLD_GLOBAL)
-    library.fault.restype = ctypes.c_char_p
     library.install_allocator()
     return library
 
@@ -66,8 +66,7 @@ def _link(kernel, target):
     (code := target.with_suffix(".o")).write_bytes(binary.object_code)
     wrapped = re.findall(r"__wrap_(\w+)", (SOURCES / "runtime.cpp").read_text())
     options = (*(f"-Wl,--wrap={name}" for name in wrapped), "-Wl,-Bsymbolic,-z,noexecstack")
-    ffi = tvm_ffi.libinfo.find_libtvm_ffi()
-    subprocess.run(["g++", "-shared", code, ffi, *options, "-o", target], check=True)
+    subprocess.run(["g++", "-shared", code, _FFI, *options, "-o", target], check=True)
     code.unlink()
 
 
@@ -89,8 +88,7 @@ def launcher(kernel):
         library.offer_ptx(ptx)
         try:
             function(*map(_as_on_a_gpu, arguments))
-        finally:
-            if fault := library.fault():
-                raise Fault(f"{kernel.name}: {fault.decode()}") from None
+        except RuntimeError as error:
+            raise Fault(f"{kernel.name}: {error}") from None
 
     return launch

@@ -12,7 +12,12 @@ from fa_linear.delta.kernels import config as delta_config
 from ..conformance.harness.recovery import leave_gpu_usable
 
 
+EMULATED = "cpu:0"  # not "cpu", so that the tests take it for a GPU
+
+
 def selected_devices(config):
+    if config.getoption("emulate"):
+        return [EMULATED]
     present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     wanted = config.getoption("device") or present
     if "cuda" in wanted and "cuda" not in present:
@@ -43,7 +48,7 @@ def pytest_collection_modifyitems(config, items):
         if os.path.dirname(__file__) != str(item.path.parent):
             return True
         device = item.callspec.params["device"] if "device" in item.fixturenames else "cpu"
-        return device in devices and (device == "cuda" or not item.get_closest_marker("cuda_only"))
+        return device in devices and (device != "cpu" or not item.get_closest_marker("cuda_only"))
 
     items[:] = filter(applies, items)
 

@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -16,6 +16,8 @@ class Backend:
     runs_on: Callable[[tuple[int, int]], bool] | None = None  # of the GPU's compute capability
     config: str = ""  # a part of the plan's description that the tests must see
     patches: tuple[tuple[str, object], ...] = ()  # that make the backend choose this config
+    emulated: tuple[int, int] | None = None  # the compute capability that the CPU stands in for
+    is_small: bool = False  # whether its cases must be what a CPU can afford
 
     def __repr__(self):
         return self.label
@@ -28,6 +30,8 @@ class Backend:
         """Why this machine cannot run the backend, or None if it can."""
         if importlib.util.find_spec(self.package) is None:
             return f"{self.package} is not installed"
+        if self.emulated:
+            return None if self.runs_on(self.emulated) else "it does not support the emulated GPU"
         if self.device == "cpu":
             return None
         if not torch.cuda.is_available():
@@ -39,16 +43,18 @@ class Backend:
     def has(self, trait):
         """Whether a test marked `needs(trait)` applies."""
         on_gpu = self.device == "cuda"
-        rivals = (other for other in select_backends([]) if other.device == self.device)
+        able = select_backends([], self.emulated, self.is_small)
+        rivals = (other for other in able if other.device == self.device)
         return {
             "cuda": lambda: on_gpu,
+            "kernels": lambda: self.name != "reference",
             "two_gpus": lambda: on_gpu and torch.cuda.device_count() > 1,
-            "first_choice": lambda: self is next(rivals),
+            "first_choice": lambda: self == next(rivals),
         }[trait]()
 
     def size(self, full, *, cpu):
         """The full size of a case, or the one that a CPU can afford."""
-        return cpu if self.device == "cpu" else full
+        return cpu if self.is_small else full
 
 
 def _sm100(name):
@@ -114,16 +120,20 @@ BACKENDS = (
             _split_prefills("fa_sm120"),
         ),
     ),
-    Backend("reference", "fa_core", "cpu"),
+    Backend("reference", "fa_core", "cpu", is_small=True),
 )
 
 
-def select_backends(names):
+def select_backends(names, emulated=None, is_small=True):
     """The named backends or config, of which one each must run here; without names, all that do."""
-    able = [backend for backend in BACKENDS if backend.obstacle() is None]
+    known = BACKENDS
+    if emulated:
+        on_cpu = {"device": "cpu", "emulated": emulated, "is_small": is_small}
+        known = [replace(backend, **on_cpu) for backend in BACKENDS if backend.device == "cuda"]
+    able = [backend for backend in known if backend.obstacle() is None]
     for name in names:
-        named = [backend for backend in BACKENDS if name in (backend.name, backend.label)]
+        named = [backend for backend in known if name in (backend.name, backend.label)]
         if not set(named) & set(able):
-            obstacle = named[-1].obstacle() if named else f"choose from {list(BACKENDS)}"
+            obstacle = named[-1].obstacle() if named else f"choose from {list(known)}"
             raise pytest.UsageError(f"cannot test --backend {name}: {obstacle}")
     return [backend for backend in able if not names or {backend.name, backend.label} & {*names}]

@@ -115,10 +115,22 @@ Instruction convert(const Statement& s) {
   });
 }
 
+Instruction in_double(const Statement& s) {
+  auto &op = s.parts[0];
+  auto wide = [](u64 a) { return std::bit_cast<double>(a); };
+  auto bits = [](double a) { return std::bit_cast<u64>(a); };
+  if (op == "cvt" && s.type() == "f32") return lanewise<float>(s, bits);
+  if (op == "cvt" && s.has("f32")) return lanewise<u64>(s, [=](u64 a) { return float(wide(a)); });
+  if (op == "mul") return lanewise<u64, u64>(s, [=](u64 a, u64 b) { return bits(wide(a) * wide(b)); });
+  if (op == "div") return lanewise<u64, u64>(s, [=](u64 a, u64 b) { return bits(wide(a) / wide(b)); });
+  return {};
+}
+
 }  // namespace
 
 Instruction decode_float(const Statement& s) {
   auto& op = s.parts[0];
+  if (s.has("f64")) return in_double(s);
   if (op == "cvt") return convert(s);
   if (op == "copysign") return lanewise<float, float>(s, [](float a, float b) { return std::copysign(b, a); });
   if (op == "setp") return compare(s);

@@ -13,7 +13,15 @@ inline Format format_of(const std::string& type) {
   throw Fault("not emulated: the type " + type);
 }
 
-inline int width_of(Format format) { return format == Format::E4M3 ? 8 : 16; }
+constexpr int width_of(Format format) { return format == Format::E4M3 ? 8 : 16; }
+
+// Gives `action` the format as a constant, for a loop that must be fast.
+template <class F>
+void with_format(Format format, F action) {
+  if (format == Format::BF16) action(std::integral_constant<Format, Format::BF16>());
+  else if (format == Format::F16) action(std::integral_constant<Format, Format::F16>());
+  else action(std::integral_constant<Format, Format::E4M3>());
+}
 
 inline float widen(Format format, u16 bits) {
   if (format == Format::BF16) return as<float>(u32(bits) << 16);

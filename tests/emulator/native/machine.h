@@ -63,6 +63,8 @@ struct Warp {
   u64 address(const Operand& x, int lane) { return registers[x.registers[0]][lane] + x.offset; }
 };
 
+[[noreturn]] void refuse_shared(u32 address, u32 alignment);
+
 struct Block {
   std::vector<Warp> warps;
   std::vector<u8> shared;
@@ -73,7 +75,10 @@ struct Block {
   std::deque<Job> signalling;  // asynchronous operations that end at an mbarrier
   bool is_eager;               // whether those happen at once, or when no warp can go on
 
-  u8* shared_bytes(u32 address, u32 size, u32 alignment);
+  u8* shared_bytes(u32 address, u32 size, u32 alignment) {
+    if (address & (alignment - 1) || u64(address - SHARED_BASE) + size > shared.size()) refuse_shared(address, alignment);
+    return &shared[address - SHARED_BASE];
+  }
   MBarrier& mbarrier(u32 address);
   void start(Job job) { is_eager ? job() : signalling.push_back(std::move(job)); }
   void release_if_complete(NamedBarrier& barrier);

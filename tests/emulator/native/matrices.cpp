@@ -12,7 +12,7 @@ void for_chunks(const SharedOperand& x, Block& block, int first, int count, F us
     if (row == 16) std::swap(leading, stride);
     for (int term = 0; term < 16; term++)
       for (int kept = first; kept < first + count; kept += 8)
-        use(chunk(2 * kept % row + 2 * kept / row * leading + term % 8 * row + term / 8 * stride), kept - first, term);
+        use(chunk((2 * kept & (row - 1)) + (2 * kept >> std::countr_zero(row)) * leading + term % 8 * row + term / 8 * stride), kept - first, term);
   } else {
     for (int kept = first; kept < first + count; kept++)
       for (int half = 0; half < 2; half++)
@@ -25,12 +25,12 @@ void for_chunks(const SharedOperand& x, Block& block, int first, int count, F us
 
 std::vector<float> SharedOperand::read(Block& block, int first, int count) const {
   std::vector<float> values(256 / width_of(format) * count);
-  for_chunks(*this, block, first, count, [&](const u8* bytes, int kept, int term) {
-    float* to = &values[term * count + kept];
-    if (format == Format::E4M3)
-      for (int i = 0; i < 16; i++) to[i * count] = widen(format, bytes[i]);
-    else
-      for (int i = 0; i < 8; i++) to[is_transposed ? i : i * count] = widen(format, reinterpret_cast<const u16*>(bytes)[i]);
+  with_format(format, [&](auto format) {
+    using Bits = std::conditional_t<width_of(format) == 8, u8, u16>;
+    for_chunks(*this, block, first, count, [to = values.data(), count, format, step = is_transposed ? 1 : count](const u8* bytes, int kept, int term) {
+      for (size_t i = 0; i < 16 / sizeof(Bits); i++)
+        to[term * count + kept + i * step] = widen(format, reinterpret_cast<const Bits*>(bytes)[i]);
+    });
   });
   return values;
 }

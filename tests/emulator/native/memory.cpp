@@ -3,11 +3,9 @@
 
 #include "machine.h"
 
-u8* Block::shared_bytes(u32 address, u32 size, u32 alignment) {
-  if (address % alignment) throw Fault("a shared address is not a multiple of " + std::to_string(alignment));
-  if (address < SHARED_BASE || u64(address) + size > SHARED_BASE + shared.size())
-    throw Fault("the shared address " + std::to_string(address) + " is out of bounds");
-  return &shared[address - SHARED_BASE];
+void refuse_shared(u32 address, u32 alignment) {
+  auto why = address % alignment ? "not a multiple of " + std::to_string(alignment) : "out of bounds";
+  throw Fault("the shared address " + std::to_string(address) + " is " + why);
 }
 
 namespace {
@@ -76,16 +74,18 @@ Instruction move_matrices(const Statement& s) {
     u16* rows[LANES];
     for (size_t i = 0; i < 8 * words.size(); i++)
       rows[i] = reinterpret_cast<u16*>(warp.block->shared_bytes(warp.address(place, i), 16, 16));
-    for (size_t matrix = 0; matrix < words.size(); matrix++)
+    for (size_t matrix = 0; matrix < words.size(); matrix++) {
+      u64* lanes = warp[words[matrix]].data();
+#pragma GCC unroll 32
       for (int lane = 0; lane < LANES; lane++) {
         auto value = [&](int half) -> u16& {
           auto [row, column] = place_in_matrix(lane, half, transposed);
           return rows[8 * matrix + row][column];
         };
-        u64& word = warp[words[matrix]][lane];
-        if (loads) word = value(0) | u32(value(1)) << 16;
-        else value(0) = word, value(1) = word >> 16;
+        if (loads) lanes[lane] = value(0) | u32(value(1)) << 16;
+        else value(0) = lanes[lane], value(1) = lanes[lane] >> 16;
       }
+    }
   });
 }
 

@@ -6,24 +6,35 @@ namespace {
 constexpr int ROWS = 16;  // of a warp
 
 // Unpacks words of a left or right operand to [term][kept index].
-void unpack(Warp& warp, const std::vector<int>& words, Format format, int count, float* values) {
-  int width = width_of(format), in_word = 32 / width, down = count / 8;
-  for (size_t word = 0; word < words.size(); word++) {
-    float* quarter = values + 4 * in_word * (word / down) * count + 8 * (word % down);
-    for (int lane = 0; lane < LANES; lane++)
-      for (int i = 0; i < in_word; i++)
-        quarter[(in_word * (lane % 4) + i) * count + lane / 4] = widen(format, warp[words[word]][lane] >> width * i);
+template <int COUNT>
+void unpack(Warp& warp, const std::vector<int>& words, Format any_format, float* values) {
+  with_format(any_format, [&](auto format) {
+    constexpr int WIDTH = width_of(format), IN_WORD = 32 / WIDTH, DOWN = COUNT / 8;
+    for (size_t word = 0; word < words.size(); word++) {
+      float* __restrict quarter = values + 4 * IN_WORD * (word / DOWN) * COUNT + 8 * (word % DOWN);
+      const u64* bits = warp[words[word]].data();
+#pragma GCC unroll 32
+      for (int lane = 0; lane < LANES; lane++)
+        for (int i = 0; i < IN_WORD; i++)
+          quarter[(IN_WORD * (lane % 4) + i) * COUNT + lane / 4] = widen(format, bits[lane] >> WIDTH * i);
+    }
+  });
+}
+
+// Calls `use(bits, sum)` for each value of a result, which `sums` holds as [row][column].
+template <class F>
+void for_results(Warp& warp, const std::vector<int>& values, float* sums, F use) {
+  int columns = 2 * values.size();
+  for (size_t i = 0; i < values.size(); i++) {
+    float* first = sums + 8 * (i / 2 % 2) * columns + 8 * (i / 4) + i % 2;
+    u64* bits = warp[values[i]].data();
+#pragma GCC unroll 32
+    for (int lane = 0; lane < LANES; lane++) use(bits[lane], first[lane / 4 * columns + 2 * (lane % 4)]);
   }
 }
 
-// Calls `use(bits, place)` for each value of a result, with its place in [row][column].
-template <class F>
-void for_results(Warp& warp, const std::vector<int>& values, F use) {
-  int columns = 2 * values.size();
-  for (size_t i = 0; i < values.size(); i++)
-    for (int lane = 0; lane < LANES; lane++)
-      use(warp[values[i]][lane], (lane / 4 + 8 * (i / 2 % 2)) * columns + 8 * (i / 4) + 2 * (lane % 4) + i % 2);
-}
+constexpr auto READ = [](u64& bits, float& sum) { sum = as<float>(bits); };
+constexpr auto WRITE = [](u64& bits, float& sum) { bits = bits_of(sum); };
 
 Instruction mma(const Statement& s) {
   if (!s.has_prefix("m16n8k") || s.type() != "f32") return {};
@@ -31,11 +42,11 @@ Instruction mma(const Statement& s) {
   int depth = std::stoi(s.parts[3].substr(6));
   return per_warp([=, operands = s.operands](Warp& warp) {
     float left[32 * ROWS], right[32 * 8], sums[ROWS * 8];
-    unpack(warp, operands[1].registers, format, ROWS, left);
-    unpack(warp, operands[2].registers, format, 8, right);
-    for_results(warp, operands[3].registers, [&](u64& bits, int at) { sums[at] = as<float>(bits); });
+    unpack<ROWS>(warp, operands[1].registers, format, left);
+    unpack<8>(warp, operands[2].registers, format, right);
+    for_results(warp, operands[3].registers, &sums[0], READ);
     multiply_add(sums, 8, left, right, ROWS, 8, depth);
-    for_results(warp, operands[0].registers, [&](u64& bits, int at) { bits = bits_of(sums[at]); });
+    for_results(warp, operands[0].registers, &sums[0], WRITE);
   });
 }
 
@@ -56,13 +67,13 @@ Instruction wgmma(const Statement& s) {
     auto& result = operands[0].registers;
     int columns = 2 * result.size(), depth = 256 / width_of(format);
     std::vector<float> left(depth * ROWS), sums(ROWS * columns);
-    if (operands[1].registers.size() > 1) unpack(warp, operands[1].registers, format, ROWS, left.data());
+    if (operands[1].registers.size() > 1) unpack<ROWS>(warp, operands[1].registers, format, left.data());
     else left = from_shared(1, operands.size() > 7 && number(6), ROWS * (warp.index % 4), ROWS);
     auto right = from_shared(2, operands.size() > 6 && number(operands.size() - 1), 0, columns);
     if (number(4) != 1 || number(5) != 1) throw Fault("not emulated: a negated operand");
-    if (as<bool>(number(3))) for_results(warp, result, [&](u64& bits, int at) { sums[at] = as<float>(bits); });
+    if (as<bool>(number(3))) for_results(warp, result, &sums[0], READ);
     multiply_add(sums.data(), columns, left.data(), right.data(), ROWS, columns, depth);
-    for_results(warp, result, [&](u64& bits, int at) { bits = bits_of(sums[at]); });
+    for_results(warp, result, &sums[0], WRITE);
   });
 }
 

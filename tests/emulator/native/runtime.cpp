@@ -1,7 +1,7 @@
 // What a compiled launcher calls in the DSL's runtime. The linker sends those calls here.
-#include <memory>
-
 #include "kernel.h"
+
+extern "C" void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
 
 namespace {
 
@@ -15,7 +15,6 @@ struct LaunchConfig {
 constexpr int FAILURE = 719;  // cudaErrorLaunchFailure
 
 const char* next_ptx;
-std::string last_fault;
 int resident_blocks, most_shared_bytes;
 
 template <class F>
@@ -23,7 +22,8 @@ int status_of(F action) {
   try {
     return action(), 0;
   } catch (const std::exception& error) {
-    return last_fault = error.what(), FAILURE;
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", error.what());
+    return FAILURE;
   }
 }
 
@@ -37,12 +37,7 @@ void describe_gpu(int multiprocessors, int shared_bytes) {
 }
 
 // A launcher loads its cubin on its first call. It gets this PTX instead.
-void offer_ptx(const char* ptx) {
-  next_ptx = ptx;
-  last_fault.clear();
-}
-
-const char* fault() { return last_fault.c_str(); }
+void offer_ptx(const char* ptx) { next_ptx = ptx; }
 
 int __wrap_cuda_dialect_init_library_once(void** library, int (*load)(void***), int (*prepare)(void***, int)) {
   if (*library) return 0;
