@@ -1,6 +1,5 @@
 """Makes the packages take the CPU for a GPU, whose kernels the interpreter runs."""
 
-import functools
 import sys
 from types import SimpleNamespace
 
@@ -31,7 +30,7 @@ def pretend(patch, capability):
         max_threads_per_multi_processor=2048,
     )
     patch.setenv("FA_SKIP_SELFTEST", "1")  # its child process would have no emulator
-    patch.setattr(Kernel, "launcher", functools.cache(library.launcher))
+    patch.setattr(Kernel, "_load_or_build", library.launcher)
     patch.setattr(Device, "of", lambda device: Device("cuda", capability))
     patch.setattr(torch.cuda, "get_device_properties", lambda device=None: gpu)
     patch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)

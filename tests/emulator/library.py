@@ -79,7 +79,7 @@ def _as_on_a_gpu(argument):
 
 
 def launcher(kernel):
-    """In place of `Kernel.launcher`. It takes CPU tensors, and returns when the kernel has ended."""
+    """It takes CPU tensors, and returns when the kernel has ended."""
     library = interpreter()
     path = _made(BUILT / f"{kernel._entry().path.stem}.so", functools.partial(_link, kernel))
     ptx, function = path.with_suffix(".ptx").read_bytes(), tvm_ffi.load_module(str(path))["launch"]
