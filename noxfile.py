@@ -181,16 +181,14 @@ def packages(session: nox.Session) -> None:
     session.run(*pytest, "tests/packages")
 
 
-def test_backend(
-    session: nox.Session, runs_on: Callable[[tuple[int, ...]], bool], *borrowed: str
-) -> None:
+def test_backend(session: nox.Session, runs_on: Callable[[tuple[int, ...]], bool]) -> None:
     python = prepare(session, *KERNEL_TESTS)
     suites = [f"tests/{session.name}"]
     if runs_on(gpu_capability(python)):
         suites += ["tests/conformance", f"--backend={session.name}"]
     else:
         session.log("No suitable GPU: the kernels are compiled and inspected, not run.")
-    pytest_with_only(session, python, [f"fa_{session.name}", *borrowed], *suites)
+    pytest_with_only(session, python, [f"fa_{session.name}"], *suites)
 
 
 @nox.session
@@ -202,7 +200,7 @@ def sm90(session: nox.Session) -> None:
 @nox.session
 def sm100(session: nox.Session) -> None:
     """The same for the data-centre Blackwell kernels, which Hopper tests through their twin."""
-    test_backend(session, lambda capability: capability in ((9, 0), (10, 0), (10, 3)), "fa_sm120")
+    test_backend(session, lambda capability: capability in ((9, 0), (10, 0), (10, 3)))
 
 
 @nox.session

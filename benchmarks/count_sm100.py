@@ -42,11 +42,11 @@ PRODUCER = having("UTMALDG", "SYNCS", without=("UTMAPF", "ATOMG"))
 def our_roles(direction: str) -> list[Role]:
     if direction == "forward":  # a step is two tiles, and the MMA warp's loop takes one
         return [Role("softmax", SOFTMAX, 8), Role("MMA", MMA, 1), Role("loads", PRODUCER, 0.5)]
-    return [  # a step is half a tile
-        Role("P and dS", SOFTMAX, 16),
-        Role("dQ", having("REDG", "LDTM"), 8),
-        Role("MMA", MMA, 2),
-        Role("loads", PRODUCER, 2),
+    return [
+        Role("P and dS", SOFTMAX, 8),
+        Role("dQ", having("UBLKRED", "LDTM"), 4),
+        Role("MMA", MMA, 1),
+        Role("loads", PRODUCER, 1),
     ]
 
 

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-# No ordinary step goes round these: products, loads by TMA, and a thread's additions to dQ.
-_ESSENTIAL = ("UTCHMMA", "UTMALDG", "REDG")
+# No ordinary step goes round these: products, loads by TMA, and additions to dQ.
+_ESSENTIAL = ("UTCHMMA", "UTMALDG", "UBLKRED")
 _PRODUCTS_A_CYCLE = 4096  # dense 16-bit multiply-adds of one multiprocessor
 _PRODUCT_DEPTH = 16
 

@@ -11,7 +11,6 @@ from fa_linear.delta.kernels import config as delta_config
 
 from ..conformance.harness.recovery import leave_gpu_usable
 
-
 EMULATED = "cpu:0"  # not "cpu", so that the tests take it for a GPU
 
 

@@ -8,7 +8,7 @@ import torch
 
 from fa_core.backend import Device, Problem
 from fa_sm100 import backend
-from fa_sm100.tiles import forward_variant
+from fa_sm100.tiles import backward_variant, forward_variant
 
 from ..machine_code import assert_unmasked_steps_skip_the_mask, machine_code
 
@@ -16,10 +16,10 @@ ALL = dict.fromkeys(("packed", "key_range", "softcap", "sinks", "deterministic")
 ON_BOTH_TARGETS = [
     Problem.of(torch.bfloat16, 104, 104, backward=True),
     Problem.of(torch.float16, 1, 1, backward=True, **ALL),
-    Problem.of(torch.bfloat16, 256, 256, **ALL),
+    Problem.of(torch.bfloat16, 256, 256, backward=True, **ALL),
 ]
 OTHER_TILES = [
-    Problem.of(torch.bfloat16, dim, dim_v)
+    Problem.of(torch.bfloat16, dim, dim_v, backward=True)
     for dim, dim_v in ((192, 128), (192, 192), (128, 256), (192, 256))
 ]
 KERNELS = [
@@ -36,7 +36,8 @@ KERNELS = [
 
 def test_the_set_covers_every_tile_shape():
     def shapes(problems):
-        return {(v.rows, v.keys) for v in map(forward_variant, problems)}
+        chosen = [(forward_variant(x), backward_variant(x)) for x in problems]
+        return {(f.rows, f.keys) for f, _ in chosen}, {(b.rows, b.two_passes) for _, b in chosen}
 
     dims = itertools.product(range(64, 257, 64), repeat=2)
     assert shapes(ON_BOTH_TARGETS + OTHER_TILES) == shapes(Problem.of(torch.half, *d) for d in dims)
@@ -60,7 +61,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         assert main.count(opcode) > 0, opcode
     assert main.count("HMMA") == 0
     assert_unmasked_steps_skip_the_mask(main)
-    assert main.count("FADD2") >= 16
+    assert main.count("FADD2") >= min(kernel.variant.rows // 4, 16)
     if kernel.name.startswith("forward"):
         assert main.count("FFMA2") >= kernel.variant.keys // 4
         features = kernel.variant.features
@@ -74,3 +75,8 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
             producer_registers + warpgroups * consumer_registers
             <= (1 + warpgroups) * main.registers
         )
+    else:
+        assert main.count("UBLKRED") > 0 and main.count("REDG") == 0
+        assert main.count("USETMAXREG") == 3
+        producer_registers, score_registers, dq_registers = kernel.variant.registers
+        assert producer_registers + 2 * score_registers + dq_registers <= 4 * main.registers

@@ -1,7 +1,7 @@
 """Plans that run the sm100 kernels through the twin, and the patches that put them in place."""
 
 import functools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
@@ -93,9 +93,7 @@ class TwinCachePlan(KvCachePlan):
 
 
 def decline(problem, device):
-    """Accept all that the forward accepts. `plan` borrows the backward that is missing."""
-    device = BLACKWELL if device.type == "cuda" else device
-    return _Backend().decline(replace(problem, features=problem.features - {"backward"}), device)
+    return _Backend().decline(problem, BLACKWELL if device.type == "cuda" else device)
 
 
 def plan(problem, device, fault=""):
@@ -111,10 +109,6 @@ def plan(problem, device, fault=""):
     if is_twin:
         forward = TwinForward(**vars(forward), fault=fault)
         backward = TwinBackward(**vars(backward), fault=fault)
-    if _Backend().decline(problem, BLACKWELL):
-        from fa_sm120 import tiles  # not above: the twin's compile checks run without it
-
-        backward = tiles.backward_variant(problem, device)
     fields = (forward, backward, device.arch, problem.has("backward"), chosen.packs_bias)
     if isinstance(chosen, InferencePlan):
         return TwinInferencePlan(*fields, chosen.kv_cache)

@@ -172,19 +172,9 @@ class BackwardPass:
         return self.gradients(scaled_probs, coords).dscores(scaled_probs, dprobs)
 
     def add_dq(
-        self,
-        work: BackwardWork,
-        dq: cute.Tensor,
-        head: Int32,
-        row: Int32,
-        column: Int32,
-        *,
-        is_whole: bool = False,
+        self, work: BackwardWork, dq: cute.Tensor, head: Int32, row: Int32, column: Int32
     ) -> None:
-        """Add a fragment of the transposed dQ to its sums, from this row and column on.
-
-        If it `is_whole`, all its rows are known to be within the sequence.
-        """
+        """Add a fragment of the transposed dQ to its sums, from this row and column on."""
         workspace, width = self.workspace, self.workspace.sums_layout.floats_at_once
         octets = octets_within(work.queries.length, row, 2 * cute.size(dq))
         start = workspace.sums_of(head, column >> 6, work.first_octet + (row >> 3))
@@ -195,18 +185,20 @@ class BackwardPass:
             within = workspace.sums_layout.in_octet((column >> 4) & 3, lane_index(), element)
             operands = [start + Int64(within) + octet * OCTET_BYTES]
             operands += [dq[first + i] for i in range(width)]
-            exists = None if is_whole else as_predicate(octet < octets)
+            exists = as_predicate(octet < octets)
             cute.arch.inline_ptx(code, read_only_args=operands, predicate=exists)
 
-    def store(self, work: BackwardWork, first_key: Int32, dk: Any, dv: Any) -> None:
-        """Write the gradients of a fragment of keys. Either may be None."""
+    def store(
+        self, work: BackwardWork, first_key: Int32, dk: Any, dv: Any, column: int = 0
+    ) -> None:
+        """Write the gradients of a fragment of keys, from this column on. Either may be None."""
         span = work.keys
         if dk is not None:
             fragment.scale_rows(dk, [self.scale, self.scale])
         for gradient, target in ((dv, self.dv), (dk, self.dk)):
             if gradient is not None:
-                row = span.start + first_key
-                fragment.store_rows(gradient, target, span.batch, row, work.head_split, span.end)
+                place = (span.batch, span.start + first_key, work.head_split)
+                fragment.store_rows(gradient, target, *place, span.end, column)
 
     @property
     def _keys(self) -> int:

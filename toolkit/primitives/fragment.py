@@ -57,13 +57,19 @@ def narrow(fragment: cute.Tensor, target: cute.Tensor, *, clamps_negative: bool 
 
 
 def store_rows(
-    fragment: cute.Tensor, tensor: cute.Tensor, batch: Int32, row: Int32, head: Int32, end: Int32
+    fragment: cute.Tensor,
+    tensor: cute.Tensor,
+    batch: Int32,
+    row: Int32,
+    head: Int32,
+    end: Int32,
+    first_column: int = 0,
 ) -> None:
     """Write to the rows of a (batch, seq, heads, dim) tensor from `row` on that precede `end`."""
 
     def place(which_half: int) -> tuple[Int64, Boolean]:
         token = row + own_row(which_half)
-        return address_of(tensor, batch, token, head), token < end
+        return address_of(tensor, batch, token, head) + 2 * first_column, token < end
 
     scatter_rows(fragment, tensor.element_type, place)
 

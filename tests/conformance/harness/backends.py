@@ -66,8 +66,7 @@ def _sm100(name):
     return f"fa_sm100.backend.{name}", call
 
 
-# They lend sm100 the portable backward above head dim 128, and off Blackwell they run its twin.
-_SM100_PATCHES = (_sm100("decline"), _sm100("plan"))
+_TWIN_PATCHES = (_sm100("decline"), _sm100("plan"))
 
 
 def _always_prefill(package):
@@ -82,7 +81,7 @@ def _split_prefills(package):
 
 # In the order in which the dispatcher should prefer them.
 BACKENDS = (
-    Backend("sm100", "fa_sm100", "cuda", {(10, 0), (10, 3)}.__contains__, "", _SM100_PATCHES),
+    Backend("sm100", "fa_sm100", "cuda", {(10, 0), (10, 3)}.__contains__),
     Backend("sm90", "fa_sm90", "cuda", runs_on=lambda capability: capability == (9, 0)),
     # Gated sums of dQ at every size. Unpatched, small cases take two kernels and long ones clear.
     Backend(
@@ -104,7 +103,7 @@ BACKENDS = (
         "cuda",
         {(9, 0)}.__contains__,
         "twin",
-        (*_SM100_PATCHES, _always_prefill("fa_sm100")),
+        (*_TWIN_PATCHES, _always_prefill("fa_sm100")),
     ),
     Backend("sm120", "fa_sm120", "cuda", lambda capability: capability >= (9, 0), "tma"),
     Backend(

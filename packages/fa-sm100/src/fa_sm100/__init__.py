@@ -6,7 +6,7 @@ from fa_sm100 import _toolkit  # noqa: F401 (first, as it checks the version of 
 from fa_core.backend import Device, Plan, Problem
 from fa_sm100._toolkit.attention.backend import SERVING_FEATURES, TRAINING_FEATURES, KernelBackend
 from fa_sm100._toolkit.decode.few_queries import kernel_plan
-from fa_sm100.tiles import MAX_BACKWARD_DIM, backward_variant, forward_variant
+from fa_sm100.tiles import backward_variant, forward_variant
 
 __all__ = ["backend"]
 
@@ -18,14 +18,6 @@ class _Blackwell(KernelBackend):
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         return capability in ((10, 0), (10, 3))
-
-    def decline(self, problem: Problem, device: Device) -> str | None:
-        if reason := super().decline(problem, device):
-            return reason
-        dim = max(problem.head_dim, problem.head_dim_v)
-        if problem.has("backward") and dim > MAX_BACKWARD_DIM:
-            return f"a head dim is {dim}, but must be at most {MAX_BACKWARD_DIM} for the backward"
-        return None
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         return kernel_plan(problem, device, forward_variant(problem), backward_variant(problem))

@@ -136,9 +136,11 @@ class ForwardMmaWarp:
     def _score(self, q: Tile, tile: Int32, item: Int32) -> None:
         block, core, variant = self.block, self.tmem.core, self.block.variant
         k = block.tile(block.k.wait(item), variant.keys)
-        # The buffer is free once the tile that had it last has read its scores.
-        block.scores(variant.tiles - 1 - tile).acquire(item + tile)
-        scores = self.tmem.region("scores")
+        if variant.shares_scores:  # it is free once the other tile has read its own
+            block.scores(variant.tiles - 1 - tile).acquire(item + tile)
+        else:
+            block.scores(tile).acquire(item)
+        scores = self.tmem.region("scores", tile)
         core.multiply(scores, q.view(row=tile * LANES), k, variant.features.head_dim)
         core.commit(block.scores(tile).full(item))
 
@@ -185,7 +187,7 @@ class SoftmaxWarp:
         probs = registers(keys // 2, block.forward.out.element_type)
 
         block.scores(self.tile).wait(item)
-        core.load(self._own("scores"), scores)
+        core.load(self._own("scores", self.tile), scores)
         block.scores(self.tile).release(item)
         rows.cap_and_mask(scores, first_key)
         may_have_moved = softmax.step(scores)
@@ -206,11 +208,11 @@ class SoftmaxWarp:
 
     def _scale_output(self, factors: list[Float32]) -> None:
         for column in range(0, self.block.variant.features.head_dim_v, _RESCALED_AT_ONCE):
-            region = self._own("output", self.tile).moved(columns=column)
+            region = self._own("output", self.tile).part(column, _RESCALED_AT_ONCE)
             part = fragment.accumulator(_RESCALED_AT_ONCE)
             self.tmem.core.load(region, part)
             fragment.scale_rows(part, factors)
             self.tmem.core.store(region, part)
 
-    def _own(self, name: str, tile: Int32 | None = None) -> TmemRegion:
+    def _own(self, name: str, tile: Int32) -> TmemRegion:
         return self.tmem.region(name, tile).moved(lanes=FRAGMENT_ROWS * self.index)

@@ -27,8 +27,12 @@ class TmemRegion(NamedTuple):
     address: Int32
     columns: int
 
-    def moved(self, lanes: Int32 | int = 0, columns: int = 0) -> "TmemRegion":
-        return TmemRegion(self.address + (lanes * LANE_STRIDE + columns), self.columns - columns)
+    def moved(self, lanes: Int32 | int) -> "TmemRegion":
+        return TmemRegion(self.address + lanes * LANE_STRIDE, self.columns)
+
+    def part(self, first: int, columns: int) -> "TmemRegion":
+        assert first + columns <= self.columns
+        return TmemRegion(self.address + first, columns)
 
 
 Left: TypeAlias = TmemRegion | Tile | Transposed

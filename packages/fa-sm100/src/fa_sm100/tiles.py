@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from fa_core.backend import Problem
 from fa_sm100._toolkit.attention.features import Features
-from fa_sm100.variants import Sm100BackwardVariant, Sm100ForwardVariant
-
-# Above this, dK and dV leave too little tensor memory for a useful tile of scores.
-MAX_BACKWARD_DIM = 128
+from fa_sm100.variants import Overlay, Sm100BackwardVariant, Sm100ForwardVariant
 
 
 def forward_variant(problem: Problem) -> Sm100ForwardVariant:
@@ -24,4 +21,15 @@ def forward_variant(problem: Problem) -> Sm100ForwardVariant:
 
 
 def backward_variant(problem: Problem) -> Sm100BackwardVariant:
-    return Sm100BackwardVariant(Features.of(problem), problem.has("deterministic"))
+    """The most rows come first, since each step reads K and V from shared memory again."""
+    features = Features.of(problem)
+    # Beside 128 rows of scores there are no registers for modifiers, and a mask's cell has 64.
+    sizes = (64, 32) if features.modified or features.block_mask else (128, 64, 32)
+    candidates = (
+        Sm100BackwardVariant(features, problem.has("deterministic"), rows, *stages, overlay, twice)
+        for twice in (False, True)
+        for rows in sizes
+        for overlay in ([Overlay.NONE] if twice else Overlay)
+        for stages in ((3, 2), (2, 2), (2, 1))
+    )
+    return next(variant for variant in candidates if variant.fits)

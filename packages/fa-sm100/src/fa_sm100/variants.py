@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass
 from typing import Any
 
 from fa_sm100._toolkit.attention.features import Features
-from fa_sm100._toolkit.attention.workspace import RowRecord
+from fa_sm100._toolkit.attention.workspace import OCTET_BYTES, RowRecord
 from fa_sm100._toolkit.primitives.shared_memory import (
     PANEL_COLUMNS,
     WORK_QUEUE,
@@ -18,20 +19,25 @@ from fa_sm100._toolkit.primitives.sizes import round_up
 SHARED_MEMORY_LIMIT = 227 * 1024
 LANES, COLUMNS = 128, 512  # of tensor memory. A product has a row for each lane.
 
+# Each warp for dQ has a ring of pieces in shared memory: two octets of its 32 head dims.
+DQ_WARPS, DQ_PIECES, DQ_PIECE_OCTETS = 4, 3, 2
+DQ_PIECE_BYTES = DQ_PIECE_OCTETS * OCTET_BYTES // 2
+
 _TMEM = {"tmem": (1, 16)}  # the ring of `tmem.TmemAllocation`
 _SIGNAL = (1, 0)  # barriers for data that lives in tensor memory
 
 
 class ColumnMap:
-    """Named runs of tensor-memory columns, one after another."""
+    """Named runs of tensor-memory columns. Those of one dictionary start at the same column."""
 
-    def __init__(self, **widths: int) -> None:
-        self.widths = widths
+    def __init__(self, *overlaid: dict[str, int], **apart: int) -> None:
+        self.widths: dict[str, int] = {}
         self.starts: dict[str, int] = {}
         self.size = 0
-        for name, width in widths.items():
-            self.starts[name] = self.size
-            self.size += round_up(width, 32)
+        for runs in (*({name: width} for name, width in apart.items()), *overlaid):
+            self.widths |= runs
+            self.starts |= dict.fromkeys(runs, self.size)
+            self.size += round_up(max(runs.values()), 32)
 
 
 def _in_panels(dim: int) -> int:
@@ -73,10 +79,17 @@ class Sm100ForwardVariant:
 
     @property
     def columns(self) -> ColumnMap:
-        """The tiles take turns with one buffer of scores. Each has its own P and output."""
+        """Each tile has its own P and output, and its own scores if there is room."""
+        return self._columns(1 if self.shares_scores else self.tiles)
+
+    @property
+    def shares_scores(self) -> bool:
+        return self._columns(self.tiles).size > COLUMNS
+
+    def _columns(self, score_buffers: int) -> ColumnMap:
         own = {"probs": self.keys // 2, "output": _in_panels(self.features.head_dim_v)}
         by_tile = {f"{name}{tile}": own[name] for name in own for tile in range(self.tiles)}
-        return ColumnMap(scores=self.keys, **by_tile)
+        return ColumnMap(**{f"scores{i}": self.keys for i in range(score_buffers)}, **by_tile)
 
     @property
     def fits(self) -> bool:
@@ -90,13 +103,24 @@ class Sm100ForwardVariant:
         return forward_or_prefill_program(self, _driving(core, launch), starts_early=True)
 
 
+class Overlay(enum.IntEnum):
+    """What takes the columns of a result that has been used. Each level includes the one before."""
+
+    NONE = 0
+    OPERANDS = 1  # P those of S, and dS those of dP
+    DQ = 2  # and dQ those of dS
+
+
 @dataclass(frozen=True)
 class Sm100BackwardVariant:
     features: Features
     deterministic: bool
-    rows: int = 64
+    rows: int
+    q_stages: int
+    dout_stages: int
+    overlay: Overlay = Overlay.NONE
+    two_passes: bool = False  # dV first, and then dK in its columns
     keys: int = LANES
-    stages: int = 4
 
     @property
     def record(self) -> RowRecord:
@@ -113,19 +137,31 @@ class Sm100BackwardVariant:
     @property
     def name(self) -> str:
         order = "-deterministic" if self.deterministic else ""
-        return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}"
+        passes = "-2pass" if self.two_passes else ""
+        return f"backward-{self.features.name}{order}-{self.rows}x{self.keys}{passes}"
+
+    @property
+    def dq_products(self) -> int:
+        """The transposed dQ has a lane for each head dim."""
+        return round_up(self.features.head_dim, LANES) // LANES
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """Of a thread that loads or issues products, of one for P and dS, and of one for dQ."""
+        return (56, 144, 168) if self.dq_products * self.rows > 64 else (56, 176, 104)
 
     @property
     def memory(self) -> SharedMemory:
         dim, dim_v = self.features.head_dim, self.features.head_dim_v
         return SharedMemory(
-            # dQ's product always reads two panels from K on. Rows that come from V go unused.
+            # dQ's products read panels in pairs. Rows that come from V go unused.
             k=(1, tile_bytes(self.keys, dim)),
             v=(1, tile_bytes(self.keys, dim_v)),
-            q=(self.stages, tile_bytes(self.rows, dim)),
-            dout=(self.stages, tile_bytes(self.rows, dim_v)),
+            q=(self.q_stages, tile_bytes(self.rows, dim)),
+            dout=(self.dout_stages, tile_bytes(self.rows, dim_v)),
             dscores=(1, tile_bytes(self.rows, self.keys)),
-            record=(self.stages, self.record.size),
+            staged_dq=(1, DQ_WARPS * DQ_PIECES * DQ_PIECE_BYTES),
+            record=(self.q_stages, self.record.size),
             **dict.fromkeys(("scores", "dprobs", "probs", "dq"), _SIGNAL),
             **WORK_QUEUE,
             **_TMEM,
@@ -133,12 +169,22 @@ class Sm100BackwardVariant:
 
     @property
     def columns(self) -> ColumnMap:
-        return ColumnMap(
-            dk=_in_panels(self.features.head_dim),
-            dv=_in_panels(self.features.head_dim_v),
-            **dict.fromkeys(("scores", "dprobs", "dq"), self.rows),
-            **dict.fromkeys(("probs", "dscores"), self.rows // 2),
-        )
+        dk = {"dk": _in_panels(self.features.head_dim)}
+        dv = {"dv": _in_panels(self.features.head_dim_v)}
+        scores, dprobs = {"scores": self.rows}, {"dprobs": self.rows}
+        probs, dscores = {"probs": self.rows // 2}, {"dscores": self.rows // 2}
+        dq = {"dq": self.dq_products * self.rows}
+        streaming = {
+            Overlay.NONE: (scores, dprobs, dq, probs, dscores),
+            Overlay.OPERANDS: (scores | probs, dprobs | dscores, dq),
+            Overlay.DQ: (scores | probs, dprobs | dscores | dq),
+        }
+        return ColumnMap(*([dk | dv] if self.two_passes else [dk, dv]), *streaming[self.overlay])
+
+    @property
+    def fits(self) -> bool:
+        in_memory = self.memory.size <= SHARED_MEMORY_LIMIT and self.columns.size <= COLUMNS
+        return in_memory and self.dq_products * self.rows <= 128  # a dQ warp's registers
 
     def program(self, core: Any = None) -> tuple[Any, tuple[Any, ...]]:
         from fa_sm100._toolkit.attention.backward_program import backward_program
