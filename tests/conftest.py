@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from . import machine_code
+from .emulator import gpu
 
 collect_ignore = ["peers"]  # they need large packages, and run only when named
 
@@ -30,7 +31,7 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--emulate",
-        type=lambda text: tuple(map(int, text.split("."))),
+        type=gpu.capability_of,
         metavar="CAPABILITY",
         help="run the kernels for a GPU, such as 9.0, on the CPU (docs/emulator.md)",
     )
@@ -108,8 +109,6 @@ def pytest_configure(config):
     if major := config.getoption("dsl_cuda"):
         _require_dsl_build(major)
     if capability := config.getoption("emulate"):
-        from .emulator import gpu
-
         gpu.pretend(pytest.MonkeyPatch(), capability)
     # Inductor's pool of compilers takes longer to start than our few graphs take to compile.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

@@ -7,8 +7,6 @@ import torch
 
 from fa_core.backend import Device, Kernel
 
-from . import library
-
 MULTIPROCESSORS = 4  # so few that a block of a persistent kernel takes several tiles
 _SHARED_KB = {(8, 0): 164, (8, 7): 164, (9, 0): 228, (10, 0): 228, (10, 3): 228}
 
@@ -19,8 +17,14 @@ def _is_on_gpu_for_linear(tensor):
     return caller.startswith(("fa_linear", "tests.linear")) and tensor.dtype != torch.float64
 
 
+def capability_of(text):
+    return tuple(map(int, text.split(".")))
+
+
 def pretend(patch, capability):
     """Until the `pytest.MonkeyPatch` is undone."""
+    from . import library  # not above: it needs the packages that kernels need
+
     shared = 1024 * _SHARED_KB.get(capability, 100)
     library.interpreter().describe_gpu(MULTIPROCESSORS, shared - 1024)
     gpu = SimpleNamespace(
@@ -29,7 +33,9 @@ def pretend(patch, capability):
         shared_memory_per_multiprocessor=shared,
         max_threads_per_multi_processor=2048,
     )
-    patch.setenv("FA_SKIP_SELFTEST", "1")  # its child process would have no emulator
+    # Their child processes would have no emulator.
+    patch.setenv("FA_SKIP_SELFTEST", "1")
+    patch.setenv("FA_COMPILE_AHEAD", "0")
     patch.setattr(Kernel, "_load_or_build", library.launcher)
     patch.setattr(Device, "of", lambda device: Device("cuda", capability))
     patch.setattr(torch.cuda, "get_device_properties", lambda device=None: gpu)

@@ -29,7 +29,7 @@ class Fault(RuntimeError):
 
 
 def _made(target, make):
-    BUILT.mkdir(parents=True, exist_ok=True)
+    target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{target}.lock"):
         if not target.exists():
             make(unfinished := target.with_suffix(".part"))
@@ -81,7 +81,9 @@ def _as_on_a_gpu(argument):
 def launcher(kernel):
     """It takes CPU tensors, and returns when the kernel has ended."""
     library = interpreter()
-    path = _made(BUILT / f"{kernel._entry().path.stem}.so", functools.partial(_link, kernel))
+    cached = kernel._entry().path
+    path = cached.parent / "emulated" / f"{cached.stem}.so"
+    _made(path, functools.partial(_link, kernel))
     ptx, function = path.with_suffix(".ptx").read_bytes(), tvm_ffi.load_module(str(path))["launch"]
 
     def launch(*arguments):

@@ -1,7 +1,7 @@
 """Faults for the real kernels. Each is a patch that is in place while one kernel is compiled.
 
-`python -m tests.kernels.planted_faults FAULT DEVICE` runs the suite that must catch one. The sm100
-kernels run through their twin, except on Blackwell.
+`python -m tests.kernels.planted_faults FAULT DEVICE` runs the suite that must catch one, and a key
+of `SUITES` runs it without. The sm100 kernels run through their twin, except on Blackwell.
 """
 
 import os
@@ -19,7 +19,7 @@ from cutlass import Float32, cute
 
 from fa_core import dispatch
 from fa_core.backend import Device, Kernel, Problem
-from fa_core.backend.selftest.judging import run_cases
+from fa_core.backend.selftest import child, judging
 from fa_core.cli import selftest_cases
 from fa_linear.delta.kernels import launch as delta
 from fa_linear.selftest import FAMILIES
@@ -73,8 +73,8 @@ def carry_the_output(sound, warp, tile, item, accumulate):
     sound(warp, tile, item, item > 0)  # items count on from one tile to the next
 
 
-def carry_dk_and_dv(sound, warp, k, item, accumulate):
-    sound(warp, k, item, item > 0)
+def carry_dk(sound, warp, items, accumulate):
+    sound(warp, items, items.own > 0)
 
 
 def leave_the_row_sum(sound, softmax, scores, factor):
@@ -130,8 +130,8 @@ FAULTS = {
     "forward: a row sees one key more": Fault(
         SM120_FORWARD, "_toolkit.attention.mask:IntervalMask.keys_of", see_one_key_more
     ),
-    "backward: dK and dV are carried into the next tile": Fault(
-        SM100_BACKWARD, "backward:BackwardMmaWarp._add_gradients", carry_dk_and_dv
+    "backward: dK is carried into the next tile": Fault(
+        SM100_BACKWARD, "backward_products:BackwardMmaWarp._add_dk_and_dq", carry_dk
     ),
     "backward: delta is not subtracted": Fault(
         SM100_BACKWARD, "_toolkit.attention.score_gradients:score_gradients", forget_delta
@@ -165,12 +165,14 @@ FAULTS = {
         DELTA_BACKWARD, "delta.kernels.gate_gradients:exp2", constant(0)
     ),
 }
+TARGETS = list(dict.fromkeys(fault.target for fault in FAULTS.values()))
+SUITES = {f"{target.backend} {target.suite}": target for target in TARGETS}
 
 
 def run_suite(target, device):
     if target.backend == "linear":
         cases = pkgutil.resolve_name(FAMILIES[target.suite].cases)
-        return run_cases(cases, lambda case: [case.check(device)], device)
+        return judging.run_cases(cases, lambda case: [case.check(device)], device)
     twin = {"decline": twin_backend.decline, "plan": twin_backend.plan}
     with mock.patch.multiple("fa_sm100.backend", **twin):
         return selftest_cases.main(target.backend, device, target.suite)
@@ -190,9 +192,16 @@ def run_with_fault(fault, device):
         ):
             return load(kernel)
 
-    with mock.patch.object(Kernel, "launcher", launcher):
+    def judge_or_stop(*errors, judge=judging.judge, **options):
+        return judge(*errors, **options) or sys.exit(child.MISMATCH_STATUS)
+
+    with (
+        mock.patch.object(Kernel, "launcher", launcher),
+        mock.patch.object(judging, "judge", judge_or_stop),
+    ):
         return run_suite(fault.target, device)
 
 
 if __name__ == "__main__":
-    sys.exit(run_with_fault(FAULTS[sys.argv[1]], sys.argv[2]))
+    name, device = sys.argv[1:]
+    sys.exit(run_suite(SUITES[name], device) if name in SUITES else run_with_fault(FAULTS[name], device))

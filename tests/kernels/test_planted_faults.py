@@ -1,25 +1,23 @@
-"""Each planted fault changes its kernel. On a GPU, the self-test catches each."""
+"""Each planted fault changes its kernel, and the self-test catches each."""
 
 import functools
 
 import pytest
 import torch
 
-from fa_core import dispatch
 from fa_core.backend import Device
 from fa_core.backend.selftest import child
 from fa_core.backend.selftest.child import Outcome
 from fa_core.cli import selftest_cases
 from fa_core.dispatch import registry
 
+from .. import emulator
 from . import planted_faults
-from .planted_faults import FAULTS
+from .planted_faults import FAULTS, SUITES, TARGETS
 
 pytestmark = pytest.mark.slow
 
 HOPPER = Device("cuda", (9, 0))
-TARGETS = list(dict.fromkeys(fault.target for fault in FAULTS.values()))
-SUITES = {f"{target.backend} {target.suite}": target for target in TARGETS}
 
 
 @pytest.fixture
@@ -63,15 +61,22 @@ def test_the_suite_has_the_problems_whose_kernels_are_spoilt(suite, monkeypatch)
     assert {target.problem for target in TARGETS if target.suite == suite} <= asked
 
 
-if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10):
+def verdict_of(target, name):
+    """From the GPU, or else from an emulated one that suits the target."""
+    command = (planted_faults.__name__, name)
+    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10):
+        return child.run(command, "cuda", child.TIME_LIMIT)
+    capability = "10.0" if target.backend == "sm100" else "12.0"
+    return child.run((emulator.__name__, capability, *command), "cpu", 3 * child.TIME_LIMIT)
 
-    @pytest.mark.parametrize("suite", SUITES)
-    def test_the_sound_kernels_pass(suite, request):
-        dispatch.cached_plan.cache_clear()
-        request.addfinalizer(dispatch.cached_plan.cache_clear)
-        assert planted_faults.run_suite(SUITES[suite], "cuda") == 0
 
-    @pytest.mark.parametrize("name", FAULTS)
-    def test_the_self_test_catches_it(name):
-        outcome, log = child.run((planted_faults.__name__, name), "cuda", child.TIME_LIMIT)
-        assert outcome is Outcome.MISMATCH, log
+@pytest.mark.parametrize("suite", SUITES)
+def test_the_sound_kernels_pass(suite):
+    outcome, log = verdict_of(SUITES[suite], suite)
+    assert outcome is Outcome.PASSED, log
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_the_self_test_catches_it(name):
+    outcome, log = verdict_of(FAULTS[name].target, name)
+    assert outcome is Outcome.MISMATCH, log

@@ -48,9 +48,8 @@ class BackwardMmaWarp:
                 self._score(first.plus(step))
             if step > 0:
                 items = first.plus(step - 1)
-                self._add_dv(
-                    self.block.query_tile(self.block.dout.wait(items.loaded)), items, step > 1
-                )
+                dout = self.block.query_tile(self.block.dout.wait(items.loaded))
+                self._add_dv(dout, items, step > 1)
                 self.tmem.core.commit(self.block.dout.empty(items.loaded))
                 self.tmem.core.commit(self.block.q.empty(items.loaded))
 
