@@ -6,7 +6,6 @@ import pytest
 import torch
 from filelock import FileLock
 
-from fa_core.backend.selftest import KernelFamily
 from fa_linear.delta.kernels import config as delta_config
 
 from ..conformance.harness.recovery import leave_gpu_usable
@@ -62,7 +61,7 @@ def portable_tuning(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def every_kernel(monkeypatch):
     """A GPU's tests are of the kernels, even of those that would fail their self-test."""
-    monkeypatch.setattr(KernelFamily, "works", lambda family, device: True)
+    monkeypatch.setenv("FA_SKIP_SELFTEST", "1")
 
 
 @pytest.fixture(autouse=True)

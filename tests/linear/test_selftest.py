@@ -9,8 +9,12 @@ import pytest
 import torch
 
 import fa_linear
+from fa_core.backend import Device
+from fa_core.backend.selftest import KernelFamily
 from fa_core.backend.selftest.judging import TOLERANCE
 from fa_core.cli import main
+from fa_linear import host
+from fa_linear.precompile import layer_kernels
 from fa_linear.selftest import FAMILIES, cases
 
 from . import delta_harness, delta_oracle
@@ -54,9 +58,25 @@ def test_the_command_passes(device, tmp_path, monkeypatch, capsys):
     assert capsys.readouterr().out.count("linear passed") == len(FAMILIES)
 
 
+@pytest.mark.parametrize(("kda", "dk"), [(False, 128), (False, 256), (True, 128)])
+def test_every_kernel_waits_for_a_suite(kda, dk, monkeypatch):
+    def fail(family, device):
+        raise RuntimeError(family.name)
+
+    monkeypatch.setattr(KernelFamily, "require", fail)
+    suites = set()
+    for kernel in layer_kernels(Device("cuda", (8, 0)), torch.bfloat16, dk, 128, kda=kda):
+        with pytest.raises(RuntimeError) as refusal:
+            host.launcher(kernel.variant, torch.device("meta"))
+        suites.add(str(refusal.value))
+    rule = "kda" if kda else "delta" if dk == 128 else "wide-delta"
+    assert suites == {rule, "conv", "norm", "steps", "delta-steps", "conv-steps"}
+
+
 @pytest.mark.cuda_only
 def test_the_first_question_may_come_under_capture(device, tmp_path, monkeypatch):
     monkeypatch.setenv("FA_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("FA_SKIP_SELFTEST")
     family = replace(FAMILIES["norm"], name="captured", proven_on=())
     x, weight = torch.randn(4, 128, device=device), torch.ones(128, device=device)
     expected, graph = fa_linear.gated_rms_norm(x, x, weight), torch.cuda.CUDAGraph()

@@ -26,7 +26,7 @@ def registered(monkeypatch):
     register()
     monkeypatch.setattr(chunk.ChunkGatedDeltaRuleFunction, "apply", lambda *_: FLA_RAN)
     monkeypatch.setattr(kda_chunk.ChunkKDAFunction, "apply", lambda *_: FLA_RAN)
-    monkeypatch.setattr(KernelFamily, "works", lambda family, device: True)
+    monkeypatch.setenv("FA_SKIP_SELFTEST", "1")
 
 
 def inputs(**options):

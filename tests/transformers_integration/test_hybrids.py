@@ -10,7 +10,6 @@ import torch
 import transformers
 
 import fa_linear
-from fa_core.backend.selftest import KernelFamily
 from fa_core.integrations.transformers import families, hybrids
 from fa_linear.integrations.transformers import gated_delta_net_forward
 
@@ -48,7 +47,7 @@ every_family = pytest.mark.parametrize("family", CONFIGS)
 
 @pytest.fixture(autouse=True)
 def every_kernel(monkeypatch):
-    monkeypatch.setattr(KernelFamily, "works", lambda family, device: True)
+    monkeypatch.setenv("FA_SKIP_SELFTEST", "1")
 
 
 @pytest.fixture(autouse=True)

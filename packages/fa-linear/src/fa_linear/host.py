@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import functools
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from fa_core.backend import Device, Kernel, Launcher, Variant
+from fa_linear import selftest
 from fa_linear._toolkit.primitives.sizes import round_up
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # of the memory-bound kernels
 VECTOR_BYTES = 16
 CHANNEL_MULTIPLE = 8
+
+
+class TestedVariant(Variant, Protocol):
+    @property
+    def suite(self) -> str:
+        """Of the self-test, which precedes its first launch on a GPU where it has not run."""
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -64,5 +72,6 @@ def arch(device: torch.device) -> str:
 
 
 @functools.cache
-def launcher(variant: Variant, device: torch.device) -> Launcher:
+def launcher(variant: TestedVariant, device: torch.device) -> Launcher:
+    selftest.FAMILIES[variant.suite].require(device)
     return Kernel(variant, arch(device)).launcher()

@@ -17,6 +17,8 @@ _TUNED_WIDTH = 4
 
 @dataclass(frozen=True)
 class ConvVariant(ConvConfig):
+    suite = "conv"
+
     @staticmethod
     def choose(
         direction: str,
@@ -47,6 +49,8 @@ class ConvVariant(ConvConfig):
 
 @dataclass(frozen=True)
 class ConvStepVariant(ConvStepConfig):
+    suite = "steps"
+
     @property
     def name(self) -> str:
         dtypes = dtype_names(self.dtype, self.state_dtype, self.weight_dtype)
@@ -60,6 +64,8 @@ class ConvStepVariant(ConvStepConfig):
 
 @dataclass(frozen=True)
 class ConvStepsVariant(ConvStepsConfig):
+    suite = "conv-steps"
+
     @staticmethod
     def choose(
         dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],

@@ -17,6 +17,8 @@ _RING_BYTES = 96 * 1024  # which leaves room for the exchange within 99 KB
 
 @dataclass(frozen=True)
 class NormVariant(NormConfig):
+    suite = "norm"
+
     @staticmethod
     def choose(
         direction: str, dtype: torch.dtype, weight_dtype: torch.dtype, activation: str, width: int

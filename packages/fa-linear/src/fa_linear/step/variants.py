@@ -15,6 +15,8 @@ from fa_linear.streaming import tuning
 
 @dataclass(frozen=True)
 class DeltaStepVariant(DeltaStepConfig):
+    suite = "steps"
+
     @staticmethod
     @functools.cache
     def choose(
@@ -36,6 +38,8 @@ class DeltaStepVariant(DeltaStepConfig):
 
 @dataclass(frozen=True)
 class DeltaStepsVariant(DeltaStepsConfig):
+    suite = "delta-steps"
+
     @staticmethod
     @functools.cache
     def choose(

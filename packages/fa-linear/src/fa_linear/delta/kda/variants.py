@@ -14,6 +14,8 @@ from fa_linear.delta.kernels.variants import DeltaVariant
 
 @dataclass(frozen=True)
 class KdaVariant(KdaConfig, DeltaVariant):
+    suite = "kda"
+
     @staticmethod
     def choose(backward: bool, dtype: torch.dtype, dv: int, packed: bool) -> KdaVariant:
         """Every target has the same one, so a run on one GPU says much about the others."""

@@ -11,6 +11,10 @@ from fa_linear.delta.kernels.config import DeltaConfig
 @dataclass(frozen=True)
 class DeltaVariant(DeltaConfig):
     @property
+    def suite(self) -> str:
+        return "wide-delta" if self.dk > 128 else "delta"
+
+    @property
     def name(self) -> str:
         direction = "backward" if self.backward else "forward"
         packing = "-packed" if self.packed else ""
