@@ -38,6 +38,7 @@ def pretend(patch, capability):
     patch.setenv("FA_COMPILE_AHEAD", "0")
     patch.setattr(Kernel, "_load_or_build", library.launcher)
     patch.setattr(Device, "of", lambda device: Device("cuda", capability))
+    patch.setattr("fa_core.cli.selftest_inputs.multiprocessors", lambda device: MULTIPROCESSORS)
     patch.setattr(torch.cuda, "get_device_properties", lambda device=None: gpu)
     patch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     patch.setattr(torch.Tensor, "is_cpu", property(lambda x: not _is_on_gpu_for_linear(x)))

@@ -204,6 +204,6 @@ def run_with_fault(fault, device):
 
 if __name__ == "__main__":
     name, device = sys.argv[1:]
-    sys.exit(
-        run_suite(SUITES[name], device) if name in SUITES else run_with_fault(FAULTS[name], device)
-    )
+    if name in SUITES:
+        sys.exit(run_suite(SUITES[name], device))
+    sys.exit(run_with_fault(FAULTS[name], device))

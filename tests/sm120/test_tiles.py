@@ -88,3 +88,11 @@ def test_explain_shows_the_config(dim, capability, config):
 def test_an_older_gpu_is_refused():
     reason = backend.decline(Problem.of(torch.float16, 64, 64), Device("cuda", (7, 5)))
     assert "capability 7.5" in reason
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (12, 0)])
+def test_a_self_test_precedes_its_use_off_hopper(capability):
+    problem, device = Problem.of(torch.bfloat16, 128, 128), Device("cuda", capability)
+    assert backend.is_proven(problem, device) == (capability == (9, 0))
+    assert backend.may_run_untested(problem, device)
+    assert not backend.may_run_untested(Problem.of(torch.bfloat16, 512, 512), device)

@@ -69,7 +69,7 @@ class QuarterFragment:
             (inputs.q, backward.tensors.dout),
             (inputs.k, inputs.v)[: 2 - is_latent],
         )
-        sides = [(queries, of_queries), (keys, of_keys)]
+        sides: list[tuple[Any, Any]] = [(queries, of_queries), (keys, of_keys)]
         (kept, tensors), (streamed, streamed_tensors) = sides[::-1] if kernel.keeps_keys else sides
         stream = TileStream.open(kernel, streamed, *streamed_tensors)
 

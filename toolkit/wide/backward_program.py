@@ -32,7 +32,7 @@ def backward_program(variant: WideBackwardVariant) -> tuple[Any, tuple[Any, ...]
         by_row, by_head = (batched(x, 4) for x in given[:5]), (batched(x, 3) for x in given[5:8])
         sequences = inputs.sequences(table, (KEPT_ROWS, KEPT_ROWS), inputs.group)
         shared = WideBackwardPass(
-            *(inputs, GradientTensors(*by_row, *by_head, *given[8:]), lists),
+            *(inputs, GradientTensors._make((*by_row, *by_head, *given[8:])), lists),
             *(Records(address_of(records), *inputs.q.shape[1:3]), sequences),
             *(IntervalMask.of(inputs), ScoreTransform.of(inputs, features.softcap)),
             Divisor.of(inputs.group),
@@ -51,7 +51,9 @@ def backward_program(variant: WideBackwardVariant) -> tuple[Any, tuple[Any, ...]
     dim, dim_v = features.head_dim, features.head_dim_v
     of_keys = replace(features, dtype="float32") if features.key_indices else features
     tensors = GradientTensors(
-        *(symbolic.rows(features, size) for size in (dim_v, dim_v, dim)),
+        out=symbolic.rows(features, dim_v),
+        dout=symbolic.rows(features, dim_v),
+        dq=symbolic.rows(features, dim),
         dk=symbolic.rows(of_keys, dim),
         dv=None if features.latent else symbolic.rows(of_keys, dim_v),
         lse=symbolic.lse(features),

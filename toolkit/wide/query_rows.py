@@ -80,7 +80,8 @@ class QueryRows:
 
 
 def _read(record: Int32 | Int64, bias: Any) -> QueryNote:
-    return QueryNote(Interval(*load(record, Int32, 2)), *load(record + 8, Float32, 2), bias)
+    seen, (lse, delta) = Interval(*load(record, Int32, 2)), load(record + 8, Float32, 2)
+    return QueryNote(seen, lse, delta, bias)
 
 
 def _words(address: Int64) -> list[Int32]:

@@ -24,7 +24,7 @@ class Run(NamedTuple):
     """Some of a step's queries."""
 
     first: int
-    count: int
+    rows: int
     scores: cute.Tensor
     gradients: ScoreGradients
 
@@ -85,12 +85,12 @@ class ScoreGradientWarp:
         block, core = self.block, self.tmem.core
         block.dprobs.wait(item)
         for run in runs:
-            dprobs = fragment.accumulator(run.count)
-            core.load(self._own("dprobs").part(run.first, run.count), dprobs)
+            dprobs = fragment.accumulator(run.rows)
+            core.load(self._own("dprobs").part(run.first, run.rows), dprobs)
             dscores = paired_dscores(core, run.gradients, run.scores, dprobs)
             if run.first == 0:
                 block.dscores.acquire(item)
-            core.store(self._own("dscores").part(run.first // 2, run.count // 2), dscores)
+            core.store(self._own("dscores").part(run.first // 2, run.rows // 2), dscores)
             shared = block.query_tile(block.dscores.buffer(item)).view(row=run.first)
             shared.from_column(FRAGMENT_ROWS * self.index).store_transposed(dscores)
         tma.make_visible_to_async_readers()

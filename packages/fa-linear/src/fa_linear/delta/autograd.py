@@ -23,7 +23,7 @@ from fa_linear.library import library
 
 def run(inputs: DeltaInputs) -> Sequence[Tensor]:
     """Run the forward op and return its results."""
-    tensors = inputs[:TENSOR_INPUTS]
+    tensors: tuple[Any, ...] = inputs[:TENSOR_INPUTS]
     if eager.is_unwatched(tensors) and not (
         torch.is_grad_enabled() and _any_requires_grad(*tensors)
     ):
