@@ -80,8 +80,17 @@ def test_keys_that_no_row_sees_may_hold_nan(backend):
     assert spoiled["dk"].isfinite().all() and spoiled["dv"].isfinite().all()
 
 
-def test_empty_lists(backend):
-    check(backend, with_key_indices(dense_inputs(backend, 2, 3, 10, dim=128), 0))
+@pytest.mark.parametrize("dim", [128, 512])
+def test_empty_lists(backend, dim):
+    check(backend, with_key_indices(dense_inputs(backend, 2, 3, 10, dim=dim), 0))
+
+
+@pytest.mark.parametrize("lists", [1, 2], ids=["shared", "by_head"])
+def test_wide_heads_packed_with_every_switch(backend, lists):
+    bounds, sizes = ([2, 2, 5, 6, 9], [0, 20, 20, 90, 250]), {"total_q": 11, "total_k": 260}
+    inputs = packed_inputs(backend, *bounds, heads=260, dim=320, dim_v=264, **sizes)
+    inputs = with_sinks(with_key_range(with_key_indices(inputs, 150, lists), "scattered"))
+    check(backend, with_dlse(inputs), window=(150, 9), softcap=4.0)
 
 
 @pytest.mark.memcheck

@@ -62,6 +62,18 @@ def test_packed_with_every_switch(backend, pattern):
     check(backend, inputs, window=(60, 9), softcap=4.0)
 
 
+@pytest.mark.parametrize("pattern", KEY_RANGES)
+def test_packed_sequences_of_several_tiles(backend, pattern):
+    bounds = [3, 3, 140, 141, 300], [0, 20, 290, 290, 700]
+    inputs = packed_inputs(backend, *bounds, total_q=305, total_k=710, **SWITCHED)
+    inputs = with_sinks(with_key_range(inputs, pattern))
+    check(backend, inputs, window=(200, 9), softcap=4.0)
+
+
+def test_a_batch_of_several_tiles(backend):
+    check(backend, dense_inputs(backend, 3, 150, 270, **WIDE), window=(100, 20))
+
+
 def test_nan_stays_in_its_sequence(backend):
     inputs = packed_inputs(backend, CU_Q, CU_K, total_q=115, total_k=170, **WIDE)
     clean = check(backend, inputs, deterministic=True)

@@ -41,6 +41,12 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         assert function.stack_bytes <= (allowed if "attention_" in name else 0), f"{name} spills"
     if kernel.arch == "sm_80":
         assert not [lacking for lacking in NOT_BEFORE_SM90 if lacking in code.ptx]
+    if kernel.name.startswith("wide-backward") and is_hoppers:
+        for function in (code.function("wide_weights"), code.function("wide_gradients")):
+            assert 0 < 2 * function.count("WARPGROUP.DEPBAR") <= function.count("HGMMA")
+            producer, consumer = kernel.variant.registers
+            assert producer + 2 * consumer <= 3 * function.registers
+        return
     if kernel.name.startswith("wide-backward"):
         dq, dk_dv = code.function("wide_dq"), code.function("wide_dk_dv")
         assert 0 < dq.count("HMMA") < dk_dv.count("HMMA")

@@ -9,6 +9,7 @@ import fa_sm90
 import fa_sm120
 from fa_core.backend import Call, Device, Problem
 from fa_sm90._toolkit.decode.arguments import SplitLimits
+from fa_sm90.wide import backward_variant
 
 HOPPER, AMPERE = Device("cuda", (9, 0)), Device("cuda", (8, 0))
 DIMS = (8, 64, 72, 256, 264, 320, 448, 456, 512)
@@ -90,3 +91,15 @@ def test_chosen_keys_are_split_by_their_count_and_not_by_the_cache():
 
     assert limits(100) == limits(1_000_000)
     assert (limits(100).max_splits, limits(100).blocks) == (4, 2 * 3 * 2 * 4)
+
+
+@pytest.mark.parametrize(("seq", "kv_heads"), [(512, 32), (8192, 4), (131_072, 1)])
+def test_hoppers_backward_keeps_its_weights_within_the_budget(seq, kv_heads, monkeypatch):
+    monkeypatch.setattr(backward_variant, "multiprocessors", lambda device: 132)
+    q, k = (torch.empty(1, seq, n, 512, dtype=torch.half, device="meta") for n in (32, kv_heads))
+    variant = fa_sm90.backend.plan(
+        Problem.of(q.dtype, 512, 512, backward=True), HOPPER
+    ).backward_variant
+    slots, _, tiles, heads, *_ = variant.own_arguments(Call(q, k, k))
+    assert slots.nbytes <= max(256 << 20, q.nbytes)
+    assert tiles * heads >= 64  # or a launch would leave most of the GPU idle

@@ -18,13 +18,18 @@ from ..primitives.sequences import KEYS, QUERIES
 from .backward_pass import WideBackwardPass
 from .columns import ColumnShare
 from .stream import TileStream
-from .variants import THREADS, GradientKernel
+from .variants import THREADS, GradientKernel, WideBackwardVariant
 
 _SHARERS = 4  # warps, and as many words in a lane's part of a 16 x 16 left operand
 _WIDTH = 16
 
 
-def launch(kernel: GradientKernel, backward: WideBackwardPass, stream: Any) -> None:
+def launch(variant: WideBackwardVariant, backward: WideBackwardPass, stream: Any) -> None:
+    for kernel in (variant.of_queries, variant.of_keys):
+        _launch(kernel, backward, stream)
+
+
+def _launch(kernel: GradientKernel, backward: WideBackwardPass, stream: Any) -> None:
     function = attention_wide_dk_dv if kernel.keeps_keys else attention_wide_dq
     tiles = backward.most_tiles(KEYS if kernel.keeps_keys else QUERIES)
     function(kernel, backward).launch(
@@ -38,13 +43,13 @@ def launch(kernel: GradientKernel, backward: WideBackwardPass, stream: Any) -> N
 
 @cute.kernel
 def attention_wide_dq(kernel: Constexpr[GradientKernel], backward: WideBackwardPass) -> None:
-    if backward.has_work(QUERIES):
+    if backward.has_work(QUERIES, cute.arch.block_idx()[0]):
         QuarterFragment.open(kernel, backward).run()
 
 
 @cute.kernel
 def attention_wide_dk_dv(kernel: Constexpr[GradientKernel], backward: WideBackwardPass) -> None:
-    if backward.has_work(KEYS):
+    if backward.has_work(KEYS, cute.arch.block_idx()[0]):
         QuarterFragment.open(kernel, backward).run()
 
 
@@ -64,7 +69,8 @@ class QuarterFragment:
     @staticmethod
     def open(kernel: GradientKernel, backward: WideBackwardPass) -> "QuarterFragment":
         inputs, is_latent = backward.inputs, kernel.features.latent
-        queries, keys = backward.describe(KEYS if kernel.keeps_keys else QUERIES)
+        tile, kv_head, _ = cute.arch.block_idx()
+        queries, keys = backward.describe(KEYS if kernel.keeps_keys else QUERIES, tile, kv_head)
         of_queries, of_keys = (
             (inputs.q, backward.tensors.dout),
             (inputs.k, inputs.v)[: 2 - is_latent],

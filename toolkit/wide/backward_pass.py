@@ -19,7 +19,6 @@ from ..primitives.scalar import Divisor, ceil_div, divide, exp2, lane_index, lar
 from ..primitives.sequences import KEYS, QUERIES, Sequence, Sequences
 from .key_rows import KeyRows
 from .query_rows import QueryNote, QueryRows, Records
-from .variants import KEPT_ROWS
 
 
 class GradientTensors(NamedTuple):
@@ -37,8 +36,6 @@ class GradientTensors(NamedTuple):
 
 @dataclass(frozen=True)
 class WideBackwardPass:
-    """A block's first index is its tile, and its second the KV head."""
-
     inputs: AttentionInputs
     tensors: GradientTensors
     lists: Any
@@ -54,19 +51,28 @@ class WideBackwardPass:
             return self.sequences.most_tiles(side)
         return self.inputs.q.shape[0] * self.inputs.q.shape[1] * self._tiles_of_token(side)
 
-    def has_work(self, side: int) -> Boolean:
-        if self.lists is None:
-            return cute.arch.block_idx()[0] < self.sequences.total_tiles(side)
-        return Boolean(True)
+    def has_work(self, side: int, tile: Int32) -> Boolean:
+        """For a tile below `most_tiles`."""
+        return tile < self.sequences.total_tiles(side) if self.lists is None else Boolean(True)
 
-    def describe(self, side: int) -> tuple[QueryRows, KeyRows]:
-        """This block's rows. A whole warp calls this."""
-        tile = cute.arch.block_idx()[0]
+    def describe(self, side: int, tile: Int32, kv_head: Int32) -> tuple[QueryRows, KeyRows]:
+        """A tile's rows, and those of the other side that it meets. A whole warp calls this."""
         if self.lists is not None:
-            return self._describe_chosen(side, tile)
+            return self._describe_chosen(side, tile, kv_head)
         sequence = self.sequences.holding(side, tile)
         runs = self._of_query_tile if side == QUERIES else self._of_key_tile
-        return self._rows(sequence, *runs(sequence, tile - sequence.first_tiles[side]))
+        return self.rows(sequence, kv_head, *runs(sequence, tile - sequence.first_tiles[side]))
+
+    def rows(
+        self, sequence: Sequence, kv_head: Int32, rows: Interval, keys: Interval
+    ) -> tuple[QueryRows, KeyRows]:
+        place = (sequence.queries, sequence.keys.start, kv_head, self.group, rows)
+        key_rows = KeyRows(KvCache.of(self.inputs), sequence.keys, kv_head, keys)
+        return QueryRows(self.records, self.tensors.bias, *place), key_rows
+
+    def first_row(self, sequence: Sequence, rank: Int32) -> Int32:
+        """Of a query tile. The last rows see most keys, so they go first. Some tiles are empty."""
+        return (self.sequences.tiles_in(QUERIES, sequence.queries.length) - 1 - rank) * self._kept
 
     def weights(
         self, query: QueryNote, key: Int32, score: Float32, dprob: Float32
@@ -86,16 +92,14 @@ class WideBackwardPass:
         return select(is_seen, dscore, 0.0), select(is_seen, prob, 0.0)
 
     def _of_query_tile(self, sequence: Sequence, rank: Int32) -> tuple[Interval, Interval]:
-        """The last rows see most keys, so they go first. A sequence's last tiles may be empty."""
-        queries, group = sequence.queries, self.group.value
-        first = (self.sequences.tiles_in(QUERIES, queries.length) - 1 - rank) * KEPT_ROWS
-        rows = _tile_from(first, queries.length * group)
-        tokens = Interval(divide(first, group)[0], ceil_div(first + KEPT_ROWS, group))
-        reached = self.mask.hull_of_run(tokens, KEPT_ROWS, queries, sequence.visible_keys)
+        queries, group, first = sequence.queries, self.group.value, self.first_row(sequence, rank)
+        rows = self._tile_from(first, queries.length * group)
+        tokens = Interval(divide(first, group)[0], ceil_div(first + self._kept, group))
+        reached = self.mask.hull_of_run(tokens, self._kept, queries, sequence.visible_keys)
         return rows, no_keys().where(rows.is_empty, reached)
 
     def _of_key_tile(self, sequence: Sequence, rank: Int32) -> tuple[Interval, Interval]:
-        keys = _tile_from(rank * KEPT_ROWS, sequence.keys.length)
+        keys = self._tile_from(rank * self._kept, sequence.keys.length)
         tokens = self.mask.rows_near(keys, sequence.queries.length, sequence.keys.length)
         if self.mask.key_range is not None:
             tokens = self._tokens_that_see(sequence, keys, tokens)
@@ -107,36 +111,31 @@ class WideBackwardPass:
         lo, hi = no_keys()
         for token in cutlass.range(near.lo + lane_index(), near.hi, 32, unroll=4):
             seen = self.mask.keys_of(token, sequence.queries, sequence.keys.length)
-            meets = seen.meets(keys.lo, KEPT_ROWS)
+            meets = seen.meets(keys.lo, self._kept)
             lo, hi = select(meets, smaller(lo, token), lo), select(meets, token + 1, hi)
         return warp_hull([Interval(lo, hi)])
 
-    def _describe_chosen(self, side: int, tile: Int32) -> tuple[QueryRows, KeyRows]:
+    def _describe_chosen(self, side: int, tile: Int32, kv_head: Int32) -> tuple[QueryRows, KeyRows]:
         number, part = divide(tile, self._tiles_of_token(side))
         batch, row = divide(number, self.inputs.q.shape[1])
         sequence = self.sequences.holding_row(QUERIES, batch, row)
         token, group = row - sequence.queries.start, self.group.value
         runs = [Interval(token * group, (token + 1) * group), Interval(Int32(0), self._listed)]
-        runs[side] = _tile_from(runs[side].lo + part * KEPT_ROWS, runs[side].hi)
-        queries, keys = self._rows(sequence, *runs)
+        runs[side] = self._tile_from(runs[side].lo + part * self._kept, runs[side].hi)
+        queries, keys = self.rows(sequence, kv_head, *runs)
         seen = self.mask.keys_of(token, sequence.queries, sequence.visible_keys)
         return queries, keys.chosen(self.lists, Int64(number), seen)
 
-    def _rows(
-        self, sequence: Sequence, rows: Interval, keys: Interval
-    ) -> tuple[QueryRows, KeyRows]:
-        kv_head, bias = cute.arch.block_idx()[1], self.tensors.bias
-        place = (sequence.queries, sequence.keys.start, kv_head, self.group, rows)
-        key_rows = KeyRows(KvCache.of(self.inputs), sequence.keys, kv_head, keys)
-        return QueryRows(self.records, bias, *place), key_rows
-
     def _tiles_of_token(self, side: int) -> Int32:
-        return ceil_div(self._listed if side == KEYS else self.group.value, KEPT_ROWS)
+        return ceil_div(self._listed if side == KEYS else self.group.value, self._kept)
 
     @property
     def _listed(self) -> Int32:
         return Int32(self.lists.length)
 
+    @property
+    def _kept(self) -> int:
+        return int(self.sequences.tile_rows[QUERIES])
 
-def _tile_from(first: Int32, end: Int32) -> Interval:
-    return Interval(first, smaller(first + KEPT_ROWS, end))
+    def _tile_from(self, first: Int32, end: Int32) -> Interval:
+        return Interval(first, smaller(first + self._kept, end))

@@ -68,8 +68,11 @@ class ExistingKeys(NamedTuple):
 
     words: list[Int32]
 
+    def has(self, element: int) -> Boolean:
+        """The key of one of this thread's scores."""
+        word, bit = divmod(fragment.column(element), 32)
+        return ((self.words[word] >> fragment.own_column() >> bit) & 1) != 0
+
     def hide_keys(self, scores: cute.Tensor) -> None:
-        own = [word >> fragment.own_column() for word in self.words]
         for i in range(cute.size(scores)):
-            word, bit = divmod(fragment.column(i), 32)
-            scores[i] = select(((own[word] >> bit) & 1) != 0, scores[i], -Float32.inf)
+            scores[i] = select(self.has(i), scores[i], -Float32.inf)

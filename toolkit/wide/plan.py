@@ -18,18 +18,24 @@ from ..primitives.layout import readable, trimmed
 from ..primitives.sequence_table import SequenceTable
 from ..primitives.sizes import multiprocessors
 from . import tiles
-from .variants import RECORD_BYTES, WideBackwardVariant
+from .variants import RECORD_BYTES, GradientVariant
 
 
-def wide_plan(problem: Problem, device: Device, forward: KvCacheVariant | None = None) -> WidePlan:
-    """With the portable forward, unless the backend has its own."""
-    backward = tiles.backward_variant(problem, device) if problem.has("backward") else None
-    return WidePlan(forward or tiles.forward_variant(problem, device), device.arch, None, backward)
+def wide_plan(
+    problem: Problem,
+    device: Device,
+    forward: KvCacheVariant | None = None,
+    backward: GradientVariant | None = None,
+) -> WidePlan:
+    """With the portable kernels, unless the backend has its own."""
+    forward = forward or tiles.forward_variant(problem, device)
+    backward = backward or tiles.backward_variant(problem, device)
+    return WidePlan(forward, device.arch, None, backward if problem.has("backward") else None)
 
 
 @dataclass(frozen=True)
 class WidePlan(KvCachePlan):
-    backward_variant: WideBackwardVariant | None
+    backward_variant: GradientVariant | None
 
     def kernels(self) -> list[Kernel]:
         return [Kernel(variant, self.arch) for variant in self._variants]
@@ -40,15 +46,16 @@ class WidePlan(KvCachePlan):
     def backward(
         self, call: Call, results: Results, dout: Tensor, dlse: Tensor | None
     ) -> Gradients:
-        features, given = self.features, call
+        features, variant, given = self.features, self.backward_variant, call
+        assert variant is not None
         call = prepared(call, features)
         out, dout = (readable(tensor, features.head_dim_v) for tensor in (results.out, dout))
         lse = results.lse.contiguous()
-        dq, dk = call.q.new_empty(call.q.shape), _key_gradient(call, call.k)
-        dv = None if features.latent else _key_gradient(call, call.v)
+        dq, dk = call.q.new_empty(call.q.shape), _key_gradient(variant, call.k)
+        dv = None if features.latent else _key_gradient(variant, call.v)
         dsinks = None if call.sinks is None else torch.empty_like(lse)
         modifiers = arguments.modifiers(call, features)
-        self.load(self.backward_variant)(
+        self.load(variant)(
             *arguments.inputs(call),
             *(() if call.key_indices is None else KeyLists.of(call.key_indices)),
             *(out, dout, dq, dk, dv, lse, lse if dlse is None else dlse.contiguous(), dsinks),
@@ -56,6 +63,7 @@ class WidePlan(KvCachePlan):
             int(dlse is not None),
             scratch(call, RECORD_BYTES * lse.numel()),
             scratch(call, SequenceTable.size(table_sequences(call))),
+            *variant.own_arguments(call),
         )
         if call.scale != given.scale:  # its sign was moved into q
             dq.neg_()
@@ -76,11 +84,10 @@ class WidePlan(KvCachePlan):
         return SplitLimits.of(call, self.variant.keys, self.features.head_dim_v, resident, routes)
 
 
-def _key_gradient(call: Call, tensor: Tensor) -> Tensor:
-    """Each token adds to the gradients of its chosen keys."""
-    if call.key_indices is None:
-        return tensor.new_empty(tensor.shape)
-    return tensor.new_zeros(tensor.shape, dtype=torch.float32)
+def _key_gradient(variant: GradientVariant, tensor: Tensor) -> Tensor:
+    if variant.sums_dk_dv:
+        return tensor.new_zeros(tensor.shape, dtype=torch.float32)
+    return tensor.new_empty(tensor.shape)
 
 
 def _like(tensor: Tensor, gradient: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ _BACKWARD_STAGES = (4, 3, 2)
 
 
 def forward_features(problem: Problem) -> Features:
-    return replace(_features(problem), kv_source=kv_source(problem))
+    return replace(backward_features(problem), kv_source=kv_source(problem))
 
 
 def forward_variant(problem: Problem, device: Device) -> WideForwardVariant:
@@ -26,13 +26,13 @@ def forward_variant(problem: Problem, device: Device) -> WideForwardVariant:
 
 def backward_variant(problem: Problem, device: Device) -> WideBackwardVariant:
     def first_fit(keeps_keys: bool) -> GradientKernel:
-        shared = (_features(problem), keeps_keys, 2 if device.capability >= (9, 0) else 1)
+        shared = (backward_features(problem), keeps_keys, 2 if device.capability >= (9, 0) else 1)
         kernels = (GradientKernel(*shared, stages) for stages in _BACKWARD_STAGES)
         return next(x for x in kernels if x.memory.size <= SHARED_MEMORY_LIMIT)
 
     return WideBackwardVariant(first_fit(keeps_keys=False), first_fit(keeps_keys=True))
 
 
-def _features(problem: Problem) -> Features:
+def backward_features(problem: Problem) -> Features:
     own = {name: problem.has(name) for name in ("latent", "key_indices")}
     return replace(Features.as_given(problem), **own)  # type: ignore[arg-type]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
+
+from fa_core.backend import Call, Variant
 
 from ..attention.features import Features
 from ..decode.plan import KvCacheVariant
@@ -81,10 +83,34 @@ class GradientKernel:
         return self.streaming.memory(partial_scores=(WARPS, 4 * 32 * 16), weights=(WARPS, 32 * 8))
 
 
+class GradientVariant(Variant, Protocol):
+    """What the plan and the program need to know of a backward."""
+
+    @property
+    def features(self) -> Features: ...
+
+    @property
+    def kept_rows(self) -> int: ...
+
+    @property
+    def sums_dk_dv(self) -> bool:
+        """Whether it adds to them in fp32, so that they must start as 0."""
+
+    def own_arguments(self, call: Call) -> tuple[Any, ...]: ...
+
+
 @dataclass(frozen=True)
 class WideBackwardVariant:
     of_queries: GradientKernel
     of_keys: GradientKernel
+    kept_rows = KEPT_ROWS
+
+    @property
+    def sums_dk_dv(self) -> bool:
+        return self.features.key_indices
+
+    def own_arguments(self, call: Call) -> tuple[Any, ...]:
+        return ()
 
     @property
     def features(self) -> Features:
@@ -95,6 +121,7 @@ class WideBackwardVariant:
         return f"wide-backward-{self.features.name}-{KEPT_ROWS}x{STREAMED_ROWS}"
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from .backward import launch
         from .backward_program import backward_program
 
-        return backward_program(self)
+        return backward_program(self, launch)

@@ -11,6 +11,7 @@ from fa_sm90._toolkit.wide.backend import WideBackend, is_wide
 from fa_sm90._toolkit.wide.plan import wide_plan
 from fa_sm90.plan import TwoWayPlan
 from fa_sm90.tiles import backward_variant, forward_variant, fp8_forward_variant, two_kernel_variant
+from fa_sm90.wide.backward_variant import wide_backward_variant
 from fa_sm90.wide.variants import wide_forward_variant
 
 __all__ = ["backend"]
@@ -25,7 +26,8 @@ class _Hopper(WideBackend):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         if is_wide(problem):
-            return wide_plan(problem, device, wide_forward_variant(problem))
+            own = wide_forward_variant(problem), wide_backward_variant(problem)
+            return wide_plan(problem, device, *own)
         if problem.has("fp8_kv") and not problem.modified:
             return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)
