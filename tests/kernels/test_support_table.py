@@ -14,14 +14,11 @@ from fa_core.dispatch import registry
 PLAIN = {"dtype": torch.bfloat16, "head_dim": 64, "head_dim_v": 64, "backward": True}
 HOPPER, B200 = Device("cuda", (9, 0)), Device("cuda", (10, 0))
 INFERENCE = {"backward": False}
-LARGE = [{name: n} for n in range(129, 257) for name in ("head_dim", "head_dim_v")]
 FEATURES = {
     "bf16": [{}],
     "fp16": [{"dtype": torch.float16}],
     "fp32 and float64": [{"dtype": torch.float32}, {"dtype": torch.float64}],
-    "Head dims 1 to 128": [{"head_dim": n, "head_dim_v": n} for n in range(1, 129)],
-    "Head dims 129 to 256, without gradients": [x | INFERENCE for x in LARGE],
-    "Head dims 129 to 256, with gradients": LARGE,
+    "Head dims 1 to 256": [{x: n} for n in range(1, 257) for x in ("head_dim", "head_dim_v")],
     "Head dims to 576, and to 512 for v": [{"head_dim": 576}, {"head_dim_v": 512}],
     "Larger head dims": [{"head_dim": 577}, {"head_dim_v": 513}],
     "`dim_v`": [{"latent": True}],

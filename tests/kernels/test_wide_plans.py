@@ -97,9 +97,7 @@ def test_chosen_keys_are_split_by_their_count_and_not_by_the_cache():
 def test_hoppers_backward_keeps_its_weights_within_the_budget(seq, kv_heads, monkeypatch):
     monkeypatch.setattr(backward_variant, "multiprocessors", lambda device: 132)
     q, k = (torch.empty(1, seq, n, 512, dtype=torch.half, device="meta") for n in (32, kv_heads))
-    variant = fa_sm90.backend.plan(
-        Problem.of(q.dtype, 512, 512, backward=True), HOPPER
-    ).backward_variant
+    variant = backward_variant.wide_backward_variant(Problem.of(q.dtype, 512, 512))
     slots, _, tiles, heads, *_ = variant.own_arguments(Call(q, k, k))
     assert slots.nbytes <= max(256 << 20, q.nbytes)
     assert tiles * heads >= 64  # or a launch would leave most of the GPU idle

@@ -8,7 +8,8 @@
 namespace {
 
 constexpr size_t ALIGNMENT = 512;
-constexpr size_t MOST_POISONED = 1 << 28;  // larger tensors may rely on pages that are never touched
+constexpr size_t MOST_POISONED = 1
+                                 << 28;  // larger tensors may rely on pages that are never touched
 
 // Never destroyed, since tensors outlive this library's statics.
 auto& sizes = *new std::map<u64, u64>;
@@ -24,7 +25,8 @@ void release(void* data) {
 
 struct Allocator : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
-    void* data = size ? aligned_alloc(ALIGNMENT, (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT) : nullptr;
+    void* data =
+        size ? aligned_alloc(ALIGNMENT, (size + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT) : nullptr;
     TORCH_CHECK(data || !size, "out of memory");
     if (size && size <= MOST_POISONED) memset(data, POISON, size);
     std::lock_guard held(lock);
@@ -38,8 +40,12 @@ struct Allocator : c10::Allocator {
 }  // namespace
 
 u8* global_bytes(u64 address, u64 size, u32 alignment) {
-  if (address & (alignment - 1)) throw Fault("a global address is not a multiple of " + std::to_string(alignment));
-  auto is_within = [&] { return address - last_found.first < last_found.second && address - last_found.first + size <= last_found.second; };
+  if (address & (alignment - 1))
+    throw Fault("a global address is not a multiple of " + std::to_string(alignment));
+  auto is_within = [&] {
+    return address - last_found.first < last_found.second &&
+           address - last_found.first + size <= last_found.second;
+  };
   if (!is_within()) {
     std::lock_guard held(lock);
     if (auto above = sizes.upper_bound(address); above != sizes.begin()) last_found = *--above;

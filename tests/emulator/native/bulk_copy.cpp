@@ -33,17 +33,21 @@ struct TensorMap {
   // Calls `move(shared, global, size)` for each 16 bytes of a box, of which `size` are in bounds.
   template <class F>
   void for_chunks(Block& block, u32 address, const std::vector<int32_t>& origin, F move) const {
-    if (origin[0] < 0 || origin[0] * element_bytes % 16) throw Fault("the box's first column is misaligned");
+    if (origin[0] < 0 || origin[0] * element_bytes % 16)
+      throw Fault("the box's first column is misaligned");
     for (u32 at = 0; at < box_bytes(); at += 16) {
       u64 source = start, size = 16;
       for (u32 axis = 0, rest = at / element_bytes; axis < rank; rest /= box[axis++]) {
         u64 index = origin[axis] + int64_t(rest % box[axis]);
-        if (index >= sizes[axis]) size = 0;
-        else if (axis == 0) size = std::min(size, (sizes[0] - index) * element_bytes);
+        if (index >= sizes[axis])
+          size = 0;
+        else if (axis == 0)
+          size = std::min(size, (sizes[0] - index) * element_bytes);
         source += index * strides[axis];
       }
       u32 plain = address + at, swizzled = plain ^ (plain >> 7 & (swizzle_bytes / 16 - 1)) << 4;
-      move(block.shared_bytes(swizzled, 16, 16), size ? global_bytes(source, size, 16) : nullptr, size);
+      move(block.shared_bytes(swizzled, 16, 16), size ? global_bytes(source, size, 16) : nullptr,
+           size);
     }
   }
 };
@@ -70,12 +74,16 @@ Instruction copy_box(const Statement& s) {
     u8* box = block.shared_bytes(address, map.box_bytes(), 128);
     Job copy = [=, &block] {
       map.for_chunks(block, address, origin, [&](u8* shared, u8* global, u32 size) {
-        if (loads) std::fill(std::copy_n(global, size, shared), shared + 16, 0);
-        else std::copy_n(shared, size, global);
+        if (loads)
+          std::fill(std::copy_n(global, size, shared), shared + 16, 0);
+        else
+          std::copy_n(shared, size, global);
       });
     };
-    if (loads) start_load(block, box, map.box_bytes(), warp.address(operands[2], lane), copy);
-    else warp.bulk_copies[lane].open.push_back(copy);
+    if (loads)
+      start_load(block, box, map.box_bytes(), warp.address(operands[2], lane), copy);
+    else
+      warp.bulk_copies[lane].open.push_back(copy);
   });
 }
 
@@ -89,11 +97,14 @@ Instruction copy_block(const Statement& s) {
     u8* shared = warp.block->shared_bytes(warp.address(operands[!loads], lane), size, 16);
     u8* global = global_bytes(warp.address(operands[loads], lane), size, 16);
     if (loads)
-      return start_load(*warp.block, shared, size, warp.address(operands[3], lane), [=] { memcpy(shared, global, size); });
+      return start_load(*warp.block, shared, size, warp.address(operands[3], lane),
+                        [=] { memcpy(shared, global, size); });
     warp.bulk_copies[lane].open.push_back([=] {
       auto sums = reinterpret_cast<float*>(global), terms = reinterpret_cast<float*>(shared);
-      if (adds) std::transform(sums, sums + size / 4, terms, sums, std::plus());
-      else memcpy(global, shared, size);
+      if (adds)
+        std::transform(sums, sums + size / 4, terms, sums, std::plus());
+      else
+        memcpy(global, shared, size);
     });
   });
 }
@@ -102,9 +113,12 @@ Instruction copy_block(const Statement& s) {
 
 Instruction decode_bulk_copy(const Statement& s) {
   if (!s.has("bulk") || s.has_prefix("multicast")) return {};
-  if (s.has("commit_group")) return per_lane([](Warp& warp, int lane) { warp.bulk_copies[lane].commit(); });
+  if (s.has("commit_group"))
+    return per_lane([](Warp& warp, int lane) { warp.bulk_copies[lane].commit(); });
   if (s.has("wait_group"))
-    return per_lane([pending = s.reg(0)](Warp& warp, int lane) { warp.bulk_copies[lane].wait(warp[pending][lane]); });
+    return per_lane([pending = s.reg(0)](Warp& warp, int lane) {
+      warp.bulk_copies[lane].wait(warp[pending][lane]);
+    });
   if (!s.has("tensor")) return copy_block(s);
   return s.has("reduce") ? Instruction{} : copy_box(s);
 }

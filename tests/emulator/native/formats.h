@@ -18,9 +18,12 @@ constexpr int width_of(Format format) { return format == Format::E4M3 ? 8 : 16; 
 // Gives `action` the format as a constant, for a loop that must be fast.
 template <class F>
 void with_format(Format format, F action) {
-  if (format == Format::BF16) action(std::integral_constant<Format, Format::BF16>());
-  else if (format == Format::F16) action(std::integral_constant<Format, Format::F16>());
-  else action(std::integral_constant<Format, Format::E4M3>());
+  if (format == Format::BF16)
+    action(std::integral_constant<Format, Format::BF16>());
+  else if (format == Format::F16)
+    action(std::integral_constant<Format, Format::F16>());
+  else
+    action(std::integral_constant<Format, Format::E4M3>());
 }
 
 inline float widen(Format format, u16 bits) {
@@ -38,5 +41,6 @@ inline u16 narrow(Format format, float value) {
   if (format == Format::F16) return std::bit_cast<u16>(_Float16(value));
   float size = std::fmin(std::fabs(value), 448.f);
   int exponent = std::max(size > 0 ? std::ilogb(size) : -6, -6);
-  return (bits >> 24 & 0x80) | (8 * (exponent + 6) + int(std::rint(std::ldexp(size, 3 - exponent))));
+  return (bits >> 24 & 0x80) |
+         (8 * (exponent + 6) + int(std::rint(std::ldexp(size, 3 - exponent))));
 }

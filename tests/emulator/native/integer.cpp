@@ -112,14 +112,16 @@ Instruction convert(const Statement& s) {
 Instruction decode_integer(const Statement& s) {
   auto& op = s.parts[0];
   if (op == "mov" || (op == "cvta" && (s.has("param") || s.has("global")))) return move(s);
-  if (op == "selp") return lanewise<u64, u64, bool>(s, [](u64 a, u64 b, bool c) { return c ? a : b; });
+  if (op == "selp")
+    return lanewise<u64, u64, bool>(s, [](u64 a, u64 b, bool c) { return c ? a : b; });
   if (op == "cvt") return convert(s);
   if (op == "prmt" && s.parts.size() == 2) return lanewise<u32, u32, u32>(s, permute);
   if (op == "shf")
-    return lanewise<u32, u32, u32>(s, [left = s.has("l"), wraps = s.has("wrap")](u64 a, u64 b, u32 n) {
-      n = wraps ? n & 31 : std::min(n, 32u);
-      return left ? (b << 32 | a) << n >> 32 : (b << 32 | a) >> n;
-    });
+    return lanewise<u32, u32, u32>(s,
+                                   [left = s.has("l"), wraps = s.has("wrap")](u64 a, u64 b, u32 n) {
+                                     n = wraps ? n & 31 : std::min(n, 32u);
+                                     return left ? (b << 32 | a) << n >> 32 : (b << 32 | a) >> n;
+                                   });
   bool is_predicate = s.type() == "pred";
   return with_type(is_predicate ? "b32" : s.type(), [&]<class T>(T) { return arithmetic<T>(s); });
 }

@@ -20,7 +20,8 @@ Instruction decode(const Statement& s) {
 
 void retire(Warp& warp, u32 lanes) {
   for_lanes(lanes, [&](int lane) {
-    if (!warp.bulk_copies[lane].open.empty() || std::ranges::any_of(warp.bulk_copies[lane].committed, std::ranges::size))
+    if (!warp.bulk_copies[lane].open.empty() ||
+        std::ranges::any_of(warp.bulk_copies[lane].committed, std::ranges::size))
       throw Fault("a thread exits while a bulk copy may still read shared memory");
   });
   warp.live &= ~lanes;
@@ -62,7 +63,8 @@ void Kernel::begin(Block& block, u64 number, Extent grid, Extent threads, u32 sh
     for (auto [reg, value] : function.constants) warp[reg].fill(value);
     auto set = [&](const std::string& name, auto value) {
       if (auto found = function.registers.find(name); found != function.registers.end())
-        for (int lane = 0; lane < LANES; lane++) warp[found->second][lane] = value(LANES * warp.index + lane);
+        for (int lane = 0; lane < LANES; lane++)
+          warp[found->second][lane] = value(LANES * warp.index + lane);
     };
     auto set_axes = [&](const std::string& name, Extent extent, auto place) {
       u64 below = 1;
@@ -84,7 +86,8 @@ Outcome Kernel::execute(Warp& warp, size_t index) {
   u32 chosen = lanes;
   if (!guard.registers.empty()) {
     u32 holds = 0;
-    for (int lane = 0; lane < LANES; lane++) holds |= u32(warp[guard.registers[0]][lane] & 1) << lane;
+    for (int lane = 0; lane < LANES; lane++)
+      holds |= u32(warp[guard.registers[0]][lane] & 1) << lane;
     chosen &= guard.is_negated ? ~holds : holds;
   }
   Outcome outcome = Outcome::DONE;
@@ -95,8 +98,10 @@ Outcome Kernel::execute(Warp& warp, size_t index) {
   warp.paths[index].pc++;
   if (chosen && !code[pc]) {
     warp.paths[index].lanes &= ~chosen;
-    if (targets[pc] == SIZE_MAX) retire(warp, chosen);
-    else warp.paths.push_back({targets[pc], chosen});
+    if (targets[pc] == SIZE_MAX)
+      retire(warp, chosen);
+    else
+      warp.paths.push_back({targets[pc], chosen});
   }
   if (warp.paths.size() > 1 || !warp.live) reconverge(warp.paths);
   return outcome;
@@ -121,15 +126,16 @@ bool Kernel::take_turn(Warp& warp) {
 std::string Kernel::where(const Warp& warp) const {
   std::string text;
   for (auto& path : warp.paths)
-    text += "\n  warp " + std::to_string(warp.index) + ", statement " + std::to_string(path.pc) + ": " +
-            function.statements[path.pc].text.substr(0, 120);
+    text += "\n  warp " + std::to_string(warp.index) + ", statement " + std::to_string(path.pc) +
+            ": " + function.statements[path.pc].text.substr(0, 120);
   return text;
 }
 
 void Kernel::launch(Extent grid, Extent threads, u32 shared_bytes, void** arguments, int resident) {
   if (grid.size() == 0 || grid.x >> 31 || std::max(grid.y, grid.z) > 65535 || threads.size() > 1024)
     throw Fault("the grid or the block has a forbidden size");
-  for (auto& parameter : function.parameters) memcpy(parameters + parameter.offset, *arguments++, parameter.size);
+  for (auto& parameter : function.parameters)
+    memcpy(parameters + parameter.offset, *arguments++, parameter.size);
   std::vector<Block> blocks(std::min<u64>(resident, grid.size()));
   std::vector<int> order((threads.size() + LANES - 1) / LANES);
   std::iota(order.begin(), order.end(), 0);
@@ -151,7 +157,8 @@ void Kernel::launch(Extent grid, Extent threads, u32 shared_bytes, void** argume
         has_moved = true;
       }
       if (has_moved) idle = 0;
-      if (!is_running(block) && block.tmem_in_use) throw Fault("a block exits with tensor memory allocated");
+      if (!is_running(block) && block.tmem_in_use)
+        throw Fault("a block exits with tensor memory allocated");
     }
     if (idle > MOST_IDLE_ROUNDS) {
       std::string text = "deadlock";

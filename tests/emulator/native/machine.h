@@ -76,7 +76,8 @@ struct Block {
   bool is_eager;               // whether those happen at once, or when no warp can go on
 
   u8* shared_bytes(u32 address, u32 size, u32 alignment) {
-    if (address & (alignment - 1) || u64(address - SHARED_BASE) + size > shared.size()) refuse_shared(address, alignment);
+    if (address & (alignment - 1) || u64(address - SHARED_BASE) + size > shared.size())
+      refuse_shared(address, alignment);
     return &shared[address - SHARED_BASE];
   }
   MBarrier& mbarrier(u32 address);
@@ -107,15 +108,20 @@ Instruction decode_tcgen05(const Statement&);
 
 template <class T>
 T as(u64 bits) {
-  if constexpr (std::is_same_v<T, float>) return std::bit_cast<float>(u32(bits));
-  else if constexpr (std::is_same_v<T, bool>) return bits & 1;
-  else return T(bits);
+  if constexpr (std::is_same_v<T, float>)
+    return std::bit_cast<float>(u32(bits));
+  else if constexpr (std::is_same_v<T, bool>)
+    return bits & 1;
+  else
+    return T(bits);
 }
 
 template <class T>
 u64 bits_of(T value) {
-  if constexpr (std::is_same_v<T, float>) return std::bit_cast<u32>(value);
-  else return u64(value);
+  if constexpr (std::is_same_v<T, float>)
+    return std::bit_cast<u32>(value);
+  else
+    return u64(value);
 }
 
 template <class F>

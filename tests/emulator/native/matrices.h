@@ -16,4 +16,5 @@ struct SharedOperand {
 };
 
 // sums[rows][columns] += left[depth][rows] transposed, times right[depth][columns].
-void multiply_add(float* sums, int row_stride, const float* left, const float* right, int rows, int columns, int depth);
+void multiply_add(float* sums, int row_stride, const float* left, const float* right, int rows,
+                  int columns, int depth);

@@ -4,7 +4,8 @@
 #include "machine.h"
 
 void refuse_shared(u32 address, u32 alignment) {
-  auto why = address % alignment ? "not a multiple of " + std::to_string(alignment) : "out of bounds";
+  auto why =
+      address % alignment ? "not a multiple of " + std::to_string(alignment) : "out of bounds";
   throw Fault("the shared address " + std::to_string(address) + " is " + why);
 }
 
@@ -16,7 +17,8 @@ auto locator(const Statement& s, int operand, u32 size) {
   return [=, place = s.operands[operand]](Warp& warp, int lane) {
     u64 address = warp.address(place, lane);
     if (is_parameter) return reinterpret_cast<u8*>(address);
-    return is_shared ? warp.block->shared_bytes(address, size, size) : global_bytes(address, size, size);
+    return is_shared ? warp.block->shared_bytes(address, size, size)
+                     : global_bytes(address, size, size);
   };
 }
 
@@ -82,8 +84,10 @@ Instruction move_matrices(const Statement& s) {
           auto [row, column] = place_in_matrix(lane, half, transposed);
           return rows[8 * matrix + row][column];
         };
-        if (loads) lanes[lane] = value(0) | u32(value(1)) << 16;
-        else value(0) = lanes[lane], value(1) = lanes[lane] >> 16;
+        if (loads)
+          lanes[lane] = value(0) | u32(value(1)) << 16;
+        else
+          value(0) = lanes[lane], value(1) = lanes[lane] >> 16;
       }
     }
   });
@@ -112,7 +116,8 @@ Instruction copy_async(const Statement& s) {
     u8* target = warp.block->shared_bytes(warp.address(to, lane), size, size);
     const u8* source = read ? global_bytes(warp.address(from, lane), read, size) : nullptr;
     memset(target, POISON, size);
-    warp.copies[lane].open.push_back([=] { std::fill(std::copy_n(source, read, target), target + size, 0); });
+    warp.copies[lane].open.push_back(
+        [=] { std::fill(std::copy_n(source, read, target), target + size, 0); });
   });
 }
 
@@ -140,8 +145,11 @@ Instruction decode_memory(const Statement& s) {
   if (s.has("prefetch") || op == "createpolicy") return no_effect();
   if (op != "cp" || s.has("bulk")) return {};
   if (s.has("mbarrier")) return arrive_after_copies(s);
-  if (s.has("commit_group")) return per_lane([](Warp& warp, int lane) { warp.copies[lane].commit(); });
+  if (s.has("commit_group"))
+    return per_lane([](Warp& warp, int lane) { warp.copies[lane].commit(); });
   if (s.has("wait_group"))
-    return per_lane([pending = s.reg(0)](Warp& warp, int lane) { warp.copies[lane].wait(warp[pending][lane]); });
+    return per_lane([pending = s.reg(0)](Warp& warp, int lane) {
+      warp.copies[lane].wait(warp[pending][lane]);
+    });
   return s.has("global") ? copy_async(s) : Instruction{};
 }

@@ -39,7 +39,8 @@ void describe_gpu(int multiprocessors, int shared_bytes) {
 // A launcher loads its cubin on its first call. It gets this PTX instead.
 void offer_ptx(const char* ptx) { next_ptx = ptx; }
 
-int __wrap_cuda_dialect_init_library_once(void** library, int (*load)(void***), int (*prepare)(void***, int)) {
+int __wrap_cuda_dialect_init_library_once(void** library, int (*load)(void***),
+                                          int (*prepare)(void***, int)) {
   if (*library) return 0;
   int status = load(&library) ?: prepare(&library, 0);
   if (status) *library = nullptr;
@@ -56,7 +57,8 @@ int __wrap__cudaLibraryGetKernel(Kernel** kernel, Module* library, const char* n
 
 int __wrap__cudaLaunchKernelEx(const LaunchConfig* config, Kernel* kernel, void** arguments) {
   return status_of([&] {
-    if (config->shared_bytes > size_t(most_shared_bytes)) throw Fault("the launch takes too much shared memory");
+    if (config->shared_bytes > size_t(most_shared_bytes))
+      throw Fault("the launch takes too much shared memory");
     kernel->launch(config->grid, config->threads, config->shared_bytes, arguments, resident_blocks);
   });
 }

@@ -33,7 +33,8 @@ Instruction named_barrier(const Statement& s) {
     NamedBarrier& barrier = warp.block->barriers.at(u32(warp[id][0]));
     if (warp.awaited_generation < 0) {
       u32 expected = count < 0 ? 0 : warp[count][0];
-      if (barrier.arrived && barrier.expected != expected) throw Fault("warps disagree on a barrier's count");
+      if (barrier.arrived && barrier.expected != expected)
+        throw Fault("warps disagree on a barrier's count");
       warp.awaited_generation = barrier.generation;
       barrier.expected = expected;
       barrier.arrived += LANES;
@@ -64,7 +65,8 @@ Instruction mbarrier(const Statement& s) {
   return {[to = s.reg(0), place = s.operands[1], parity = s.reg(2)](Warp& warp, u32 lanes) {
     bool is_over = true;
     for_lanes(lanes, [&](int lane) {
-      is_over = is_over && warp.block->mbarrier(warp.address(place, lane)).phase != as<bool>(warp[parity][lane]);
+      is_over = is_over && warp.block->mbarrier(warp.address(place, lane)).phase !=
+                               as<bool>(warp[parity][lane]);
     });
     for_lanes(lanes, [&](int lane) { warp[to][lane] = is_over; });
     return is_over ? Outcome::DONE : Outcome::BLOCKED;
@@ -78,8 +80,10 @@ Instruction shuffle(const Statement& s) {
     for (int lane = 0; lane < LANES; lane++) {
       int n = warp[b][lane] & 31, segment = warp[c][lane] >> 8 & 31;
       int limit = (lane & segment) | (warp[c][lane] & 31 & ~segment);
-      int other = mode == 'u' ? lane - n : mode == 'd' ? lane + n : mode == 'b' ? lane ^ n
-                                                      : (lane & segment) | (n & ~segment);
+      int other = mode == 'u'   ? lane - n
+                  : mode == 'd' ? lane + n
+                  : mode == 'b' ? lane ^ n
+                                : (lane & segment) | (n & ~segment);
       bool exists = mode == 'u' ? other >= limit : other <= limit;
       warp[to[0]][lane] = source[exists ? other : lane];
       if (to.size() > 1) warp[to[1]][lane] = exists;
@@ -88,27 +92,35 @@ Instruction shuffle(const Statement& s) {
 }
 
 Instruction vote(const Statement& s) {
-  return per_warp([to = s.reg(0), from = s.operands[1], all = s.has("all"), any = s.has("any")](Warp& warp) {
-    u32 ballot = 0;
-    for (int lane = 0; lane < LANES; lane++)
-      ballot |= u32(as<bool>(warp[from.registers[0]][lane]) != from.is_negated) << lane;
-    ballot &= warp.live;
-    warp[to].fill(all ? ballot == warp.live : any ? ballot != 0 : ballot);
-  });
+  return per_warp(
+      [to = s.reg(0), from = s.operands[1], all = s.has("all"), any = s.has("any")](Warp& warp) {
+        u32 ballot = 0;
+        for (int lane = 0; lane < LANES; lane++)
+          ballot |= u32(as<bool>(warp[from.registers[0]][lane]) != from.is_negated) << lane;
+        ballot &= warp.live;
+        warp[to].fill(all ? ballot == warp.live : any ? ballot != 0 : ballot);
+      });
 }
 
 Instruction reduce(const Statement& s) {
   if (s.has("f32")) return {};
-  return per_warp([to = s.reg(0), from = s.reg(1), op = s.parts[2], is_signed = s.has("s32")](Warp& warp) {
-    auto value = [&](int l) -> int64_t { return is_signed ? int64_t(int32_t(warp[from][l])) : u32(warp[from][l]); };
-    int64_t total = value(std::countr_zero(warp.live));
-    for_lanes(warp.live & (warp.live - 1), [&](int lane) {
-      int64_t x = value(lane);
-      total = op == "min" ? std::min(total, x) : op == "max" ? std::max(total, x) : op == "add" ? total + x
-            : op == "and" ? total & x : op == "or" ? total | x : total ^ x;
-    });
-    warp[to].fill(total);
-  });
+  return per_warp(
+      [to = s.reg(0), from = s.reg(1), op = s.parts[2], is_signed = s.has("s32")](Warp& warp) {
+        auto value = [&](int l) -> int64_t {
+          return is_signed ? int64_t(int32_t(warp[from][l])) : u32(warp[from][l]);
+        };
+        int64_t total = value(std::countr_zero(warp.live));
+        for_lanes(warp.live & (warp.live - 1), [&](int lane) {
+          int64_t x = value(lane);
+          total = op == "min"   ? std::min(total, x)
+                  : op == "max" ? std::max(total, x)
+                  : op == "add" ? total + x
+                  : op == "and" ? total & x
+                  : op == "or"  ? total | x
+                                : total ^ x;
+        });
+        warp[to].fill(total);
+      });
 }
 
 }  // namespace
@@ -116,7 +128,8 @@ Instruction reduce(const Statement& s) {
 Instruction decode_sync(const Statement& s) {
   auto& op = s.parts[0];
   if (op == "bar" && s.has("warp")) return per_warp([](Warp&) {});
-  if ((op == "bar" || op == "barrier") && !s.has("red") && !s.has("cluster")) return named_barrier(s);
+  if ((op == "bar" || op == "barrier") && !s.has("red") && !s.has("cluster"))
+    return named_barrier(s);
   if (op == "mbarrier") return mbarrier(s);
   if (op == "shfl") return shuffle(s);
   if (op == "vote") return vote(s);

@@ -15,7 +15,8 @@ Instruction allocate(const Statement& s) {
     Block& block = *warp.block;
     block.tmem.resize(TMEM_LANES * TMEM_COLUMNS, ~0u);
     memcpy(block.shared_bytes(warp.address(slot, 0), 4, 4), &block.tmem_in_use, 4);
-    if ((block.tmem_in_use += warp[columns][0]) > TMEM_COLUMNS) throw Fault("tensor memory is full");
+    if ((block.tmem_in_use += warp[columns][0]) > TMEM_COLUMNS)
+      throw Fault("tensor memory is full");
   });
 }
 
@@ -33,8 +34,10 @@ Instruction move_fragment(const Statement& s) {
         int row = by_row ? lane : lane / 4 + 8 * (i / run % 2);
         int column = by_row ? i : run * (4 * (i / run / 2) + lane % 4) + i % run;
         u32& cell = first[row * TMEM_COLUMNS + column];
-        if (loads) warp[words[i]][lane] = cell;
-        else cell = warp[words[i]][lane];
+        if (loads)
+          warp[words[i]][lane] = cell;
+        else
+          cell = warp[words[i]][lane];
       }
   });
 }
@@ -49,19 +52,22 @@ void multiply(Block& block, u32 result, u64 a, bool a_in_tmem, u64 b, u32 shape,
   if (columns % 16 || columns > 256) throw Fault("the product has a forbidden number of columns");
   auto read = [&](u64 descriptor, int transpose_bit, int count) {
     u32 swizzle = descriptor >> 62 ? 256 >> (descriptor >> 62) : 16;
-    return SharedOperand{descriptor, swizzle, format, bool(shape >> transpose_bit & 1)}.read(block, 0, count);
+    return SharedOperand{descriptor, swizzle, format, bool(shape >> transpose_bit & 1)}.read(
+        block, 0, count);
   };
   std::vector<float> left(DEPTH * TMEM_LANES), right = read(b, 16, columns);
   if (a_in_tmem) {
     const u32* words = cells(block, a, TMEM_LANES, DEPTH / 2);
     for (int term = 0; term < DEPTH; term++)
       for (int row = 0; row < TMEM_LANES; row++)
-        left[term * TMEM_LANES + row] = widen(format, words[row * TMEM_COLUMNS + term / 2] >> 16 * (term % 2));
+        left[term * TMEM_LANES + row] =
+            widen(format, words[row * TMEM_COLUMNS + term / 2] >> 16 * (term % 2));
   } else {
     left = read(a, 15, TMEM_LANES);
   }
   float* sums = reinterpret_cast<float*>(cells(block, result, TMEM_LANES, columns));
-  for (int row = 0; row < TMEM_LANES && !accumulates; row++) std::fill_n(sums + row * TMEM_COLUMNS, columns, 0.f);
+  for (int row = 0; row < TMEM_LANES && !accumulates; row++)
+    std::fill_n(sums + row * TMEM_COLUMNS, columns, 0.f);
   multiply_add(sums, TMEM_COLUMNS, left.data(), right.data(), TMEM_LANES, columns, DEPTH);
 }
 
@@ -70,19 +76,23 @@ void multiply(Block& block, u32 result, u64 a, bool a_in_tmem, u64 b, u32 shape,
 Instruction decode_tcgen05(const Statement& s) {
   if (s.parts[0] != "tcgen05" || s.has("cta_group::2")) return {};
   if (s.has("alloc")) return allocate(s);
-  if (s.has("dealloc")) return per_warp([columns = s.reg(1)](Warp& warp) { warp.block->tmem_in_use -= warp[columns][0]; });
+  if (s.has("dealloc"))
+    return per_warp(
+        [columns = s.reg(1)](Warp& warp) { warp.block->tmem_in_use -= warp[columns][0]; });
   if (s.has("ld") || s.has("st")) return move_fragment(s);
   if (s.has("mma") && s.has("kind::f16"))
     return per_lane([operands = s.operands](Warp& warp, int lane) {
       auto value = [&](const Operand& x) { return warp.address(x, lane); };
-      warp.block->start(std::bind(multiply, std::ref(*warp.block), value(operands[0]), value(operands[1]),
-                                  operands[1].is_address, value(operands[2]), value(operands[3]),
-                                  as<bool>(value(operands.back()))));
+      warp.block->start(std::bind(multiply, std::ref(*warp.block), value(operands[0]),
+                                  value(operands[1]), operands[1].is_address, value(operands[2]),
+                                  value(operands[3]), as<bool>(value(operands.back()))));
     });
   if (s.has("commit"))
     return per_lane([place = s.operands[0]](Warp& warp, int lane) {
-      warp.block->start([&barrier = warp.block->mbarrier(warp.address(place, lane))] { barrier.arrive(1); });
+      warp.block->start(
+          [&barrier = warp.block->mbarrier(warp.address(place, lane))] { barrier.arrive(1); });
     });
-  bool only_orders = s.has_prefix("fence") || s.has_prefix("wait") || s.has("relinquish_alloc_permit");
+  bool only_orders =
+      s.has_prefix("fence") || s.has_prefix("wait") || s.has("relinquish_alloc_permit");
   return only_orders ? no_effect() : Instruction{};
 }
