@@ -14,11 +14,13 @@ from fa_sm90._toolkit.primitives.scalar import ptx, thread_index
 pytestmark = pytest.mark.slow  # the first one builds the interpreter
 
 THREADS = 256
-# Each thread passes a word to one in another warp. $r0 is its address in global memory, $r1 that of
-# its place in shared memory, and $r2 the other thread's place.
-COPY = "cp.async.ca.shared.global [{$r1}], [{$r0}], 4; cp.async.commit_group;"
+# Each thread passes a word to one in another warp. `own` and `other` are their places in shared
+# memory.
+NAMES = """.reg .b64 word; .reg .b32 own, other, x;
+    mov.b64 word, {$r0}; mov.b32 own, {$r1}; mov.b32 other, {$r2};"""
+COPY = "cp.async.ca.shared.global [own], [word], 4; cp.async.commit_group;"
 WAIT, BARRIER = "cp.async.wait_group 0;", "bar.sync 0;"
-PASS_ON = "{ .reg .b32 x; ld.shared.b32 x, [{$r2}]; st.global.b32 [{$r0}], x; }"
+PASS_ON = "ld.shared.b32 x, [other]; st.global.b32 [word], x;"
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Snippet:
     name = "snippet"
 
     def program(self):
-        code = self.code
+        code = f"{{ {NAMES} {self.code} }}"
 
         @cute.kernel
         def run(words):
@@ -68,11 +70,11 @@ def test_a_missing_wait_gives_wrong_values(passes_words, kept):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("st.global.b32 [{$r0}+4], {$r1};", "1024 bytes from the start of an allocation of 1024"),
-        ("st.global.b32 [{$r0}+2], {$r1};", "not a multiple of 4"),
-        ("st.shared.b32 [{$r1}+4], {$r2};", "out of bounds"),
+        ("st.global.b32 [word+4], own;", "1024 bytes from the start of an allocation of 1024"),
+        ("st.global.b32 [word+2], own;", "not a multiple of 4"),
+        ("st.shared.b32 [own+4], other;", "shared address 2048 is out of bounds"),
         ("bar.sync 1, 512;", "deadlock"),
-        ("{ .reg .b32 x; brev.b32 x, {$r1}; }", "not emulated"),
+        ("brev.b32 x, own;", "not emulated"),
     ],
 )
 def test_a_fault_is_named(passes_words, code, message):

@@ -13,6 +13,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,10 +27,14 @@ from fa_sm100._toolkit.attention.workspace import QueryGradientSums, RowRecord
 from fa_sm100._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm100._toolkit.primitives.shared_memory import PANEL_COLUMNS, SharedMemory
 from fa_sm100._toolkit.primitives.sizes import round_up
-from fa_sm100.variants import Sm100BackwardVariant, Sm100ForwardVariant
+from fa_sm100.variants import Overlay, Sm100BackwardVariant, Sm100ForwardVariant
 
 SECONDS, MEBIBYTES = 900, 6000  # for one check
 FEATURES = Features("bfloat16", 32, 32, packed=False, key_range=False, softcap=False, sinks=False)
+BACKWARD_KINDS = {
+    **{f"overlay {overlay.name}": {"overlay": overlay} for overlay in Overlay},
+    "two passes": {"two_passes": True},
+}
 CLEAN, FOUND = {"race_free"}, {"potential_race", "not_wellsynced", "invalid_lifecycle"}
 
 
@@ -156,7 +161,7 @@ class Check(NamedTuple):
 def checks():
     two_tiles = Sm100ForwardVariant(FEATURES, rows=256, keys=16, stages=2, q_stages=1)
     one_tile = Sm100ForwardVariant(FEATURES, rows=128, keys=16, stages=2, q_stages=2)
-    narrow = AlignedBackward(FEATURES, deterministic=False, rows=16, stages=2)
+    narrow = AlignedBackward(FEATURES, deterministic=False, rows=16, q_stages=2, dout_stages=1)
     yield from with_faults(
         "forward",
         forward(one_tile, tiles=1, steps=2),
@@ -176,7 +181,10 @@ def checks():
         frees_early=without_wait_before(r"tcgen05\.dealloc"),
     )
     # Long enough for every ring to wrap, and for its phase to carry over to another tile.
-    yield Check("backward, persistent", backward(narrow, 0, 3, 0, 1))
+    for name, changes in BACKWARD_KINDS.items():
+        yield Check(
+            f"backward, persistent, {name}", backward(replace(narrow, **changes), 0, 3, 0, 1)
+        )
     yield Check("forward, persistent, 128 rows", forward(one_tile, tiles=3, steps=2))
     yield Check("forward, persistent, 256 rows", forward(two_tiles, tiles=2, steps=2))
 

@@ -36,8 +36,10 @@ def checkable(ptx):
         (r"\.collector::a::discard", ""),  # the default, which it rejects when spelled out
     ):
         ptx = _substitute(pattern, replacement, ptx)
-    # It has no model of prefetches, nor of the atomic additions to dQ.
-    ptx = re.sub(r"cp\.async\.bulk\.prefetch.*|(@%\w+ )?\bred\..*", "", ptx)
+    # It has no model of prefetches, nor of the reductions of dQ.
+    ptx = re.sub(
+        r"cp\.(async\.bulk\.(prefetch|commit_group|wait_group)|reduce).*|pmevent.*", "", ptx
+    )
     return _without_arithmetic(_with_record_by_map(ptx))
 
 

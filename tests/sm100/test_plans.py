@@ -43,7 +43,7 @@ def test_the_backwards_steps(dim, dim_v, rows, two_passes):
     ("problem", "device", "cause"),
     [
         (Problem.of(torch.float32, 64, 64), B200, "float32"),
-        (Problem.of(torch.bfloat16, 64, 264), B200, "264, but must be at most 256"),
+        (Problem.of(torch.bfloat16, 64, 264), B200, "264, but must be from 1 to 256"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (9, 0)), "capability 9.0"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cuda", (12, 0)), "capability 12.0"),
         (Problem.of(torch.bfloat16, 64, 64), Device("cpu"), "cpu"),

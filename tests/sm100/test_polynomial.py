@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from fa_sm100.polynomial import polynomial_exp2
+from fa_sm100.softmax import _BY_POLYNOMIAL
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,11 @@ def test_the_relative_error_is_well_below_the_rounding_of_fp16(exponents):
     assert np.abs(error).max() < 1.02e-4
 
 
-def test_the_errors_of_many_keys_cancel_in_a_row_sum():
+def test_its_share_of_the_keys_barely_moves_a_row_sum():
     exponents = fp32(np.linspace(-4, 0, 100_001))
-    assert abs(np.mean(exp2(exponents) / np.exp2(exponents.astype(np.float64))) - 1) < 1e-5
+    exact = np.exp2(exponents.astype(np.float64))
+    mixed = np.where(np.isin(np.arange(len(exact)) % 16, _BY_POLYNOMIAL), exp2(exponents), exact)
+    assert abs(mixed.sum() / exact.sum() - 1) < 1e-5
 
 
 def test_whole_exponents_are_exact():
