@@ -1,6 +1,8 @@
 """Each planted fault changes its kernel, and the self-test catches each."""
 
 import functools
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -67,7 +69,10 @@ def verdict_of(target, name):
     if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10):
         return child.run(command, "cuda", child.TIME_LIMIT)
     capability = "10.0" if target.backend == "sm100" else "12.0"
-    return child.run((emulator.__name__, capability, *command), "cpu", 3 * child.TIME_LIMIT)
+    # The delta rule splits a sequence only if multiprocessors would be idle.
+    many = {"FA_EMULATED_MULTIPROCESSORS": "84"} if target.backend == "linear" else {}
+    with mock.patch.dict(os.environ, many):
+        return child.run((emulator.__name__, capability, *command), "cpu", 3 * child.TIME_LIMIT)
 
 
 @pytest.mark.parametrize("suite", SUITES)
