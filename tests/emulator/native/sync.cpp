@@ -131,6 +131,7 @@ Instruction decode_sync(const Statement& s) {
   if ((op == "bar" || op == "barrier") && !s.has("red") && !s.has("cluster"))
     return named_barrier(s);
   if (op == "mbarrier") return mbarrier(s);
+  if (op == "trap") return per_lane([](Warp&, int) { throw Fault("the kernel traps"); });
   if (op == "shfl") return shuffle(s);
   if (op == "vote") return vote(s);
   if (op == "redux") return reduce(s);
