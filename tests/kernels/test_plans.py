@@ -14,6 +14,7 @@ from fa_sm90._toolkit.decode import plan as kv_cache_plan
 from fa_sm90._toolkit.decode.arguments import Routing, SplitLimits
 from fa_sm90._toolkit.decode.plan import KvCachePlan
 from fa_sm90._toolkit.wide import plan as wide_plan
+from fa_sm90.wide import backward_variant
 
 
 def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="meta", **fields):
@@ -155,7 +156,8 @@ def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, pac
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize("kind", ["separate", "biased", "latent", "chosen", "chosen latent"])
 def test_so_do_the_wide_kernels(launches, monkeypatch, packed, kind):
-    monkeypatch.setattr(wide_plan, "multiprocessors", lambda device: 132)
+    for module in (wide_plan, backward_variant):
+        monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
     monkeypatch.setattr(dispatch, "cached_plan", plan_for_hopper)
     rows = (4,) if packed else (1, 4)
     q, k, v = (torch.zeros(*rows, 2, dim).half().requires_grad_() for dim in (300, 300, 270))

@@ -21,9 +21,9 @@ def test_every_problem_has_a_route(device):
         if needs_grad and kv_cache:
             continue
         options = {"backward": needs_grad, "kv_cache": kv_cache, **dict.fromkeys(switches, on)}
-        is_portable = needs_grad and max(dim, dim_v) > 128
         choice = dispatch.choose(Problem.of(torch.bfloat16, dim, dim_v, **options), device)
-        assert choice.backend == ("sm120" if is_portable else "sm100")
+        assert choice.backend == "sm100"
+    assert dispatch.choose(Problem.of(torch.bfloat16, 512, 512), device).backend == "sm120"
 
 
 @pytest.mark.parametrize("capability", CAPABILITIES)

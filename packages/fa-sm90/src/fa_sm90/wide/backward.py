@@ -10,7 +10,7 @@ from fa_sm90._toolkit.primitives.scalar import smaller
 from fa_sm90._toolkit.primitives.sequences import QUERIES
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
 from fa_sm90.wide import backward_gradients, backward_weights
-from fa_sm90.wide.backward_chunk import Chunk
+from fa_sm90.wide.backward_chunk import QueryChunk
 from fa_sm90.wide.backward_variant import ChunkSizes, Sm90WideBackwardVariant
 
 
@@ -33,7 +33,7 @@ def _launch_chunks(
     heads, tiles = backward.inputs.k.shape[2], backward.most_tiles(QUERIES)
     for first_head in cutlass.range(0, heads, sizes.heads):
         for first_tile in cutlass.range(0, tiles, sizes.tiles):
-            chunk = Chunk(
+            chunk = QueryChunk(
                 *(slots, hulls, sizes.pitch, sizes.key_tiles),
                 *(first_head, smaller(sizes.heads, heads - first_head)),
                 *(first_tile, smaller(sizes.tiles, tiles - first_tile)),

@@ -9,7 +9,7 @@ from fa_sm90._toolkit.primitives.memory import load
 from fa_sm90.wide.backward_variant import HULL_BYTES, SLOT_BYTES
 
 
-class Chunk(NamedTuple):
+class QueryChunk(NamedTuple):
     """The methods count heads and query tiles from the chunk's first."""
 
     slots: Int64

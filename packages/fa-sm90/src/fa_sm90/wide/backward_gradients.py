@@ -17,7 +17,7 @@ from fa_sm90._toolkit.primitives.shared_memory import PANEL_COLUMNS, tile_bytes
 from fa_sm90._toolkit.primitives.tile import Tile, Transposed
 from fa_sm90._toolkit.primitives.warp_roles import WARPS
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
-from fa_sm90.wide.backward_chunk import Chunk
+from fa_sm90.wide.backward_chunk import QueryChunk
 from fa_sm90.wide.backward_items import WEIGHTS_ROW_BYTES, Items, KeyItem, QueryItem, Target
 from fa_sm90.wide.backward_ring import (
     BLOCK_THREADS,
@@ -37,7 +37,7 @@ _STORED_AT_ONCE = 32  # columns: 16 bytes from each lane of a quad
 def launch(
     variant: Sm90WideBackwardVariant,
     backward: WideBackwardPass,
-    chunk: Chunk,
+    chunk: QueryChunk,
     most_blocks: Int32,
     stream: Any,
 ) -> None:
@@ -53,7 +53,7 @@ def launch(
 
 @cute.kernel
 def attention_wide_gradients(
-    variant: Constexpr[Sm90WideBackwardVariant], backward: WideBackwardPass, chunk: Chunk
+    variant: Constexpr[Sm90WideBackwardVariant], backward: WideBackwardPass, chunk: QueryChunk
 ) -> None:
     if backward.has_work(QUERIES, chunk.first_tile):
         ring = OperandRing.open(variant.gradients_memory)

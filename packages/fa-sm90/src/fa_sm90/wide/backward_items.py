@@ -15,7 +15,7 @@ from fa_sm90._toolkit.primitives.sequences import KEYS, QUERIES
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
 from fa_sm90._toolkit.wide.key_rows import KeyRows
 from fa_sm90._toolkit.wide.query_rows import QueryRows
-from fa_sm90.wide.backward_chunk import Chunk
+from fa_sm90.wide.backward_chunk import QueryChunk
 from fa_sm90.wide.backward_variant import DEPTH, TILE, WEIGHTS_BYTES, Sm90WideBackwardVariant
 
 WEIGHTS_ROW_BYTES = 2 * TILE
@@ -39,7 +39,7 @@ class Target(NamedTuple):
 class Items:
     variant: Constexpr[Sm90WideBackwardVariant]
     backward: WideBackwardPass
-    chunk: Chunk
+    chunk: QueryChunk
 
     @property
     def of_queries(self) -> Int32:

@@ -20,7 +20,7 @@ from fa_sm90._toolkit.primitives.warp_roles import WARPS
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
 from fa_sm90._toolkit.wide.key_rows import NO_KEY, KeyRows
 from fa_sm90._toolkit.wide.query_rows import QueryNote, QueryRows
-from fa_sm90.wide.backward_chunk import Chunk
+from fa_sm90.wide.backward_chunk import QueryChunk
 from fa_sm90.wide.backward_ring import (
     BLOCK_THREADS,
     OperandRing,
@@ -36,7 +36,7 @@ from fa_sm90.wide.backward_variant import DEPTH, TILE, WEIGHTS_BYTES, Sm90WideBa
 def launch(
     variant: Sm90WideBackwardVariant,
     backward: WideBackwardPass,
-    chunk: Chunk,
+    chunk: QueryChunk,
     runs: Int32,
     stream: Any,
 ) -> None:
@@ -51,7 +51,7 @@ def launch(
 
 @cute.kernel
 def attention_wide_weights(
-    variant: Constexpr[Sm90WideBackwardVariant], backward: WideBackwardPass, chunk: Chunk
+    variant: Constexpr[Sm90WideBackwardVariant], backward: WideBackwardPass, chunk: QueryChunk
 ) -> None:
     if backward.has_work(QUERIES, chunk.first_tile + cute.arch.block_idx()[0]):
         WeightsBlock.open(variant, backward, chunk).run()
@@ -61,7 +61,7 @@ def attention_wide_weights(
 class WeightsBlock:
     variant: Sm90WideBackwardVariant
     backward: WideBackwardPass
-    chunk: Chunk
+    chunk: QueryChunk
     ring: OperandRing
     queries: QueryRows
     keys: KeyRows  # from the start of the sequence or list
@@ -69,7 +69,7 @@ class WeightsBlock:
 
     @staticmethod
     def open(
-        variant: Sm90WideBackwardVariant, backward: WideBackwardPass, chunk: Chunk
+        variant: Sm90WideBackwardVariant, backward: WideBackwardPass, chunk: QueryChunk
     ) -> "WeightsBlock":
         tile, run, head = cute.arch.block_idx()
         queries, keys = backward.describe(QUERIES, chunk.first_tile + tile, chunk.first_head + head)
