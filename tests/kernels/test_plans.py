@@ -14,7 +14,7 @@ from fa_sm90._toolkit.decode import plan as kv_cache_plan
 from fa_sm90._toolkit.decode.arguments import Routing, SplitLimits
 from fa_sm90._toolkit.decode.plan import KvCachePlan
 from fa_sm90._toolkit.wide import plan as wide_plan
-from fa_sm90.wide import backward_variant
+from fa_sm90.wide_backward import variants as backward_variant
 
 
 def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="meta", **fields):

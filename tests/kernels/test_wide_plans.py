@@ -9,7 +9,7 @@ import fa_sm90
 import fa_sm120
 from fa_core.backend import Call, Device, Problem
 from fa_sm90._toolkit.decode.arguments import SplitLimits
-from fa_sm90.wide import backward_variant
+from fa_sm90.wide_backward import variants as backward_variant
 
 HOPPER, AMPERE = Device("cuda", (9, 0)), Device("cuda", (8, 0))
 DIMS = (8, 64, 72, 256, 264, 320, 448, 456, 512)

@@ -93,7 +93,7 @@ BACKENDS = (
         patches=(
             ("fa_sm90.plan.MAX_SHORT_KEYS", -1),
             ("fa_sm90.plan.MAX_GATED_KEYS", 2**31),
-            ("fa_sm90.wide.backward_variant.scratch_budget", lambda call: 3 << 16),  # many chunks
+            ("fa_sm90.wide_backward.variants.scratch_budget", lambda call: 3 << 16),  # many chunks
             _always_prefill("fa_sm90"),
             _split_prefills("fa_sm90"),
         ),

@@ -11,8 +11,8 @@ from fa_sm90._toolkit.wide.backend import WideBackend, is_wide
 from fa_sm90._toolkit.wide.plan import wide_plan
 from fa_sm90.plan import TwoWayPlan
 from fa_sm90.tiles import backward_variant, forward_variant, fp8_forward_variant, two_kernel_variant
-from fa_sm90.wide.backward_variant import wide_backward_variant
 from fa_sm90.wide.variants import wide_forward_variant
+from fa_sm90.wide_backward.variants import wide_backward_variant
 
 __all__ = ["backend"]
 

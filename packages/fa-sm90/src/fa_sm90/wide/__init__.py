@@ -1,1 +1,1 @@
-"""Hopper's forward and backward for head dims above 256."""
+"""Hopper's forward for head dims above 256."""

@@ -104,7 +104,7 @@ class Sm90WideBackwardVariant:
 
         from fa_sm90._toolkit.primitives.symbolic import scratch_bytes
         from fa_sm90._toolkit.wide.backward_program import backward_program
-        from fa_sm90.wide.backward import launch
+        from fa_sm90.wide_backward.launch import launch
 
         sizes = (Int32(0) for _ in ChunkSizes._fields)
         return backward_program(self, launch, scratch_bytes(), scratch_bytes(), *sizes)

@@ -17,9 +17,9 @@ from fa_sm90._toolkit.primitives.shared_memory import PANEL_COLUMNS, tile_bytes
 from fa_sm90._toolkit.primitives.tile import Tile, Transposed
 from fa_sm90._toolkit.primitives.warp_roles import WARPS
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
-from fa_sm90.wide.backward_chunk import QueryChunk
-from fa_sm90.wide.backward_items import WEIGHTS_ROW_BYTES, Items, KeyItem, QueryItem, Target
-from fa_sm90.wide.backward_ring import (
+from fa_sm90.wide_backward.chunk import QueryChunk
+from fa_sm90.wide_backward.items import WEIGHTS_ROW_BYTES, Items, KeyItem, QueryItem, Target
+from fa_sm90.wide_backward.ring import (
     BLOCK_THREADS,
     OperandRing,
     consumer_index,
@@ -28,7 +28,7 @@ from fa_sm90.wide.backward_ring import (
     spread,
     take_roles,
 )
-from fa_sm90.wide.backward_variant import DEPTH, Sm90WideBackwardVariant
+from fa_sm90.wide_backward.variants import DEPTH, Sm90WideBackwardVariant
 
 _ADD_PAIR = "red.relaxed.gpu.global.add.v2.f32 [{$r0}], {{$r1}, {$r2}};"
 _STORED_AT_ONCE = 32  # columns: 16 bytes from each lane of a quad

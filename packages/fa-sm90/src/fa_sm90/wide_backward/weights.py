@@ -20,8 +20,8 @@ from fa_sm90._toolkit.primitives.warp_roles import WARPS
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
 from fa_sm90._toolkit.wide.key_rows import NO_KEY, KeyRows
 from fa_sm90._toolkit.wide.query_rows import QueryNote, QueryRows
-from fa_sm90.wide.backward_chunk import QueryChunk
-from fa_sm90.wide.backward_ring import (
+from fa_sm90.wide_backward.chunk import QueryChunk
+from fa_sm90.wide_backward.ring import (
     BLOCK_THREADS,
     OperandRing,
     consumer_index,
@@ -30,7 +30,7 @@ from fa_sm90.wide.backward_ring import (
     spread,
     take_roles,
 )
-from fa_sm90.wide.backward_variant import DEPTH, TILE, WEIGHTS_BYTES, Sm90WideBackwardVariant
+from fa_sm90.wide_backward.variants import DEPTH, TILE, WEIGHTS_BYTES, Sm90WideBackwardVariant
 
 
 def launch(

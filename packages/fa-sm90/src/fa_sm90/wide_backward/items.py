@@ -15,8 +15,8 @@ from fa_sm90._toolkit.primitives.sequences import KEYS, QUERIES
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
 from fa_sm90._toolkit.wide.key_rows import KeyRows
 from fa_sm90._toolkit.wide.query_rows import QueryRows
-from fa_sm90.wide.backward_chunk import QueryChunk
-from fa_sm90.wide.backward_variant import DEPTH, TILE, WEIGHTS_BYTES, Sm90WideBackwardVariant
+from fa_sm90.wide_backward.chunk import QueryChunk
+from fa_sm90.wide_backward.variants import DEPTH, TILE, WEIGHTS_BYTES, Sm90WideBackwardVariant
 
 WEIGHTS_ROW_BYTES = 2 * TILE
 

@@ -9,9 +9,9 @@ from fa_sm90._toolkit.primitives.memory import address_of
 from fa_sm90._toolkit.primitives.scalar import smaller
 from fa_sm90._toolkit.primitives.sequences import QUERIES
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
-from fa_sm90.wide import backward_gradients, backward_weights
-from fa_sm90.wide.backward_chunk import QueryChunk
-from fa_sm90.wide.backward_variant import ChunkSizes, Sm90WideBackwardVariant
+from fa_sm90.wide_backward import gradients, weights
+from fa_sm90.wide_backward.chunk import QueryChunk
+from fa_sm90.wide_backward.variants import ChunkSizes, Sm90WideBackwardVariant
 
 
 def launch(variant: Sm90WideBackwardVariant, backward: WideBackwardPass, *arguments: Any) -> None:
@@ -38,5 +38,5 @@ def _launch_chunks(
                 *(first_head, smaller(sizes.heads, heads - first_head)),
                 *(first_tile, smaller(sizes.tiles, tiles - first_tile)),
             )
-            backward_weights.launch(variant, backward, chunk, sizes.runs, stream)
-            backward_gradients.launch(variant, backward, chunk, sizes.most_blocks, stream)
+            weights.launch(variant, backward, chunk, sizes.runs, stream)
+            gradients.launch(variant, backward, chunk, sizes.most_blocks, stream)

@@ -6,7 +6,7 @@ from cutlass import Int32, Int64
 
 from fa_sm90._toolkit.attention.mask import Interval
 from fa_sm90._toolkit.primitives.memory import load
-from fa_sm90.wide.backward_variant import HULL_BYTES, SLOT_BYTES
+from fa_sm90.wide_backward.variants import HULL_BYTES, SLOT_BYTES
 
 
 class QueryChunk(NamedTuple):

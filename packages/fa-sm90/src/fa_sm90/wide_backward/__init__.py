@@ -1,0 +1,1 @@
+"""Hopper's backward for head dims above 256."""
