@@ -39,5 +39,6 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         return
     features = kernel.variant.features
     assert (str(0x21F0AAAD) in code.ptx) == features.dropout
-    adds_to_dbias = features.dbias and kernel.name.startswith("backward")
-    assert ("red.relaxed.gpu.global.add.f32" in code.ptx) == adds_to_dbias
+    # Before SM90, dQ too is added one float at a time.
+    adds_floats = kernel.name.startswith("backward") and (features.dbias or kernel.arch == "sm_80")
+    assert ("red.relaxed.gpu.global.add.f32" in code.ptx) == adds_floats

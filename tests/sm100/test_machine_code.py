@@ -61,8 +61,8 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         assert main.count(opcode) > 0, opcode
     assert main.count("HMMA") == 0
     assert_unmasked_steps_skip_the_mask(main)
-    assert main.count("FADD2") >= min(kernel.variant.rows // 4, 16)
     if kernel.name.startswith("forward"):
+        assert main.count("FADD2") >= kernel.variant.keys // 4 - 1  # a thread's pairs, summed
         assert main.count("FFMA2") >= kernel.variant.keys // 4
         features = kernel.variant.features
         pays = kernel.arch == "sm_100a" and features.head_dim + features.head_dim_v <= 256
@@ -76,6 +76,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
             <= (1 + warpgroups) * main.registers
         )
     else:
+        assert main.count("FADD2") >= kernel.variant.rows // 4
         assert main.count("UBLKRED") > 0 and main.count("REDG") == 0
         assert main.count("USETMAXREG") == 3
         producer_registers, score_registers, dq_registers = kernel.variant.registers

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from ..primitives import fragment
@@ -187,7 +188,8 @@ class OnlineSoftmax:
     def rescale(self, output: cute.Tensor) -> None:
         """Bring the accumulator to the last step's `row_max`, which seldom moves."""
         if self.needs_rescale():
-            keep_branch()
+            if cutlass.const_expr(cute.size(output) <= 64):  # a larger one would then spill
+                keep_branch()
             fragment.scale_rows(output, [self.correction[0], self.correction[1]])
 
     def finish(self) -> tuple[list[Float32], list[Float32]]:

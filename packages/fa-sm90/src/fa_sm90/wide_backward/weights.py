@@ -6,13 +6,20 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, Uint8, Uint32, cute
 
 from fa_sm90._toolkit.attention.mask import Interval
 from fa_sm90._toolkit.primitives import fragment, wgmma
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
-from fa_sm90._toolkit.primitives.memory import store_if
-from fa_sm90._toolkit.primitives.scalar import ceil_div, select, thread_index, warp_index
+from fa_sm90._toolkit.primitives.memory import load, store_if
+from fa_sm90._toolkit.primitives.scalar import (
+    ceil_div,
+    larger,
+    ptx,
+    select,
+    thread_index,
+    warp_index,
+)
 from fa_sm90._toolkit.primitives.sequences import QUERIES
 from fa_sm90._toolkit.primitives.shared_memory import panel_count, tile_bytes
 from fa_sm90._toolkit.primitives.tile import Tile
@@ -111,11 +118,13 @@ class WeightsBlock:
             copy_panel(tile, own, DEPTH * step, dim)
 
     def _multiply(self, key_tile: Int32, first: Int32) -> None:
+        offset = TILE * key_tile
+        allowed = [self._bias_bits(offset, half) for half in range(2)]
         scores, dprobs = (fragment.accumulator(TILE, 0.0) for _ in range(2))
         for result, dim in zip((scores, dprobs), self._dims, strict=True):
             self.ring.drain(first, Int32(panel_count(dim)), partial(self._start_product, result))
             first += panel_count(dim)
-        self._to_weights(scores, dprobs, TILE * key_tile)
+        self._to_weights(scores, dprobs, offset, allowed)
         tile, _, head = cute.arch.block_idx()
         slot = self.chunk.slot(head, tile, key_tile)
         for start, weights in ((slot, scores), (slot + WEIGHTS_BYTES, dprobs)):
@@ -131,22 +140,41 @@ class WeightsBlock:
             result, left.view(row=wgmma.ROWS * consumer_index()), right, DEPTH, accumulate=True
         )
 
-    def _to_weights(self, scores: cute.Tensor, dprobs: cute.Tensor, offset: Int32) -> None:
+    def _bias_bits(self, offset: Int32, half: int) -> Any:
+        """One for each of this thread's scores in a row. Later, the loads would spill."""
+        if not self.variant.features.bias:
+            return None
+        start, bits = self._note(half).bias, Uint32(0)
+        for bit in range(TILE // 4):
+            key = self._key(offset, 4 * (bit // 2) + bit % 2)
+            (allowed,) = load(start + Int64(larger(key, 0)), Uint8)
+            bits |= Uint32(allowed != 0) << bit
+        return ptx("mov.b32 {$w0}, {$r0};", bits, results=(Uint32,))  # or LLVM would defer them
+
+    def _to_weights(
+        self, scores: cute.Tensor, dprobs: cute.Tensor, offset: Int32, allowed: list[Any]
+    ) -> None:
         """In place. A row that does not exist has weights too, but only meets zeros."""
         features = self.variant.features
         existing = self.keys.existing(offset, TILE) if features.key_indices else None
-
-        def key(element: int, note: QueryNote) -> Int32:
-            if existing is None:
-                return self.keys.row(offset + fragment.own_column() + fragment.column(element))
-            return select(existing.has(element), note.seen.lo, NO_KEY)  # any that the row sees
-
-        for half in range(2):
-            note = self.queries.note(self.queries.row(_own_row(half)))
-            for i in fragment.row_elements(scores, half):
-                dscore, dprobs[i] = self.backward.weights(note, key(i, note), scores[i], dprobs[i])
+        for half, bits in enumerate(allowed):
+            note = self._note(half)._replace(bias=None)
+            for bit, i in enumerate(fragment.row_elements(scores, half)):
+                if existing is None:
+                    key = self._key(offset, i)
+                else:
+                    key = select(existing.has(i), note.seen.lo, NO_KEY)  # any that the row sees
+                if bits is not None:
+                    key = select(((bits >> bit) & 1) != 0, key, NO_KEY)
+                dscore, dprobs[i] = self.backward.weights(note, key, scores[i], dprobs[i])
                 # Latent keys add dV to dK, which therefore cannot be scaled at the end.
                 scores[i] = dscore * self.backward.inputs.scale if features.latent else dscore
+
+    def _note(self, half: int) -> QueryNote:
+        return self.queries.note(self.queries.row(_own_row(half)))
+
+    def _key(self, offset: Int32, element: int) -> Int32:
+        return self.keys.row(offset + fragment.own_column() + fragment.column(element))
 
     def _operands(self, buffer: Int32) -> list[Tile]:
         return [Tile(buffer + i * tile_bytes(TILE, DEPTH), TILE, self._dtype) for i in range(2)]
