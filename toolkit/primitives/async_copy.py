@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Boolean, Int32, Int64, cute
 
 from .memory import address_of
-from .scalar import as_predicate, ptx, select, thread_index
+from .scalar import as_predicate, lane_index, ptx, select, thread_index
 from .sequences import Span
 from .shared_memory import PANEL_COLUMNS, panel_count
 from .tile import Tile
@@ -51,6 +51,12 @@ def load_row(
             ptx(_COPY_WITH_POLICY, *operands, policy)
         else:
             copy_chunk(*operands)
+
+
+def spread_rows(address: Int64, count: int) -> list[Int64]:
+    """From the rows that a warp's first lanes have looked up, to those that this thread copies."""
+    lanes = range(0, count, 4)
+    return [Int64(cute.arch.shuffle_sync(address, i + (lane_index() >> 3))) for i in lanes]
 
 
 def load_bytes(target: Int32, source: Int64, size: int, threads: int) -> None:

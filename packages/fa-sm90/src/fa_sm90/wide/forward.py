@@ -94,7 +94,8 @@ class WideBlock:
     @cute.jit
     def produce(self, work: WideWork, tile_index: Int32, first: Int32) -> None:
         """Each warp copies 16 rows of every tile, and each of its first lanes looks one up."""
-        queries = _spread(self.forward.query_row(work, lane_index() & 15))
+        own = self.forward.query_row(work, lane_index() & 15)
+        queries = async_copy.spread_rows(own, FRAGMENT_ROWS)
         self._fill(self._q, tile_index, queries, 0, self.variant.features.head_dim)
         for step in cutlass.range(work.steps, unroll=1):
             self._fill_parts(work, step, first + step)
@@ -138,7 +139,7 @@ class WideBlock:
         cache, keys = self.forward.attention.cache, work.keys
         key = keys.row(KEYS * step + FRAGMENT_ROWS * _warp_in_group() + (lane_index() & 15))
         tensors = (cache.k, cache.v)[: 2 - self.variant.features.latent]
-        sources = [_spread(address) for address in keys.addresses(key, tensors)]
+        sources = [async_copy.spread_rows(x, FRAGMENT_ROWS) for x in keys.addresses(key, tensors)]
         for part in self.variant.parts:
             self._fill(self._channel(part), item, sources[part.of_values], part.first, part.columns)
 
@@ -198,8 +199,3 @@ def _start_product(output: cute.Tensor, probs: cute.Tensor, values: Tile) -> Non
 
 def _warp_in_group() -> Int32:
     return warp_index() & (WARPS - 1)
-
-
-def _spread(address: Int64) -> list[Int64]:
-    """From the first 16 lanes' rows to the four that this thread helps to copy."""
-    return [Int64(cute.arch.shuffle_sync(address, 4 * i + (lane_index() >> 3))) for i in range(4)]

@@ -67,9 +67,8 @@ def copied_row(count: int) -> Int32:
 
 
 def spread(address: Int64, count: int) -> list[Int64]:
-    """From the rows that the lanes have looked up, to those that this thread helps to copy."""
-    lanes = range(0, count // WARPS, 4)
-    return [Int64(cute.arch.shuffle_sync(address, i + (lane_index() >> 3))) for i in lanes]
+    """Of a tile with so many rows, those that this thread helps to copy."""
+    return async_copy.spread_rows(address, count // WARPS)
 
 
 def copy_panel(target: Tile, rows: list[Int64], column: Int32, dim: Int32 | int) -> None:
