@@ -12,24 +12,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _get_tracing_state,
-    _increment_version,
-    _is_any_autocast_enabled,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
-from torch.autograd import forward_ad, profiler
+from torch._C import _increment_version, _is_any_autocast_enabled
 
 from fa_core import dispatch
 from fa_core.backend import Call, Plan, PreparedForward, Problem, Results, sequences
 from fa_core.backend.call import FIELDS, tensors_of
+from fa_core.backend.watching import PLAIN_TENSORS, are_plain, is_watching
 from fa_core.ops import empty, execution, operands
 from fa_core.ops.overlap import Extents
 
 _MOST_KNOWN = 1024  # serving brings a new length or token count with every step
-_PLAIN = (Tensor, torch.nn.Parameter)
 _options_of = itemgetter(*(field.position for field in FIELDS if not field.is_tensor))
 
 Key = tuple[Any, ...]
@@ -64,24 +56,7 @@ _known: dict[Key, KnownCall] = {}
 
 def is_unwatched(call: Call, *more: Tensor | None) -> bool:
     """Whether the dispatcher would do no more than run the kernel of an op on these tensors."""
-    if _is_watching():
-        return False
-    for tensor in tensors_of(call) + more:
-        if tensor is not None and (type(tensor) not in _PLAIN or tensor.is_neg()):
-            return False
-    return call.q.is_cuda or call.q.is_cpu
-
-
-def _is_watching() -> bool:
-    return bool(
-        torch.compiler.is_compiling()
-        or forward_ad._current_level >= 0
-        or profiler._is_profiler_enabled
-        or _is_torch_function_mode_enabled()
-        or _len_torch_dispatch_stack()
-        or _are_functorch_transforms_active()
-        or _get_tracing_state()
-    )
+    return not is_watching() and are_plain(tensors_of(call) + more)
 
 
 def key_of(call: Call, out: Tensor | None, check: Hashable) -> Key | None:
@@ -89,14 +64,14 @@ def key_of(call: Call, out: Tensor | None, check: Hashable) -> Key | None:
 
     The tensors are not checked yet. Every field is in the key, so no option can be lost.
     """
-    if _is_watching() or call.dropout_p:
+    if is_watching() or call.dropout_p:
         return None
     key: list[Any] = [check, _options_of(call), _is_any_autocast_enabled() and _autocast_state()]
     has_gradients = torch.is_grad_enabled()
     for x in (*tensors_of(call), out):
         if x is None:
             key.append(None)
-        elif type(x) not in _PLAIN or (has_gradients and x.requires_grad) or x.is_neg():
+        elif type(x) not in PLAIN_TENSORS or (has_gradients and x.requires_grad) or x.is_neg():
             return None
         else:
             key += (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15)

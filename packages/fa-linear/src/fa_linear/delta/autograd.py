@@ -14,8 +14,7 @@ from torch._C import (
 )
 from torch.autograd import forward_ad
 
-from fa_core.backend import derivatives
-from fa_linear import eager
+from fa_core.backend import derivatives, watching
 from fa_linear.delta import ops
 from fa_linear.delta.ops import TENSOR_INPUTS, DeltaInputs
 from fa_linear.library import library
@@ -23,8 +22,8 @@ from fa_linear.library import library
 
 def run(inputs: DeltaInputs) -> Sequence[Tensor]:
     """Run the forward op and return its results."""
-    tensors: tuple[Any, ...] = inputs[:TENSOR_INPUTS]
-    if eager.is_unwatched(tensors) and not (
+    tensors = inputs[:TENSOR_INPUTS]
+    if watching.is_unwatched(tensors) and not (
         torch.is_grad_enabled() and _any_requires_grad(*tensors)
     ):
         return ops.run_forward(*inputs)
@@ -40,7 +39,7 @@ def run(inputs: DeltaInputs) -> Sequence[Tensor]:
 class _DeltaRule(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        if eager.is_unwatched(arguments[:TENSOR_INPUTS]):
+        if watching.is_unwatched(arguments[:TENSOR_INPUTS]):
             results = ops.run_forward(*arguments)
         else:
             with _AutoDispatchBelowAutograd():
@@ -63,7 +62,7 @@ class _DeltaRule(torch.autograd.Function):
         arguments = (list(tensors[TENSOR_INPUTS:]), dout, dfinal_state, *inputs)
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             dq, dk, dv, dg, dbeta, *dstate = ops.backward(*arguments)
-        elif eager.is_unwatched((*tensors, dout, dfinal_state)):
+        elif watching.is_unwatched((*tensors, dout, dfinal_state)):
             dq, dk, dv, dg, dbeta, *dstate = ops.run_backward(*arguments)
         else:
             with _AutoDispatchBelowAutograd():
