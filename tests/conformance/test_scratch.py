@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fa_core as fa
+from fa_core import dispatch
 
 from .harness import (
     assert_identical,
@@ -57,6 +58,7 @@ def test_a_backward_in_several_launches(backend, monkeypatch, packed, modified):
     torch.manual_seed(0)
     whole = run(backend, inputs, deterministic=True, **options)
     monkeypatch.setattr(f"{backend.package}._toolkit.attention.plan.max_sequences", lambda *_: 2)
+    dispatch.cached_plan.cache_clear()  # or the call would repeat the one above
     torch.manual_seed(0)
     assert_identical(run(backend, inputs, deterministic=True, **options), whole)
 

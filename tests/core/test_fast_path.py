@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fa_core as fa
 from fa_core.api import checks
-from fa_core.backend import Plan
+from fa_core.backend import Plan, repeats
 from fa_core.backend.call import FIELDS, tensors_of
 from fa_core.ops import fast_path
 
@@ -19,7 +19,7 @@ from .helpers import FakePlan, cache_call, dense, fp8, int32, packed
 
 @pytest.fixture(autouse=True)
 def nothing_known(monkeypatch):
-    monkeypatch.setattr(fast_path, "_known", {})
+    monkeypatch.setattr(fast_path, "_known", repeats.Repeats())
 
 
 def test_a_repeated_call_is_checked_once_and_reads_its_own_tensors(monkeypatch):
@@ -91,7 +91,7 @@ def test_autocast_applies_to_a_repeat():
 
 
 def test_memory_of_calls_is_bounded_and_holds_no_tensor(monkeypatch):
-    monkeypatch.setattr(fast_path, "_MOST_KNOWN", 4)
+    monkeypatch.setattr(repeats, "_MOST_KNOWN", 4)
     for keys in range(1, 10):
         q, k, v = dense(seq_k=keys)
         fa.attention(q, k, v)
@@ -162,6 +162,25 @@ def test_a_repeated_step_is_prepared_once_and_reads_its_own_tensors(prepared):
     assert len(prepared) == 1
 
 
+def test_a_repeated_step_hands_the_plan_the_call_that_it_would_have_made(spy, monkeypatch):
+    calls, options = [], {"causal": True, "scale": 2.0, "softcap": 3.0, "num_splits": 4}
+    monkeypatch.setattr(
+        FakePlan, "prepare", lambda *_: lambda call, out: calls.append(call) or (out, None)
+    )
+    step = serving_step() | options | {"sm_margin": 5, "v_scale": 6.0}
+    for _ in range(2):
+        fa.attention_with_kvcache(**step)
+    assert all(x is y or (type(x), x) == (type(y), y) for x, y in zip(*calls, strict=True))
+
+
+def test_the_global_switch_for_determinism_applies_to_a_repeated_step(spy, prepared, request):
+    fa.attention_with_kvcache(**cache_call())
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)
+    fa.attention_with_kvcache(**cache_call())
+    assert [call.deterministic for call in spy.forwards] == [False, True]
+
+
 def test_a_repeated_packed_call_is_prepared_once_and_reads_its_own_boundaries(prepared):
     for bounds in (int32(0, 5, 12), int32(0, 9, 11)):
         arguments = (*packed(), bounds, bounds)
@@ -222,6 +241,8 @@ def test_indices_that_need_converting_are_converted_on_every_repeat(spy, prepare
         ({"q": torch.ones(3, 4, 8, requires_grad=True)}, "q requires"),
         ({"out": torch.empty(3, 4, 6, requires_grad=True)}, "out is for inference"),
         ({"out": torch.empty(6).expand(3, 4, 6)}, "must not be expanded"),
+        ({"causal": 0}, "causal must be True or False"),
+        ({"sm_margin": False}, "sm_margin must be an integer"),
         ({"v": None}, "v must be given with k"),
         ({"cache_seqlens": torch.zeros(2)}, "cache_seqlens must have an integer dtype"),
         ({"k_cache": fp8(dense(seq_k=4, batch=1))[1].expand(5, -1, -1, -1)}, "updated in place"),

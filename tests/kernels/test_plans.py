@@ -1,6 +1,6 @@
 """What the host hands to the kernels."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -200,6 +200,35 @@ def test_persistent_kernels_leave_the_margin_free(launches, monkeypatch, margin,
         fa.attention_with_kvcache(q, q, q, torch.tensor([300]), sm_margin=margin)
     del launches[2]  # the split-KV kernel's
     assert [arguments[-1] for _, arguments in launches] == [blocks] * 3
+
+
+@pytest.mark.parametrize("most_sequences", [1, 100], ids=["sliced", "whole"])
+@pytest.mark.parametrize("keys", [40, 2000], ids=["two kernels", "summed"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_prepared_training_launches_as_the_long_way_does(
+    launches, monkeypatch, packed, keys, most_sequences
+):
+    for module in (plan_module, backward_launches):
+        monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
+    monkeypatch.setattr(plan_module, "max_sequences", lambda *_: most_sequences)
+    monkeypatch.setattr(dispatch, "cached_plan", cache(plan_for_hopper))
+    q, k = torch.zeros(2, 8, 4, 64).half(), torch.zeros(2, keys, 2, 64).half()
+    bounds = [torch.arange(3).int() * x.shape[1] for x in (q, k) if packed]
+    q, k, v = ((x.flatten(0, 1) if packed else x).clone().requires_grad_() for x in (q, k, k))
+    attend = partial(fa.attention_varlen if packed else fa.attention, q, k, v, *bounds, causal=True)
+
+    def layout(x):
+        return (x.shape, x.stride(), x.dtype) if torch.is_tensor(x) else x
+
+    def step():
+        launches.clear()
+        torch.autograd.grad(attend(), (q, k, v), torch.zeros_like(q))
+        return [(variant, *map(layout, arguments)) for variant, arguments in launches]
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        expected = step()
+    monkeypatch.delattr(plan_module.KernelPlan, "backward")
+    assert step() == step() == expected
 
 
 def plan_for_hopper(problem, *_):

@@ -120,14 +120,12 @@ def with_whole_rows(bias: Tensor, keys: int, multiple: int = 1) -> Tensor:
     return bias.new_empty((*sizes, round_up(keys, multiple)))[..., :keys].copy_(bias)
 
 
-def result_allocator(
-    call: Call, features: Features
-) -> Callable[[Tensor | None], tuple[Tensor, Tensor]]:
-    """Makes `lse`, and `out` with its head dim padded unless it is given."""
+def result_allocators(call: Call, features: Features) -> tuple[Callable[[], Tensor], ...]:
+    """Of `out`, with its head dim padded, and of `lse`."""
     *batch, rows, heads, _ = call.q.shape
     new_out = allocator((*batch, rows, heads, features.head_dim_v), out_dtype(call), call.q.device)
     new_lse = allocator((*batch, heads, rows), torch.float32, call.q.device)
-    return lambda out: (new_out() if out is None else out, new_lse())
+    return new_out, new_lse
 
 
 def bias_sums(call: Call, ordered: bool) -> Tensor | None:

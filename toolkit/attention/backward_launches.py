@@ -10,7 +10,7 @@ from fa_core.backend import Call
 
 from ..primitives.sequence_table import Padding
 from ..primitives.sizes import multiprocessors
-from .arguments import KernelModifiers, scratch, sequence_count, table_sequences
+from .arguments import KernelModifiers, sequence_count, table_sequences
 from .variants import TiledBackwardVariant
 from .workspace import QueryGradientSums
 
@@ -57,17 +57,15 @@ def max_sequences(call: Call, variant: TiledBackwardVariant) -> int:
     return max(_MAX_PADDING_BYTES // (call.q.shape[-2] * (variant.record.size + sums)), 1)
 
 
-def allocate_workspace(
-    call: Call, variant: TiledBackwardVariant
-) -> tuple[torch.Tensor, torch.Tensor, int]:
-    """The row records, the dQ sums, and a bound on the number of query tiles."""
+def workspace_sizes(call: Call, variant: TiledBackwardVariant) -> tuple[int, int, int]:
+    """The bytes of the row records and of the dQ sums, and a bound on the number of query tiles."""
     heads, tiles = call.q.shape[-2], _most_tiles(call, call.q, variant.rows)
     sums = QueryGradientSums(variant.features.head_dim)
     records_size = variant.record.offset(0, tiles, heads)
     sums_size = sums.size(heads, call.q.shape[:-2].numel(), table_sequences(call))
     if not variant.sums_dq:  # the rows' out . dout take their place
         sums_size = 4 * call.q.shape[:-1].numel()
-    return scratch(call, records_size), scratch(call, sums_size), tiles
+    return records_size, sums_size, tiles
 
 
 def head_split_count(call: Call, keys: int) -> int:

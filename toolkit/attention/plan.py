@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from fa_core.backend import (
     Kernel,
     Launcher,
     Plan,
+    PreparedBackward,
     PreparedForward,
     Results,
     compile_ahead,
@@ -22,11 +24,17 @@ from fa_core.backend import (
 
 from ..primitives.allocation import allocator
 from ..primitives.layout import is_readable, readable, trimmed
-from ..primitives.sequence_table import SequenceTable
+from ..primitives.sequence_table import Padding, SequenceTable
 from ..primitives.sizes import multiprocessors
 from . import arguments
-from .arguments import persistent_blocks, prepared, result_allocator, scratch, table_sequences
-from .backward_launches import BackwardSlice, allocate_workspace, head_split_count, max_sequences
+from .arguments import (
+    persistent_blocks,
+    prepared,
+    result_allocators,
+    sequence_count,
+    table_sequences,
+)
+from .backward_launches import BackwardSlice, head_split_count, max_sequences, workspace_sizes
 from .features import Features
 from .mask_arguments import (
     BiasPackingVariant,
@@ -93,6 +101,9 @@ class KernelPlan(LaunchingPlan):
     def prepare(self, call: Call, out: torch.Tensor | None) -> PreparedForward | None:
         return None if self.packs_bias else super().prepare(call, out)
 
+    def prepare_training(self, call: Call) -> PreparedForward | None:
+        return self.prepare(call, None)
+
     def launcher_for(self, call: Call) -> PreparedForward:
         if not self.packs_bias:
             return self._launcher_for(call)
@@ -101,14 +112,14 @@ class KernelPlan(LaunchingPlan):
 
     def _launcher_for(self, call: Call) -> PreparedForward:
         launch, modified, numbers = self._forward, self.features.modified, arguments.numbers(call)
-        allocate = result_allocator(call, self.features)
+        new_out, new_lse = result_allocators(call, self.features)
         new_table = allocator(
             (_table_size(call, self.forward_variant),), torch.uint8, call.q.device
         )
         blocks = persistent_blocks(call, multiprocessors(call.q.get_device()))
 
         def forward(call: Call, out: torch.Tensor | None) -> Results:
-            out, lse = allocate(out)
+            out, lse = new_out() if out is None else out, new_lse()
             statistics = lse.new_empty((*lse.shape, 2)) if modified else None
             modifiers = arguments.modifiers(call, self.features, statistics) if modified else ()
             options = (*numbers, *modifiers, *mask_tensors(call))
@@ -120,40 +131,85 @@ class KernelPlan(LaunchingPlan):
     def backward(
         self, call: Call, results: Results, dout: torch.Tensor, dlse: torch.Tensor | None
     ) -> Gradients:
-        variant, given = self.backward_variant, call
-        features = variant.features
+        features, given = self.backward_variant.features, call
         call = prepared(with_packed_bias(call, self.arch) if self.packs_bias else call, features)
         out, dout = (readable(tensor, features.head_dim_v) for tensor in (results.out, dout))
-        lse = results.lse.contiguous()
-        head_splits = head_split_count(call, variant.keys)
-        dq = call.q.new_empty(call.q.shape)
-        dk, dv = (
-            t.new_empty((*t.shape[:-2], t.shape[-2] * head_splits, t.shape[-1])) for t in call[1:3]
-        )
-        dsinks = None if call.sinks is None else torch.empty_like(lse)
-        dbias = arguments.bias_sums(call, variant.deterministic)
-        by_row = (out, dout, dq, dk, dv, lse, lse if dlse is None else dlse.contiguous(), dsinks)
-        modifiers = arguments.modifiers(call, features, results.statistics, dbias)
-        gating = tuple(map(int, self.gating(call)))
-        for part in BackwardSlice(call, modifiers, by_row).divided(max_sequences(call, variant)):
-            table = scratch(call, _backward_table_size(part.call, variant, dk.shape[-2]))
-            self._backward(
-                *arguments.inputs(part.call),
-                *(*part.modifiers, *mask_tensors(part.call), *part.by_row, int(dlse is not None)),
-                *allocate_workspace(part.call, variant),
-                *(*gating, *part.padding, table),
-                persistent_blocks(call, multiprocessors(call.q.get_device())),
-            )
+        results = Results(out, results.lse.contiguous(), results.statistics)
+        dlse = None if dlse is None else dlse.contiguous()
+        dq, dk, dv, dsinks, dbias = self._backward_for(call)(call, results, dout, dlse)
         if call.scale != given.scale:  # its sign was moved into q
             dq.neg_()
-        if head_splits > 1:
-            dk, dv = (t.unflatten(-2, (-1, head_splits)).sum(-2) for t in (dk, dv))
-        if dsinks is not None:
-            dsinks = dsinks.sum(-1 if features.packed else (0, -1))
         dq, dk, dv = (trimmed(g, t.shape[-1]) for g, t in zip((dq, dk, dv), given[:3], strict=True))
         if dbias is not None and call.bias is not None:
             dbias = dbias.sum_to_size(call.bias.shape)
         return Gradients(dq, dk, dv, dsinks, dbias)
+
+    def prepare_backward(
+        self, call: Call, results: Results, dout: torch.Tensor, dlse: torch.Tensor | None
+    ) -> PreparedBackward | None:
+        features = self.backward_variant.features
+        in_place = (
+            prepared(call, features) is call
+            and all(is_readable(x, features.head_dim_v) for x in (results.out, dout))
+            and all(x is None or x.is_contiguous() for x in (results.lse, dlse))
+        )
+        return self._backward_for(call) if in_place else None
+
+    def _backward_for(self, call: Call) -> PreparedBackward:
+        """For a `prepared` call and tensors that the kernels can read. Its gradients are padded."""
+        variant, device = self.backward_variant, call.q.device
+        features, modified = variant.features, variant.features.modified
+        head_splits, most = head_split_count(call, variant.keys), max_sequences(call, variant)
+        key_heads = call.k.shape[-2] * head_splits
+        new_dq = allocator(call.q.shape, call.q.dtype, device)
+        new_dk, new_dv = (
+            allocator((*x.shape[:-2], key_heads, x.shape[-1]), x.dtype, device) for x in call[1:3]
+        )
+        launcher_for = functools.partial(self._slice_launcher, key_heads, self.gating(call))
+        launch_whole = launcher_for(call, Padding(1, 1)) if sequence_count(call) <= most else None
+
+        def backward(
+            call: Call, results: Results, dout: torch.Tensor, dlse: torch.Tensor | None
+        ) -> Gradients:
+            out, lse, statistics = results
+            dq, dk, dv = new_dq(), new_dk(), new_dv()
+            dsinks = None if call.sinks is None else torch.empty_like(lse)
+            dbias = arguments.bias_sums(call, variant.deterministic) if modified else None
+            modifiers = arguments.modifiers(call, features, statistics, dbias) if modified else ()
+            by_row = (out, dout, dq, dk, dv, lse, lse if dlse is None else dlse, dsinks)
+            has_dlse = int(dlse is not None)
+            if launch_whole:
+                launch_whole(call, modifiers, by_row, has_dlse)
+            else:
+                for part in BackwardSlice(call, modifiers, by_row).divided(most):
+                    launcher_for(part.call, part.padding)(*part[:3], has_dlse)
+            if head_splits > 1:
+                dk, dv = (t.unflatten(-2, (-1, head_splits)).sum(-2) for t in (dk, dv))
+            if dsinks is not None:
+                dsinks = dsinks.sum(-1 if features.packed else (0, -1))
+            return Gradients(dq, dk, dv, dsinks, dbias)
+
+        return backward
+
+    def _slice_launcher(
+        self, key_heads: int, gating: Gating, call: Call, padding: Padding
+    ) -> Callable[..., None]:
+        """It takes the first three fields of a `BackwardSlice`, and whether there is a dlse."""
+        launch, variant, numbers = self._backward, self.backward_variant, arguments.numbers(call)
+        *sizes, tiles = workspace_sizes(call, variant)
+        new_records, new_sums, new_table = (
+            allocator((size,), torch.uint8, call.q.device)
+            for size in (*sizes, _backward_table_size(call, variant, key_heads))
+        )
+        constants = (tiles, *map(int, gating), *padding)
+        blocks = persistent_blocks(call, multiprocessors(call.q.get_device()))
+
+        def launch_slice(call: Call, modifiers: Any, by_row: Any, has_dlse: int) -> None:
+            inputs = (*arguments.tensors(call), *numbers, *modifiers, *mask_tensors(call))
+            workspace = (new_records(), new_sums())
+            launch(*inputs, *by_row, has_dlse, *workspace, *constants, new_table(), blocks)
+
+        return launch_slice
 
     def gating(self, call: Call) -> Gating:
         return Gating()

@@ -27,7 +27,7 @@ from fa_core.backend import (
 )
 
 from ..attention import arguments
-from ..attention.arguments import persistent_blocks, prepared, result_allocator
+from ..attention.arguments import persistent_blocks, prepared, result_allocators
 from ..attention.features import DENSE, PACKED, PAGE_BOX_ROWS, PAGED, SCATTERED, Features
 from ..attention.plan import LaunchingPlan
 from ..attention.variants import TiledVariant
@@ -127,15 +127,15 @@ class KvCachePlan(LaunchingPlan):
         new = (*NewRows.of(call.new_k), *RowStrides.of(call.new_k), *RowStrides.of(call.new_v))
         constants = (table_size, *limits, *routing, *new, *rotary)
         for_prefill = (table_size, limits.requests, routing.max_splits, DECODING_SHARE, blocks)
-        allocate = result_allocator(call, features)
+        new_out, new_lse = result_allocators(call, features)
         new_scratch = allocator((scratch_size,), torch.uint8, call.q.device)
-        inputs_of = _inputs_reader(call, features)
+        inputs_of, routes = _inputs_reader(call, features), bool(routing.tile_rows)
 
         def forward(call: Call, out: Tensor | None) -> Results:
-            out, lse = allocate(out)
+            out, lse = new_out() if out is None else out, new_lse()
             shared = (*inputs_of(call), out, lse, new_scratch())
             split(*shared, *_addresses(call), *constants)
-            if routing.tile_rows:
+            if routes:
                 prefill(*shared, *for_prefill)
             return Results(out, lse)
 
@@ -219,22 +219,28 @@ class KvCachePlan(LaunchingPlan):
 def _inputs_reader(call: Call, features: Features) -> Any:
     """A function that gives the arguments that both programs begin with, for calls like this."""
     numbers, dtype = arguments.numbers(call), out_dtype(call)
+    modified, tensors = features.modified, arguments.tensors
 
     def inputs_of(call: Call) -> tuple[Any, ...]:
-        modifiers = arguments.modifiers(call, features) if features.modified else ()
+        modifiers = arguments.modifiers(call, features) if modified else ()
         if not features.fp8_kv:
-            return (*arguments.tensors(call), *numbers, *modifiers)
-        q, k, v, *others = arguments.tensors(call)
+            return tensors(call) + numbers + modifiers
+        q, k, v, *others = tensors(call)
         pairs = (q.view(dtype) if features.fp8_q else q, k.view(dtype), v.view(dtype))
         return (*pairs, *others, *numbers, *modifiers, *arguments.scales(call))
 
     return inputs_of
 
 
-def _addresses(call: Call) -> list[int]:
+def _addresses(call: Call) -> tuple[int, ...]:
     """The fields of `Addresses`, and of `KeyLists` if the call has any."""
-    own = [0 if x is None else x.data_ptr() for x in (call.cache_seqlens, call.new_k, call.new_v)]
-    return own if call.key_indices is None else [*own, *KeyLists.of(call.key_indices)]
+    lengths, k, v = call.cache_seqlens, call.new_k, call.new_v
+    own = (
+        0 if lengths is None else lengths.data_ptr(),
+        0 if k is None else k.data_ptr(),
+        0 if v is None else v.data_ptr(),
+    )
+    return own if call.key_indices is None else (*own, *KeyLists.of(call.key_indices))
 
 
 @functools.cache

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import torch
-
-from fa_core.backend import OPEN_SIDE, Call, Gradients, Kernel, Results
+from fa_core.backend import OPEN_SIDE, Call, Kernel, PreparedBackward
 from fa_sm90._toolkit.attention.arguments import sequence_count
 from fa_sm90._toolkit.attention.plan import KernelPlan
 from fa_sm90._toolkit.attention.variants import Gating
@@ -25,13 +23,11 @@ class TwoWayPlan(KernelPlan):
     def describe(self) -> str:
         return f"{super().describe()}; for few keys a query, {self.short.backward_variant.name}"
 
-    def backward(
-        self, call: Call, results: Results, dout: torch.Tensor, dlse: torch.Tensor | None
-    ) -> Gradients:
+    def _backward_for(self, call: Call) -> PreparedBackward:
         _ = self._backward, self.short._backward  # so that a new length never compiles
         if typical_keys(call) <= MAX_SHORT_KEYS:
-            return self.short.backward(call, results, dout, dlse)
-        return super().backward(call, results, dout, dlse)
+            return self.short._backward_for(call)
+        return super()._backward_for(call)
 
     def gating(self, call: Call) -> Gating:
         gated = typical_keys(call) <= MAX_GATED_KEYS

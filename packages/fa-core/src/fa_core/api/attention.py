@@ -328,7 +328,7 @@ def attention_with_kvcache(
     Returns:
         `out` or `(out, lse)`, shaped as for `attention` or, if packed, for `attention_varlen`.
     """
-    call = make_call(
+    arguments = (  # of `make_call`
         q,
         k_cache,
         v_cache,
@@ -349,14 +349,16 @@ def attention_with_kvcache(
         dim_v,
         key_indices,
         sm_margin,
-        new_k=k,
-        new_v=v,
-        cache_seqlens=cache_seqlens,
-        page_table=page_table,
-        cu_seqlens_q=cu_seqlens_q,
-        num_splits=num_splits,
+        0,  # dropout_p
+        cu_seqlens_q,
+        None,  # cu_seqlens_k
+        cache_seqlens,
+        page_table,
+        k,
+        v,
+        num_splits,
     )
-    out, lse = ops.check_and_attend(call, out, cache_checks.checked)
+    out, lse = ops.make_and_attend(make_call, arguments, out, cache_checks.checked)
     return (out, lse) if return_lse else out
 
 

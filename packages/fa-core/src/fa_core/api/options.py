@@ -78,7 +78,6 @@ def make_call(
     dim_v: int | None = None,
     key_indices: Tensor | None = None,
     sm_margin: int = 0,
-    *,
     dropout_p: float = 0,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,

@@ -25,6 +25,7 @@ from fa_core.backend.contract import (
     Backend,
     BoundForward,
     Plan,
+    PreparedBackward,
     PreparedForward,
     Problem,
 )
@@ -47,6 +48,7 @@ __all__ = [
     "Kernel",
     "Launcher",
     "Plan",
+    "PreparedBackward",
     "PreparedForward",
     "Problem",
     "Results",

@@ -6,7 +6,6 @@ It precedes the other checks. They then pass or fail on all ranks alike, and lea
 from __future__ import annotations
 
 import json
-import os
 from numbers import Number
 from typing import Any
 
@@ -28,15 +27,12 @@ _library.define(
 )
 _check_agreement = torch.ops.fa_core.check_agreement.default
 
-_VARIABLE = os.environ.encodekey("FA_CHECK_INPUTS")
-_OFF = (None, os.environ.encodevalue(""), os.environ.encodevalue("0"))
-
 
 def agreed(group: Group, function: str, shards: dict[str, Any], **others: Any) -> list[Any]:
     """The values of `shards`, once it is known that the ranks agree on all these arguments."""
     arguments = {**shards, **others}
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
-    if not tensors or not _requested():
+    if not tensors or not sequences.checks_are_on():
         return list(shards.values())
 
     device_type = next(iter(tensors.values())).device.type
@@ -50,11 +46,6 @@ def agreed(group: Group, function: str, shards: dict[str, Any], **others: Any) -
         return list(shards.values())
     # A compiler would drop the check, or move it after a collective, if nothing depended on it.
     return [x * one.to(x.dtype) if isinstance(x, Tensor) else x for x in shards.values()]
-
-
-def _requested() -> bool:
-    # Dynamo notices a new variable in this dict and traces again. In `os.environ` it does not.
-    return os.environ._data.get(_VARIABLE) not in _OFF  # type: ignore[attr-defined]
 
 
 def _describe(value: Any) -> str:

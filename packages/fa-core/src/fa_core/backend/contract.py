@@ -22,6 +22,7 @@ ENTRY_POINT_GROUP = "fa_core.backends"
 
 BoundForward = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 PreparedForward = Callable[[Call, Tensor | None], Results]
+PreparedBackward = Callable[[Call, Results, Tensor, Tensor | None], Gradients]
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,19 @@ class Plan(ABC):
         They need no gradients and have these options. Each of their tensors has the shape, strides,
         dtype, device and address modulo 16 that it has here. The result reads only the tensors of
         the call that it is given, and must not keep those of this one.
+        """
+        return None
+
+    def prepare_training(self, call: Call) -> PreparedForward | None:
+        """`prepare` for calls that need gradients. They have no `out`, modifiers or `dim_v`."""
+        return None
+
+    def prepare_backward(
+        self, call: Call, results: Results, dout: Tensor, dlse: Tensor | None
+    ) -> PreparedBackward | None:
+        """A faster `backward` after such a forward, for arguments that are laid out as these.
+
+        It must not keep these tensors.
         """
         return None
 

@@ -11,6 +11,9 @@ from torch import Tensor
 
 __all__ = ["as_int32", "boundaries", "check", "checks_requested"]
 
+_VARIABLE = os.environ.encodekey("FA_CHECK_INPUTS")
+_OFF = (None, os.environ.encodevalue(""), os.environ.encodevalue("0"))
+
 
 def boundaries(cu_seqlens: Tensor, total: int) -> Tensor:
     """`cu_seqlens` as every backend reads it: within `[0, total]` and never falling."""
@@ -55,8 +58,14 @@ def is_capturing(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
+def checks_are_on() -> bool:
+    # Dynamo notices a new variable in this dict and traces again. In `os.environ` it does not, and
+    # there a missing one costs a microsecond.
+    return os.environ._data.get(_VARIABLE) not in _OFF  # type: ignore[attr-defined]
+
+
 def checks_requested(q: Tensor) -> bool:
-    return os.environ.get("FA_CHECK_INPUTS", "0") not in ("", "0") and not is_capturing(q)
+    return checks_are_on() and not is_capturing(q)
 
 
 def check(name: str, cu_seqlens: Tensor | None, total: int) -> None:

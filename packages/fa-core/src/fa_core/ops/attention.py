@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fa_core.backend import Call, Rotary, derivatives, in_place
+from fa_core.backend import Call, Plan, Rotary, derivatives, in_place, is_modified, sequences
+from fa_core.backend.repeats import Signature
+from fa_core.backend.watching import are_plain
 from fa_core.ops import execution, fast_path
+from fa_core.ops.fast_training import PreparedTraining
 from fa_core.ops.library import DifferentiableOp, call_schema, define, fake_results, library
 
 _ROTARY_SCHEMA = (
@@ -17,22 +21,66 @@ _ROTARY_SCHEMA = (
 )
 _ROTARY_ARGUMENTS = len(Rotary._fields)
 
+Check = Callable[[Call, Tensor | None], Call]
 
-def check_and_attend(
-    call: Call, out: Tensor | None, check: Callable[[Call, Tensor | None], Call]
-) -> tuple[Tensor, Tensor]:
+
+def check_and_attend(call: Call, out: Tensor | None, check: Check) -> tuple[Tensor, Tensor]:
     """`attend` after `check`, which an eager call skips if one like it has passed."""
-    key = fast_path.key_of(call, out, check)
-    if key is None:
+    signature = fast_path.call_signature(call, out, check)
+    if signature is None:
         return attend(check(call, out), out)
-    known = fast_path.recall(key)
+    known = fast_path.recall(signature)
     if known is None:
-        checked = check(call, out)
-        if checked is not call or not (call.q.is_cuda or call.q.is_cpu):
-            return attend(checked, out)
-        known = fast_path.learn(key, call, out)
+        return _attend_first(signature, call, out, check)
     results = known.run(call, out)
     return results[0] if out is None else out, results[1]
+
+
+def make_and_attend(
+    make: Callable[..., Call], arguments: tuple[Any, ...], out: Tensor | None, check: Check
+) -> tuple[Tensor, Tensor]:
+    """`check_and_attend` of `make(*arguments)`, which a repeat skips too.
+
+    They include `out`, and ask for no dropout.
+    """
+    signature = fast_path.signature((make, check), arguments)
+    if signature is None:
+        return check_and_attend(make(*arguments), out, check)
+    known = fast_path.recall(signature)
+    if known is None:
+        return _attend_first(signature, make(*arguments), out, check)
+    results = known.run(tuple.__new__(Call, known.fields_of(signature[1] + known.options)), out)
+    return results[0] if out is None else out, results[1]
+
+
+def _attend_first(
+    signature: Signature, call: Call, out: Tensor | None, check: Check
+) -> tuple[Tensor, Tensor]:
+    checked = check(call, out)
+    is_uncast = checked is call or fast_path.has_same_tensors(checked, call)
+    if not (is_uncast and are_plain(signature[1])):
+        return attend(checked, out)
+    if checked.needs_grad:
+        prepare = partial(_training, checked)
+    else:
+        prepare = partial(fast_path.inference, checked, out)
+    results = fast_path.learn(signature, checked, prepare).run(call, out)
+    return results[0] if out is None else out, results[1]
+
+
+def _training(first: Call, plan: Plan) -> fast_path.Runner:
+    """For calls like the first, before the checks have marked the gradients that they need."""
+    ready = None if first.dim_v or is_modified(first) else fast_path.as_for_plan(first)
+    forward = None if ready is None else plan.prepare_training(ready)
+    training = PreparedTraining(attention, plan, ready, forward) if ready and forward else None
+    bias_needs_grad, may_check = first.bias_needs_grad, fast_path.has_lengths(first)
+
+    def run(call: Call, out: None) -> tuple[Tensor, Tensor]:
+        if training is None or (may_check and sequences.checks_are_on()):
+            return attention.run(call._replace(needs_grad=True, bias_needs_grad=bias_needs_grad))
+        return training.run(call)
+
+    return run
 
 
 def attend(call: Call, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
