@@ -6,6 +6,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from fa_linear import eager
 from fa_linear.delta.kernels import config as delta_config
 
 from ..conformance.harness.recovery import leave_gpu_usable
@@ -56,6 +57,12 @@ def portable_tuning(request, monkeypatch):
     """Make Hopper run the delta rule as other GPUs do."""
     if getattr(request, "param", False):
         monkeypatch.setattr(delta_config, "HOPPER_TUNINGS", {})
+
+
+@pytest.fixture(autouse=True)
+def nothing_prepared():
+    """A launch that an earlier test prepared would not see this one's patches."""
+    eager._prepared.clear()
 
 
 @pytest.fixture(autouse=True)

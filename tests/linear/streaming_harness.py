@@ -7,7 +7,8 @@ import torch
 from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_map_only
 
-from fa_linear import host
+from fa_core.backend.repeats import Repeats
+from fa_linear import eager, host
 
 from ..conformance.test_compile import CustomOpCalls
 from . import compare
@@ -70,10 +71,13 @@ def launches():
     launched, real = [], host.launcher
 
     def recording(variant, device):
-        launched.append(variant)
-        return real(variant, device)
+        launch = real(variant, device)
+        return lambda *arguments: launched.append(variant) or launch(*arguments)
 
-    with mock.patch.object(host, "launcher", recording):
+    with (
+        mock.patch.object(host, "launcher", recording),
+        mock.patch.object(eager, "_prepared", Repeats()),
+    ):
         yield launched
 
 

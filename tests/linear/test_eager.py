@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from fa_linear import gated_delta_rule_step
+from fa_linear import eager, gated_delta_rule_step
 
 from ..conformance.test_compile import CustomOpCalls
 from .delta_harness import assert_identical, call, make_inputs, run
@@ -17,6 +17,50 @@ def test_results_are_those_of_the_ops(device):
         through_ops = run(inputs)
     assert len(recorder.calls) == 2
     assert_identical(run(inputs), through_ops)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{"length": 9}, {"length": 9, "cu_seqlens": [0, 4, 9]}, {"batch": 1, "length": 2300}],
+    ids=["dense", "packed", "split"],
+)
+def test_a_repeated_rule_reads_its_own_tensors_and_options(device, shape):
+    for seed, scale in enumerate((None, 0.5, None)):
+        inputs = make_inputs(device, **shape, seed=seed, normalize_qk=seed == 1)
+        inputs = inputs._replace(scale=scale, **{"dfinal_state": None} if seed == 2 else {})
+        with CustomOpCalls():
+            expected = call(inputs)
+        torch.testing.assert_close(call(inputs), expected, rtol=0, atol=0)
+    assert len(eager._prepared) == 1
+
+
+@pytest.mark.parametrize("has_seq", [False, True])
+def test_so_does_a_repeated_step(device, has_seq):
+    for seed, scale in enumerate((None, 0.5, None)):
+        case = make_case(device, slots=[seed, -1, 5], seed=seed)
+        case |= {"scale": scale, "normalize_qk": seed == 1}
+        case["state_indices"] = case["state_indices"].int()
+        if has_seq:
+            case |= {name: case[name][:, None] for name in ("q", "k", "v", "g", "beta")}
+        state, version = case["state"].clone(), case["state"]._version
+        with CustomOpCalls():
+            expected = gated_delta_rule_step(**case | {"state": state})
+        assert torch.equal(gated_delta_rule_step(**case), expected)
+        assert torch.equal(case["state"], state) and case["state"]._version > version
+    assert len(eager._prepared) == 1
+
+
+def test_a_repeated_step_is_still_checked(device, monkeypatch):
+    case = make_case(device, slots=[0, 1, 2])
+    case["state_indices"] = case["state_indices"].int()
+    gated_delta_rule_step(**case)
+    with pytest.raises(TypeError, match="normalize_qk"):
+        gated_delta_rule_step(**case | {"normalize_qk": 1})
+    with pytest.raises(RuntimeError, match="requires a gradient"):
+        gated_delta_rule_step(**case | {"q": case["q"].clone().requires_grad_()})
+    monkeypatch.setenv("FA_CHECK_INPUTS", "1")
+    with pytest.raises(ValueError, match="a place of its own"):
+        gated_delta_rule_step(**case | {"state_indices": torch.zeros_like(case["state_indices"])})
 
 
 def test_a_profiler_sees_the_ops():

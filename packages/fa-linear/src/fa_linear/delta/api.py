@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, overload
+from collections.abc import Callable
+from typing import Any, Literal, overload
 
 from torch import Tensor
 
 from fa_linear import checks, eager
-from fa_linear.delta import autograd
+from fa_linear.delta import autograd, ops
 from fa_linear.delta.ops import DeltaInputs
 
 
@@ -95,10 +96,13 @@ def gated_delta_rule(
     Returns:
         `out`, which has v's shape, or `(out, final_state)`.
     """
-    inputs = DeltaInputs(
-        q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
-    )
-    results = autograd.run(prepare(inputs))
+    tensors = (q, k, v, g, beta, cu_seqlens, initial_state)
+    repeat = eager.prepared(_prepare_inference, *tensors)
+    if repeat is None:
+        inputs = DeltaInputs(*tensors, scale, normalize_qk, return_final_state)
+        results = autograd.run(prepare(inputs))
+    else:
+        results = repeat(*tensors, *_checked_options(scale, normalize_qk, return_final_state))
     return (results[0], results[1]) if return_final_state else results[0]
 
 
@@ -106,13 +110,22 @@ def prepare(inputs: DeltaInputs) -> DeltaInputs:
     """Check a user's arguments, and apply autocast."""
     q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state = inputs
     q, k, v = eager.checked(_check_tensors, q, k, v, g, beta, cu_seqlens, initial_state)
+    options = _checked_options(scale, normalize_qk, return_final_state)
+    return DeltaInputs(q, k, v, g, beta, cu_seqlens, initial_state, *options)
+
+
+def _prepare_inference(*tensors: Any) -> Callable[..., Any] | None:
+    _check_tensors(*tensors)
+    return ops.prepare_forward(DeltaInputs._make((*tensors, None, False, False)))
+
+
+def _checked_options(
+    scale: float | None, normalize_qk: bool, return_final_state: bool
+) -> tuple[float | None, bool, bool]:
     checks.check_flag("normalize_qk", normalize_qk)
     checks.check_flag("return_final_state", return_final_state)
-    if scale is not None:
-        scale = checks.finite_float("scale", scale)
-    return DeltaInputs(
-        q, k, v, g, beta, cu_seqlens, initial_state, scale, normalize_qk, return_final_state
-    )
+    scale = None if scale is None else checks.finite_float("scale", scale)
+    return scale, normalize_qk, return_final_state
 
 
 def _check_tensors(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -120,6 +121,28 @@ def run_forward(*arguments: Any) -> list[Tensor]:
     else:
         out, final_state, saved = launch.forward(call)
     return [out, *saved] if final_state is None else [out, final_state, *saved]
+
+
+def prepare_forward(inputs: DeltaInputs) -> Callable[..., tuple[Tensor, Tensor | None]] | None:
+    """A faster `run_forward` for tensors like these, with any options. It saves nothing."""
+    if inputs.q.is_cpu or inputs.g.ndim == 4:
+        return None
+    check_gpu_accepts(inputs)
+    rows, default_scale = inputs.q.shape[1], _scale(inputs)
+    first = _call(inputs, inputs.cu_seqlens, default_scale)
+    if _is_empty(first) or (forward := launch.prepare_forward(first)) is None:
+        return None
+
+    def run(*arguments: Any) -> tuple[Tensor, Tensor | None]:
+        q, k, v, g, beta, cu_seqlens, state, scale, *flags = arguments
+        if cu_seqlens is not None:
+            cu_seqlens = checks.kernel_cu_seqlens(cu_seqlens, rows)
+        g, beta = _dense(g, torch.float32), _dense(beta, torch.float32)
+        state = None if state is None else _dense(state, torch.float32)
+        scale = default_scale if scale is None else scale
+        return forward(DeltaCall(q, k, v, g, beta, cu_seqlens, state, scale, *flags))
+
+    return run
 
 
 def _empty_backward(call: DeltaCall, dfinal_state: Tensor | None) -> DeltaGradients:

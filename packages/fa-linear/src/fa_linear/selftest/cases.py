@@ -9,7 +9,10 @@ from torch import Tensor, bfloat16, float16
 from torch.nn.functional import logsigmoid, normalize
 
 import fa_linear
+from fa_core.backend import Kernel
 from fa_core.backend.selftest import Comparison
+from fa_linear.delta.kda.variants import KdaVariant
+from fa_linear.delta.kernels.launch import variant_for
 
 Tensors = dict[str, Tensor]
 
@@ -121,48 +124,54 @@ def _norm(dtype: torch.dtype, rows: int, dim: int) -> Tensors:
     return {"x": x.to(dtype), "gate": gate.to(dtype), "weight": torch.randn(dim).to(dtype)}
 
 
+def _rule(title: str, tensors: partial[Tensors], **options: bool) -> Comparison:
+    """Of `_delta` or `_kda`. Only their kernels take longer to compile than a process to start."""
+    dtype, seq, _, (dk, dv) = tensors.args
+
+    def kernel(backward: bool, arch: str) -> Kernel:
+        if tensors.func is _kda:
+            return Kernel(KdaVariant.choose(backward, dtype, dv, seq is None), arch)
+        return Kernel(variant_for(backward, dtype, dk, dv, seq is None, arch), arch)
+
+    return Comparison(
+        title,
+        fa_linear.gated_delta_rule,
+        tensors,
+        {"return_final_state": True, **options},
+        returns=_WITH_STATE,
+        kernels=lambda arch: [kernel(False, arch), kernel(True, arch)],
+    )
+
+
 DELTA = (
-    Comparison(
+    _rule(
         "bf16, head dims 128, one sequence that is long enough to be split",
-        fa_linear.gated_delta_rule,
         partial(_delta, bfloat16, 2300, (1, 3), (128, 128)),
-        {"return_final_state": True},
-        returns=_WITH_STATE,
     ),
-    Comparison(
+    _rule(
         "fp16, head dims 64, packed, normalize_qk, 32 heads",
-        fa_linear.gated_delta_rule,
         partial(_delta, float16, None, (16, 32), (64, 64)),
-        {"return_final_state": True, "normalize_qk": True},
-        returns=_WITH_STATE,
+        normalize_qk=True,
     ),
 )
 
 # Apart, because the two suites together would take over a minute to compile.
 WIDE_DELTA = (
-    Comparison(
+    _rule(
         "bf16, head dims 256 and 96, packed",
-        fa_linear.gated_delta_rule,
         partial(_delta, bfloat16, None, (2, 2), (256, 96)),
-        {"return_final_state": True},
-        returns=_WITH_STATE,
     ),
 )
 
 KDA = (
-    Comparison(
+    _rule(
         "bf16, head dims 128, one sequence that is long enough to be split",
-        fa_linear.gated_delta_rule,
         partial(_kda, bfloat16, 2300, (2, 2), (128, 128)),
-        {"return_final_state": True},
-        returns=_WITH_STATE,
     ),
-    Comparison(
+    _rule(
         "fp16, head dims 64, packed, normalize_qk",
-        fa_linear.gated_delta_rule,
         partial(_kda, float16, None, (2, 4), (64, 64)),
-        {"return_final_state": True, "normalize_qk": True},
-        returns=_WITH_STATE,
+        normalize_qk=True,
     ),
 )
 

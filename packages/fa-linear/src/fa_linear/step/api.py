@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from fa_core.backend import in_place
 from fa_linear import checks, eager
-from fa_linear.step import ops
+from fa_linear.step import launch, ops
 from fa_linear.streaming import pool
 
 _NARROW_POOLS = (torch.bfloat16, torch.float16)
@@ -57,9 +60,13 @@ def gated_delta_rule_step(
         The output, with the shape and dtype of v.
     """
     indices = (state_indices, cu_seqlens, save_indices)
-    q, k, v = eager.checked(_check_tensors, q, k, v, g, beta, state, *indices)
+    repeat = eager.prepared(_prepare, q, k, v, g, beta, state, *indices)
+    if repeat is None:
+        q, k, v = eager.checked(_check_tensors, q, k, v, g, beta, state, *indices)
     checks.check_flag("normalize_qk", normalize_qk)
     scale = None if scale is None else checks.finite_float("scale", scale)
+    if repeat is not None:
+        return repeat(q, k, v, g, beta, state, state_indices, scale, normalize_qk)
     in_place.refuse_gradients(
         "gated_delta_rule_step",
         "gated_delta_rule with initial_state",
@@ -72,8 +79,7 @@ def gated_delta_rule_step(
     )
 
     tokens, has_seq = [q, k, v, g, beta], q.ndim == 4
-    is_plain = cu_seqlens is None and save_indices is None and g.ndim < v.ndim
-    if is_plain and state.dtype not in _NARROW_POOLS and (not has_seq or q.shape[1] == 1):
+    if _is_one_plain_token(q, g, state, cu_seqlens, save_indices):
         tokens = [x.squeeze(1) for x in tokens] if has_seq else tokens
         out = eager.run_step(
             ops.delta_step, ops.run_step, (*tokens, state, state_indices), scale, normalize_qk
@@ -85,6 +91,34 @@ def gated_delta_rule_step(
     tensors = (*tokens, state, state_indices, cu_seqlens, save_indices)
     out = eager.run_step(ops.delta_steps, ops.run_steps, tensors, scale, normalize_qk)
     return out if has_seq else out.squeeze(1)
+
+
+def _is_one_plain_token(
+    q: Tensor, g: Tensor, state: Tensor, cu_seqlens: Tensor | None, save_indices: Tensor | None
+) -> bool:
+    is_plain = cu_seqlens is None and save_indices is None and g.ndim < q.ndim
+    return is_plain and state.dtype not in _NARROW_POOLS and (q.ndim == 3 or q.shape[1] == 1)
+
+
+def _prepare(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor, *indices: Tensor | None
+) -> Callable[..., Tensor] | None:
+    """A function that takes the arguments of `ops.delta_step`, with the sequence axis if any."""
+    _check_tensors(q, k, v, g, beta, state, *indices)
+    if q.is_cpu or not _is_one_plain_token(q, g, state, *indices[1:]):
+        return None
+    in_place.check_writable("state", state)
+    tokens = (q, k, v, g, beta)
+    if q.ndim == 3:
+        return launch.prepare_step(*tokens, state, indices[0])
+    step = launch.prepare_step(*(x.squeeze(1) for x in tokens), state, indices[0])
+    if step is None:
+        return None
+
+    def step_with_axis(*arguments: Any) -> Tensor:
+        return step(*[x.squeeze(1) for x in arguments[:5]], *arguments[5:]).unsqueeze(1)
+
+    return step_with_axis
 
 
 def _check_tensors(

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fa_core.backend.compiler import Kernel
 from fa_core.backend.selftest import judging
 from fa_core.backend.selftest.judging import Tensors
 
@@ -26,6 +27,8 @@ class Comparison:
         updates: The arguments that it changes in place. Without any, the gradients of all float
             arguments are compared too.
         exact: The results that are copies, and so may have no error at all.
+        kernels: Gives those that it launches on a target, such as `sm_90a`. A suite's then compile
+            side by side.
     """
 
     title: str
@@ -36,6 +39,7 @@ class Comparison:
     returns: tuple[str, ...] = ("out",)
     updates: tuple[str, ...] = ()
     exact: tuple[str, ...] = ()
+    kernels: Callable[[str], Iterable[Kernel]] | None = None
 
     def __str__(self) -> str:
         return self.title

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _any_requires_grad
 
-from fa_core.backend import Kernel
-from fa_linear import host
-from fa_linear._toolkit.primitives.layout import readable, trimmed
+from fa_core.backend import Kernel, compile_ahead
+from fa_linear import host, selftest
+from fa_linear._toolkit.primitives.allocation import allocator
+from fa_linear._toolkit.primitives.layout import is_readable, readable, trimmed
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear._toolkit.primitives.sizes import multiprocessors
 from fa_linear.delta.call import DeltaCall, DeltaGradients
@@ -50,6 +54,34 @@ def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     return *launch.forward(), saved
 
 
+def prepare_forward(call: DeltaCall) -> Callable[[DeltaCall], tuple[Tensor, Tensor | None]] | None:
+    """For calls with q, k and v like these, if the kernels read them where they are."""
+    variant, device = _variant_of(call, backward=False), call.q.device
+    if not all(map(is_readable, call[:3], (variant.dk, variant.dk, variant.dv))):
+        return None
+    first, launch = DeltaLaunch(call, *empty_saved(call), variant), host.launcher(variant, device)
+    chunks, spacing = first.records.shape[0], first.spacing
+    new_records, new_out = (allocator(x.shape, x.dtype, device) for x in (first.records, call.v))
+    new_table, new_splits = (
+        None if x is None else allocator(x.shape, x.dtype, device)
+        for x in (first.table, first.splits)
+    )
+    new_state = allocator(call.state_shape, torch.float32, device)
+
+    def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None]:
+        q, k, v, g, beta, cu_seqlens, initial, scale, normalize_qk, return_final_state = call
+        table, splits = new_table() if new_table else None, new_splits() if new_splits else None
+        records, out, final = new_records(), new_out(), new_state() if return_final_state else None
+        launch(
+            *(q, k, v, cu_seqlens, address(table), records.data_ptr(), chunks, address(splits)),
+            *(spacing, int(normalize_qk), out, g.data_ptr(), beta.data_ptr(), scale),
+            *(address(initial), address(final)),
+        )
+        return out, final
+
+    return forward
+
+
 def backward(
     call: DeltaCall, saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None
 ) -> DeltaGradients:
@@ -81,6 +113,8 @@ class DeltaLaunch:
 
     def forward(self) -> tuple[Tensor, Tensor | None]:
         call = self.call
+        if _any_requires_grad(*call[:5]):
+            _compile_backward_ahead(self.variant, self.device)
         out = call.v.new_empty(self.v.shape)
         initial = self._padded_state(call.initial_state)
         final = self._empty_state() if call.return_final_state else None
@@ -140,6 +174,12 @@ class DeltaLaunch:
         if state.shape[2:] == (dk, dv):
             return state
         return state[:, :, :dk, :dv].clone(memory_format=torch.contiguous_format)
+
+
+@functools.cache
+def _compile_backward_ahead(forward: DeltaVariant, device: torch.device) -> None:
+    selftest.FAMILIES[forward.suite].require(device)  # first, as it may compile the same kernel
+    compile_ahead([Kernel(replace(forward, backward=True), host.arch(device))])
 
 
 def _variant_of(call: DeltaCall, *, backward: bool) -> DeltaVariant:
