@@ -14,8 +14,9 @@ from fa_core.backend.selftest import KernelFamily
 from fa_core.backend.selftest.judging import TOLERANCE
 from fa_core.cli import main
 from fa_linear import host
+from fa_linear import selftest_cases as cases
 from fa_linear.precompile import layer_kernels
-from fa_linear.selftest import FAMILIES, cases
+from fa_linear.selftest import FAMILIES
 
 from . import delta_harness, delta_oracle
 

@@ -71,4 +71,4 @@ class _RepeatedAttention(torch.autograd.Function):
 
 
 # `Function.apply` only adds what `torch.func` needs, and no transform is active here.
-_apply: Any = super(torch.autograd.Function, _RepeatedAttention).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _RepeatedAttention).apply

@@ -59,7 +59,8 @@ def prepare_forward(call: DeltaCall) -> Callable[[DeltaCall], tuple[Tensor, Tens
     variant, device = _variant_of(call, backward=False), call.q.device
     if not all(map(is_readable, call[:3], (variant.dk, variant.dk, variant.dv))):
         return None
-    first, launch = DeltaLaunch(call, *empty_saved(call), variant), host.launcher(variant, device)
+    launch = host.launcher(variant, device)
+    first = DeltaLaunch(call, empty_records(call, ChunkRecord.BYTES), variant)
     chunks, spacing = first.records.shape[0], first.spacing
     new_records, new_out = (allocator(x.shape, x.dtype, device) for x in (first.records, call.v))
     new_table, new_splits = (

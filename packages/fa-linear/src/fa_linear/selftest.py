@@ -1,4 +1,4 @@
-"""The families of kernels that the self-test judges, each with its suite in `cases`."""
+"""The families of kernels that the self-test judges, each with its suite in `selftest_cases`."""
 
 from fa_core.backend.selftest import KernelFamily
 
@@ -7,14 +7,14 @@ __all__ = ["CONV_STEPS", "DELTA_STEPS", "FAMILIES", "KDA"]
 
 def _run_on_hopper(name: str, cases: str) -> KernelFamily:
     """Its kernels have passed our tests on an H100, in the forms that other GPUs get too."""
-    cases = f"fa_linear.selftest.cases:{cases}"
+    cases = f"fa_linear.selftest_cases:{cases}"
     return KernelFamily(name, cases, proven_on=((9, 0),), may_run_untested=True)
 
 
 # These have run on no GPU. Where their suite has not passed, the ops run the PyTorch reference.
-KDA = KernelFamily("kda", "fa_linear.selftest.cases:KDA")
-DELTA_STEPS = KernelFamily("delta-steps", "fa_linear.selftest.cases:DELTA_STEPS")
-CONV_STEPS = KernelFamily("conv-steps", "fa_linear.selftest.cases:CONV_STEPS")
+KDA = KernelFamily("kda", "fa_linear.selftest_cases:KDA")
+DELTA_STEPS = KernelFamily("delta-steps", "fa_linear.selftest_cases:DELTA_STEPS")
+CONV_STEPS = KernelFamily("conv-steps", "fa_linear.selftest_cases:CONV_STEPS")
 
 FAMILIES = {
     family.name: family
