@@ -83,6 +83,22 @@ def test_the_profiler_sees_the_op():
     assert "fa_core::attend" in {event.name for event in profile.events()}
 
 
+def test_dropout_is_drawn_anew_every_time():
+    tensors = dense()
+    first, second = (fa.attention(*tensors, dropout_p=0.5) for _ in range(2))
+    assert not torch.equal(first, second)
+
+
+def test_a_repeat_with_a_block_mask_reads_its_own(prepared):
+    q, k, v = dense()
+    for _ in range(3):
+        mask = fa.block_mask(torch.rand(1, 1, q.shape[1], k.shape[1]) < 0.5)
+        with PassingMode():
+            expected = fa.attention(q, k, v, mask=mask)
+        assert torch.equal(fa.attention(q, k, v, mask=mask), expected)
+    assert len(prepared) == 1
+
+
 def test_autocast_applies_to_a_repeat():
     tensors = dense()
     assert fa.attention(*tensors).dtype == torch.float32

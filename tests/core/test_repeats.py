@@ -45,6 +45,14 @@ def test_scalars_count_with_their_types():
         assert recall(x, y, *scalars) is None
 
 
+def test_a_tuple_counts_only_if_it_holds_integers():
+    x, y = torch.zeros(2), torch.zeros(2)
+    recall = knowing(x, y, (1, None))
+    assert (recall(x, y, (1, None)), recall(x, y, (2, None))) == ("value", None)
+    for window in ((True, None), (1.0, None), ([1], None)):
+        assert signature_of(None, (x, y, window)) is None
+
+
 def test_one_tensor_in_two_places():
     x, y, z = (torch.zeros(2) for _ in range(3))
     assert knowing(x, y, y)(z, x, x) == "value"

@@ -107,7 +107,7 @@ def attention(
     Returns:
         `out`, `(batch, seq_q, heads, dim_v)`, or `(out, lse)`. A row that sees no key is 0.
     """
-    call = make_call(
+    arguments = (  # of `make_call`
         q,
         k,
         v,
@@ -128,10 +128,10 @@ def attention(
         dim_v,
         key_indices,
         sm_margin,
-        dropout_p=dropout_p,
-        mask=mask,
+        dropout_p,
+        mask,
     )
-    out, lse = ops.check_and_attend(call, out, checks.checked)
+    out, lse = ops.make_and_attend(make_call, arguments, out, checks.checked)
     return (out, lse) if return_lse else out
 
 
@@ -215,7 +215,7 @@ def attention_varlen(
     Returns:
         `out`, `(total_q, heads, dim_v)`, or `(out, lse)` with `lse` of shape `(heads, total_q)`.
     """
-    call = make_call(
+    arguments = (  # of `make_call`
         q,
         k,
         v,
@@ -236,11 +236,12 @@ def attention_varlen(
         dim_v,
         key_indices,
         sm_margin,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        dropout_p=dropout_p,
+        dropout_p,
+        None,  # mask
+        cu_seqlens_q,
+        cu_seqlens_k,
     )
-    out, lse = ops.check_and_attend(call, out, checks.checked_packed)
+    out, lse = ops.make_and_attend(make_call, arguments, out, checks.checked_packed)
     return (out, lse) if return_lse else out
 
 
@@ -350,6 +351,7 @@ def attention_with_kvcache(
         key_indices,
         sm_margin,
         0,  # dropout_p
+        None,  # mask
         cu_seqlens_q,
         None,  # cu_seqlens_k
         cache_seqlens,

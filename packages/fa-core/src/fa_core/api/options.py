@@ -79,6 +79,7 @@ def make_call(
     key_indices: Tensor | None = None,
     sm_margin: int = 0,
     dropout_p: float = 0,
+    mask: BlockMask | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     cache_seqlens: Tensor | None = None,
@@ -86,12 +87,11 @@ def make_call(
     new_k: Tensor | None = None,
     new_v: Tensor | None = None,
     num_splits: int | None = None,
-    mask: BlockMask | None = None,
 ) -> Call:
     """Check all but the tensors.
 
-    The shared options arrive by position, and `Call` is built so: by name, they would cost every
-    eager call some microseconds more.
+    The options arrive by position, and `Call` is built so: by name, they would cost an eager call
+    some microseconds more.
     """
     check_flag("causal", causal)
     check_flag("deterministic", deterministic)

@@ -17,7 +17,7 @@ __all__ = ["Repeats", "Signature", "signature_of"]
 
 _MOST_KNOWN = 1024  # serving brings a new length or token count with every step
 _MOST_ALIKE = 16  # with one key, which are tried in turn
-_SCALARS = (bool, int, float, str)
+_SCALARS = (bool, int, float, str, tuple)  # a tuple only of integers and Nones, as a window is
 
 Value = TypeVar("Value")
 Signature = tuple[Hashable, tuple[Tensor, ...]]  # what is cheap to hash, and the tensors
@@ -28,7 +28,10 @@ def signature_of(key: Hashable, arguments: Sequence[Any]) -> Signature | None:
     pickers = _pickers(*map(type, arguments))
     if pickers is None:
         return None
-    tensors_of, scalars_of = pickers
+    tensors_of, scalars_of, tuples = pickers
+    for position in tuples:
+        if not {int, NoneType}.issuperset(map(type, arguments[position])):
+            return None
     given = tensors_of(arguments)
     # The picker stands for the types, by which False is not 0.
     index = [key, tensors_of, scalars_of(arguments), given[0].numel(), given[1].numel()]
@@ -77,13 +80,14 @@ class Repeats(Generic[Value]):
 
 
 @functools.lru_cache(_MOST_KNOWN)
-def _pickers(*types: type) -> tuple[Callable[..., Any], Callable[..., Hashable]] | None:
-    """Of the tensors and of the scalars."""
+def _pickers(*types: type) -> tuple[Callable[..., Any], Callable[..., Any], list[int]] | None:
+    """Of the tensors and of the scalars, and where the tuples are."""
     tensors = [position for position, kind in enumerate(types) if kind in PLAIN_TENSORS]
     scalars = [position for position, kind in enumerate(types) if kind in _SCALARS]
     if len(tensors) < 2 or len(tensors) + len(scalars) + types.count(NoneType) < len(types):
         return None
-    return itemgetter(*tensors), itemgetter(*scalars) if scalars else len
+    tuples = [position for position in scalars if types[position] is tuple]
+    return itemgetter(*tensors), itemgetter(*scalars) if scalars else len, tuples
 
 
 def _matcher(tensors: tuple[Tensor, ...]) -> Callable[..., bool]:

@@ -24,31 +24,20 @@ _ROTARY_ARGUMENTS = len(Rotary._fields)
 Check = Callable[[Call, Tensor | None], Call]
 
 
-def check_and_attend(call: Call, out: Tensor | None, check: Check) -> tuple[Tensor, Tensor]:
-    """`attend` after `check`, which an eager call skips if one like it has passed."""
-    signature = fast_path.call_signature(call, out, check)
-    if signature is None:
-        return attend(check(call, out), out)
-    known = fast_path.recall(signature)
-    if known is None:
-        return _attend_first(signature, call, out, check)
-    results = known.run(call, out)
-    return results[0] if out is None else out, results[1]
-
-
 def make_and_attend(
     make: Callable[..., Call], arguments: tuple[Any, ...], out: Tensor | None, check: Check
 ) -> tuple[Tensor, Tensor]:
-    """`check_and_attend` of `make(*arguments)`, which a repeat skips too.
-
-    They include `out`, and ask for no dropout.
-    """
+    """`attend` after `make(*arguments)` and `check`, which a repeat skips. They include `out`."""
+    call = None
     signature = fast_path.signature((make, check), arguments)
-    if signature is None:
-        return check_and_attend(make(*arguments), out, check)
+    if signature is None:  # if that is for a block mask or a list, its call may still be a repeat
+        call = make(*arguments)
+        signature = fast_path.call_signature(call, out, check)
+        if signature is None:
+            return attend(check(call, out), out)
     known = fast_path.recall(signature)
     if known is None:
-        return _attend_first(signature, make(*arguments), out, check)
+        return _attend_first(signature, call or make(*arguments), out, check)
     results = known.run(tuple.__new__(Call, known.fields_of(signature[1] + known.options)), out)
     return results[0] if out is None else out, results[1]
 
@@ -58,7 +47,7 @@ def _attend_first(
 ) -> tuple[Tensor, Tensor]:
     checked = check(call, out)
     is_uncast = checked is call or fast_path.has_same_tensors(checked, call)
-    if not (is_uncast and are_plain(signature[1])):
+    if call.dropout_p or not (is_uncast and are_plain(signature[1])):
         return attend(checked, out)
     if checked.needs_grad:
         prepare = partial(_training, checked)

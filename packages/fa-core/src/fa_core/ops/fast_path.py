@@ -57,7 +57,7 @@ def signature(key: Hashable, arguments: tuple[Any, ...]) -> Signature | None:
 
 def call_signature(call: Call, out: Tensor | None, check: Hashable) -> Signature | None:
     """Every field is in it, so no option can be lost."""
-    if torch.compiler.is_compiling() or call.dropout_p:
+    if torch.compiler.is_compiling():
         return None
     return signature((check, _options_of(call)), (*tensors_of(call), out))
 
