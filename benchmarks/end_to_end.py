@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from harness.profiles import attention_milliseconds, kernel_milliseconds
-from harness.workloads import TINY, WORKLOADS, ModelSize, Step
+from harness.workloads import TINY, USUAL, WORKLOADS, ModelSize, Step
 
 from fa_core.integrations import sdpa
 
@@ -38,7 +38,7 @@ class Turn(NamedTuple):
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    add("--workloads", nargs="+", choices=list(WORKLOADS), default=list(USUAL))
     add("--modes", nargs="+", choices=MODES, default=MODES)
     add("--layers", type=int, help=f"of each model (default {ModelSize().layers})")
     add("--rounds", type=int, default=4, help="each contender's turns (default %(default)s)")

@@ -203,6 +203,7 @@ def test_best_is_the_faster_peer_of_each_case():
 @pytest.mark.parametrize(
     ("command", "printed"),
     [
+        ("mask_building.py --smoke --rounds 1", "random-quarter-16384 "),
         ("first_use.py --smoke --cells d64 --contenders fa", "d64-h8/2-causal-2048 fa "),
         ("layer_chain.py --device cpu --rounds 1", "times SDPA's"),
     ],

@@ -20,19 +20,22 @@ _ATTENTION = {
 def kernel_milliseconds(step: Callable[[], object], device: str) -> dict[str, float]:
     """The time in each kernel, longest first. On the CPU, ops stand in for kernels."""
     if device == "cuda":
-        kind, profiler = DeviceType.CUDA, profile(activities=[ProfilerActivity.CUDA])
+        profiler = profile(activities=[ProfilerActivity.CUDA])
     else:  # `generate_batch` runs the model in a thread of its own
         threads = _ExperimentalConfig(profile_all_threads=True)
-        kind = DeviceType.CPU
         profiler = profile(activities=[ProfilerActivity.CPU], experimental_config=threads)
     with profiler:
         step()
         torch.get_device_module(device).synchronize()
     times: Counter[str] = Counter()
-    for event in profiler.events():
-        if event.device_type == kind and not event.is_user_annotation:
-            own = event.time_range.elapsed_us() if device == "cuda" else event.self_cpu_time_total
-            times[event.name] += own / 1e3
+    if device == "cuda":  # `events` would take seconds to build their tree
+        for event in profiler.profiler.kineto_results.events():
+            if event.device_type() == DeviceType.CUDA and not event.is_user_annotation():
+                times[event.name()] += event.duration_ns() / 1e6
+    else:
+        for event in profiler.events():
+            if not event.is_user_annotation:
+                times[event.name] += event.self_cpu_time_total / 1e3
     return dict(times.most_common())
 
 

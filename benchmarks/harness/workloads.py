@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -54,7 +55,34 @@ def training(size: ModelSize, ours: bool, compiler: str | None) -> Step:
 
     Compiled, transformers gives SDPA a dense mask in place of `is_causal`, which slows it.
     """
-    model = _llama(size, "fa_core" if ours else "sdpa").train()
+    return _training_step(_llama(size, "fa_core" if ours else "sdpa"), size, compiler)
+
+
+def gemma4(size: ModelSize, ours: bool, compiler: str | None) -> Step:
+    """The training step of a sliding layer of head dim 256 and a global one of 512."""
+    config = transformers.Gemma4TextConfig(
+        num_hidden_layers=2,
+        layer_types=["sliding_attention", "full_attention"],
+        vocab_size=size.vocabulary,
+        vocab_size_per_layer_input=size.vocabulary,
+    )
+    model = _model(config, size, "fa_core" if ours else "sdpa")
+    for layer in model.model.layers:  # its scale is 1, so random weights would leave one key a row
+        layer.self_attn.q_norm.weight.data.fill_(0.08)
+    return _training_step(model, size, compiler)
+
+
+def with_indexer(kind: type, size: ModelSize, ours: bool, compiler: str | None) -> Step:
+    """The training step of one layer, at half the length: the indexer holds all heads' scores."""
+    config = kind(num_hidden_layers=1, vocab_size=size.vocabulary)
+    model = _model(config, size, "fa_core" if ours else "sdpa")
+    return _training_step(model, size._replace(tokens=size.tokens // 2), compiler)
+
+
+def _training_step(
+    model: transformers.PreTrainedModel, size: ModelSize, compiler: str | None
+) -> Step:
+    model.train()
     # A rate of 0 does the same work, and keeps the contenders' weights equal.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0, fused=True)
     tokens = torch.randint(size.vocabulary, (1, size.tokens), device=size.device)
@@ -69,7 +97,7 @@ def training(size: ModelSize, ours: bool, compiler: str | None) -> Step:
         optimizer.zero_grad()
         loss().backward()
         optimizer.step()
-        return model.model.layers[0].self_attn.q_proj.weight.grad
+        return next(model.model.layers[0].self_attn.parameters()).grad  # towards the queries
 
     return step
 
@@ -126,7 +154,6 @@ def generation(size: ModelSize, ours: bool, compiler: str | None) -> Step:
 
 
 def _llama(size: ModelSize, implementation: str) -> transformers.PreTrainedModel:
-    register()
     width = size.heads * size.head_dim
     config = transformers.LlamaConfig(
         hidden_size=width,
@@ -137,6 +164,13 @@ def _llama(size: ModelSize, implementation: str) -> transformers.PreTrainedModel
         vocab_size=size.vocabulary,
         max_position_embeddings=size.tokens,
     )
+    return _model(config, size, implementation)
+
+
+def _model(
+    config: transformers.PreTrainedConfig, size: ModelSize, implementation: str
+) -> transformers.PreTrainedModel:
+    register()
     torch.manual_seed(0)
     with torch.device(size.device):
         return transformers.AutoModelForCausalLM.from_config(
@@ -144,4 +178,9 @@ def _llama(size: ModelSize, implementation: str) -> transformers.PreTrainedModel
         )
 
 
-WORKLOADS = {"training": training, "diffusion": diffusion, "generation": generation}
+USUAL = {"training": training, "diffusion": diffusion, "generation": generation}
+WORKLOADS = USUAL | {
+    "gemma4": gemma4,
+    "deepseek-v3.2": partial(with_indexer, transformers.DeepseekV32Config),
+    "glm-5": partial(with_indexer, transformers.GlmMoeDsaConfig),
+}

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fa_core as fa
+from fa_core.backend import cells
 
 from .harness import (
     MAIN_DIMS,
@@ -66,6 +67,17 @@ def check_mask(backend, inputs, visible, **options):
 def test_rules(backend, dim, deterministic, name):
     inputs = dense_inputs(backend, *backend.size((2, 777, 900), cpu=(1, 410, 620)), dim=dim)
     check_mask(backend, inputs, ruled(inputs, name), deterministic=deterministic)
+
+
+@both_orders
+@pytest.mark.parametrize("dim", [64, 128])
+def test_scattered_blocks(backend, dim, deterministic):
+    """They may get tiles of their own."""
+    inputs = dense_inputs(backend, *backend.size((2, 1100, 1300), cpu=(1, 520, 700)), dim=dim)
+    visible = random_blocks(inputs, block=128, kept=0.3)
+    mask = fa.block_mask(visible)
+    assert cells.is_scattered(mask.cells, mask.bits)
+    check_mask(backend, inputs, visible, deterministic=deterministic)
 
 
 @pytest.mark.memcheck

@@ -18,6 +18,7 @@ from .harness import (
 from .harness.inputs import chosen_keys
 from .harness.kvcache import as_latent_cache, cache_inputs, check_cache
 
+pytestmark = pytest.mark.needs("wide_kernels")
 MLA = {"kv_heads": 1, "dim": 576, "dim_v": 512}
 
 

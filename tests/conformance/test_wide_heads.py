@@ -17,6 +17,7 @@ from .harness import (
 )
 from .harness.kvcache import cache_inputs, check_cache, run_cache
 
+pytestmark = pytest.mark.needs("wide_kernels")
 WIDE = {"dim": 512}
 CU_Q, CU_K = [3, 3, 40, 41, 110], [0, 20, 20, 90, 160]
 SWITCHED = {"dim": 320, "dim_v": 264, "dtype": torch.float16}

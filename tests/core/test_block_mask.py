@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fa_core as fa
 from fa_core import reference
-from fa_core.backend import Call, Device
+from fa_core.backend import Call, Device, cells
 from fa_core.backend.cells import EMPTY, FIRST_MIXED, FULL
 from fa_core.ops.attention import attention
 
@@ -81,9 +81,27 @@ def test_only_mixed_cells_keep_bits():
     assert len(mask.bits) == FIRST_MIXED + 3
 
 
-def test_building_in_several_chunks(monkeypatch):
+@pytest.mark.parametrize("length", [1000, 1030])  # an even and an odd number of mixed cells
+@pytest.mark.parametrize(
+    ("rule", "is_scattered"),
+    [
+        (causal, False),
+        (lambda b, h, i, j: (i - j).abs() < 400, False),
+        (lambda b, h, i, j: (i // 128 == j // 128) & (j <= i), True),
+    ],
+    ids=["causal", "window", "short-documents"],
+)
+def test_a_mask_knows_whether_it_is_scattered(rule, is_scattered, length):
+    mask = of_rule(rule, None, None, length, length)
+    assert cells.is_scattered(mask.cells, mask.bits) == is_scattered
+    index = torch.arange(length)
+    assert torch.equal(mask.to_dense()[0, 0], rule(0, 0, index[:, None], index))
+
+
+@pytest.mark.parametrize("most", [1, 7, 30, 80], ids="{}-cells".format)
+def test_building_in_several_chunks(monkeypatch, most):
     whole = of_rule(mixed_rule, 2, 3, 300, 257)
-    monkeypatch.setattr(building, "_CELLS_AT_ONCE", 7)
+    monkeypatch.setattr(building, "_CELLS_AT_ONCE", most)
     assert_close(*map(pytree.tree_leaves, (of_rule(mixed_rule, 2, 3, 300, 257), whole)))
 
 

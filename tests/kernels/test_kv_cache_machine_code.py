@@ -61,10 +61,11 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     if kernel.arch == "sm_80":
         assert not [lacking for lacking in NOT_BEFORE_SM90 if lacking in code.ptx]
     if kernel.name.startswith("kvcache"):
-        assert len(code.functions) == 4
+        launches = 4 if features.packed else 5  # the planner and the append may be one
+        assert len(code.functions) == launches
         assert main.count("HMMA") > 0 and main.count("LDGSTS") > 0
         # A kernel that may start early must wait before it reads.
-        assert code.ptx.count("griddepcontrol.wait") == (0 if kernel.arch == "sm_80" else 4)
+        assert code.ptx.count("griddepcontrol.wait") == (0 if kernel.arch == "sm_80" else launches)
         return
     products = {"sm_90a": "QGMMA" if features.fp8_q else "HGMMA", "sm_100a": "UTCHMMA"}
     assert main.count(products.get(kernel.arch, "HMMA")) > 0

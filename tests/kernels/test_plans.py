@@ -30,10 +30,11 @@ def cache_call(batch, seq, capacity, *, heads=32, kv_heads=8, dim=128, device="m
 @pytest.mark.parametrize(
     ("call", "deterministic", "splits", "partial_rows"),
     [
-        (cache_call(1, 1, 131_072), False, 128, 32 * 128),
+        (cache_call(1, 1, 131_072), False, 264 // 8, 32 * 33),
         (cache_call(1, 1, 131_072, num_splits=3), False, 3, 32 * 3),
         (cache_call(1, 1, 100), False, 1, 0),
-        (cache_call(256, 512, 131_072), False, 128, 264 * 64),
+        (cache_call(256, 8, 131_072), False, 264 // 8, 264 * 64),
+        (cache_call(256, 512, 131_072), False, 1, 0),
         (cache_call(256, 512, 131_072), True, 16, (256 << 20) // 528 + 4 * 32 * 16),
         (cache_call(2, 1, 1024), True, 2, 2 * 32 * 2),
     ],

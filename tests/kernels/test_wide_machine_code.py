@@ -44,8 +44,14 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     if kernel.name.startswith("wide-backward") and is_hoppers:
         for function in (code.function("wide_weights"), code.function("wide_gradients")):
             assert 0 < 2 * function.count("WARPGROUP.DEPBAR") <= function.count("HGMMA")
-            producer, consumer = kernel.variant.registers
-            assert producer + 2 * consumer <= 3 * function.registers
+        weights, gradients = code.function("wide_weights"), code.function("wide_gradients")
+        producer, consumer = kernel.variant.registers
+        assert producer + 2 * consumer <= 3 * weights.registers
+        assert (gradients.count("UBLKRED") > 0) == features.key_indices
+        if features.key_indices:
+            assert 2 * sum(kernel.variant.staging_registers) <= 4 * gradients.registers
+        else:
+            assert producer + 2 * consumer <= 3 * gradients.registers
         return
     if kernel.name.startswith("wide-backward"):
         dq, dk_dv = code.function("wide_dq"), code.function("wide_dk_dv")
@@ -55,7 +61,8 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         return
     main = code.function("attention_")
     assert main.count("LDGSTS") > 0
-    assert code.ptx.count("griddepcontrol.wait") == (0 if kernel.arch == "sm_80" else 4)
+    launches = len(code.functions)
+    assert code.ptx.count("griddepcontrol.wait") == (0 if kernel.arch == "sm_80" else launches)
     if is_hoppers:  # short of registers, ptxas would wait after each
         assert 0 < 4 * main.count("WARPGROUP.DEPBAR") <= main.count("HGMMA")
     else:

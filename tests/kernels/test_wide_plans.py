@@ -64,14 +64,12 @@ def test_what_no_kernel_has_is_refused_by_name(package, dim, features, cause):
     assert cause in package.backend.decline(problem, HOPPER)
 
 
-@pytest.mark.parametrize("package", [fa_sm90, fa_sm120])
-@pytest.mark.parametrize(
-    ("dim", "feature", "is_proven"),
-    [(256, "latent", True), (257, "latent", False), (64, "key_indices", False)],
-)
-def test_a_self_test_precedes_the_kernels_that_have_not_run(package, dim, feature, is_proven):
+@pytest.mark.parametrize(("dim", "feature"), [(257, "latent"), (64, "key_indices")])
+def test_a_self_test_precedes_them_where_they_have_not_run(dim, feature):
     problem = Problem.of(torch.bfloat16, dim, 64, **{feature: True})
-    assert package.backend.is_proven(problem, HOPPER) == is_proven
+    assert fa_sm90.backend.is_proven(problem, HOPPER)
+    assert fa_sm120.backend.is_proven(problem, HOPPER)
+    assert not fa_sm120.backend.is_proven(problem, Device("cuda", (12, 0)))
 
 
 def test_narrow_latent_heads_take_the_usual_kernels():

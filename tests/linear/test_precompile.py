@@ -86,10 +86,12 @@ def test_a_layer_launches_exactly_what_is_listed(device, kda):
     assert set(launched) == {kernel.variant for kernel in listed}
 
 
-def test_info_says_what_runs_on_each_gpu(monkeypatch, capsys):
+@pytest.mark.parametrize("capability", [(9, 0), (12, 0)], ids=str)
+def test_info_says_what_runs_on_each_gpu(monkeypatch, capsys, capability):
     monkeypatch.setattr(info, "_gpus", lambda: {"cuda:0 Some GPU": torch.device("cpu")})
-    monkeypatch.setattr(Device, "of", lambda gpu: Device("cuda", (9, 0)))
+    monkeypatch.setattr(Device, "of", lambda gpu: Device("cuda", capability))
     monkeypatch.setattr(info, "_print_backends", lambda: False)
     main(["info"])
     text = capsys.readouterr().out
-    assert "the norm: kernels" in text and "kernels if their self-test passes" in text
+    assert "the norm: kernels" in text
+    assert ("kernels if their self-test passes" in text) == (capability != (9, 0))

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from fa_core import dispatch
-from fa_core.backend import OPEN_SIDE, Call, Device, Problem
+from fa_core import block_mask, dispatch
+from fa_core.backend import OPEN_SIDE, Call, Device, Kernel, Problem
 from fa_sm90 import backend
 from fa_sm90.plan import typical_keys
 from fa_sm90.variants import SHARED_MEMORY_LIMIT
@@ -50,6 +50,19 @@ def test_compute_sanitizer_finds_the_folded_operand_in_bounds(dim):
 def backward_names(dim, **fields):
     plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, backward=True, **fields), HOPPER)
     return [kernel.variant.name for kernel in plan.kernels()[1:]]
+
+
+@pytest.mark.parametrize(("dim", "keys"), [(64, 128), (128, 64)])
+def test_a_scattered_mask_gets_tiles_that_follow_its_blocks(dim, keys, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(Kernel, "launcher", lambda kernel: loaded.append(kernel.variant))
+    monkeypatch.setattr("fa_sm90._toolkit.attention.plan.multiprocessors", lambda gpu: 132)
+    plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, block_mask=True), HOPPER)
+    q = torch.empty(1, 1024, 2, dim, dtype=torch.bfloat16)
+    for rule in (lambda b, h, i, j: j <= i, lambda b, h, i, j: i // 128 == j // 128):
+        mask = block_mask(rule, None, None, 1024, 1024, device="cpu")
+        plan.launcher_for(Call(q, q, q, 1.0, mask_cells=mask.cells, mask_bits=mask.bits))
+    assert [(x.rows, x.keys) for x in loaded] == [(192, keys), (128, 128)]
 
 
 def test_only_plain_calls_to_head_dim_128_have_both_backwards():

@@ -64,7 +64,7 @@ class StepBits:
     def hide_keys(self, scores: cute.Tensor) -> None:
         """Set to -inf what the mask hides, where columns are keys."""
         if self.is_partial:
-            self._hide_keys(scores)
+            self.hide_partial_keys(scores)
 
     @cute.jit
     def hide_queries(self, scores: cute.Tensor) -> None:
@@ -94,7 +94,8 @@ class StepBits:
         # Or LLVM would test the bits where they were.
         return ptx("mov.b32 {$w0}, {$r0};", seen, results=(Uint32,))
 
-    def _hide_keys(self, scores: cute.Tensor) -> None:
+    def hide_partial_keys(self, scores: cute.Tensor) -> None:
+        """For a step that is known to be partial."""
         size = cute.size(scores)
         for cell in range(len(self.cells)):
             seen = self._own_bits(cell, 2 * size) if self.seen is None else self.seen[cell]

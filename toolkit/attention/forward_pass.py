@@ -7,7 +7,7 @@ of a KV group innermost. So one kernel packs any group.
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Constexpr, Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from ..primitives import fragment
 from ..primitives.branches import keep_branch
@@ -88,29 +88,6 @@ class QueryFragment:
     def softmax_step(self, scores: cute.Tensor, first_key: Int32) -> None:
         self.cap_and_mask(scores, first_key)
         self.exponentiate(scores, self.softmax.update_row_max(scores), first_key)
-
-    def suits_speculation(self, first_key: Int32, keys: int) -> Boolean:
-        is_covered = self.common.covers(first_key, keys)
-        if not self._splits_alibi:
-            return is_covered
-        apart = self.queries[0].position.base - first_key - fragment.own_column()
-        is_one_sided = (apart > fragment.column(keys // 2 - 1)) | (apart < -8)
-        return is_covered & cute.arch.vote_all_sync(is_one_sided)
-
-    def speculate(self, scores: cute.Tensor, first_key: Int32) -> Int32:
-        """As `OnlineSoftmax.speculate`, for a step that suits it."""
-        row_terms = None
-        if self._splits_alibi:
-            self.softmax.score.cap(scores)
-            row_terms = self.modifiers.add_column_terms(scores, self.indices(scores, first_key))
-        else:
-            self.cap_and_modify(scores, first_key)
-        self.mask_bits(scores)
-        return self.softmax.speculate(scores, row_terms)
-
-    @property
-    def _splits_alibi(self) -> bool:
-        return self.modifiers is not None and self.modifiers.adds_only_alibi
 
     def exponentiate(self, scores: cute.Tensor, factor: Float32, first_key: Int32) -> None:
         self.softmax.exponentiate(scores, factor)

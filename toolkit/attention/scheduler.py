@@ -84,15 +84,7 @@ class TileScheduler:
 
     def claim(self) -> Int32:
         """Draw the next number for this warp. There is no work left once it reaches `size`."""
-        return self._draw(self.sequences.table + SequenceTable.COUNTER)
-
-    @cute.jit
-    def _draw(self, counter: Int64) -> Int32:
-        number = Int32(0)
-        if lane_index() == 0:
-            place = pointer(counter, Int32)
-            number = Int32(cute.arch.atomic_add(place, Int32(1), sem="relaxed", scope="gpu"))
-        return cute.arch.make_warp_uniform(number)
+        return draw(self.sequences.table + SequenceTable.COUNTER)
 
     def tile_coords(self, number: Int32) -> TileCoords:
         sequences, side = self.sequences, self.side
@@ -132,3 +124,13 @@ class TileScheduler:
         runs_before, within = divide(number - first * tiles, members * run)
         head, rank = divide(within, smaller(run, tiles - runs_before * run))
         return first + head, runs_before * run + rank
+
+
+@cute.jit
+def draw(counter: Int64) -> Int32:
+    """Its next number, for a whole warp."""
+    number = Int32(0)
+    if lane_index() == 0:
+        place = pointer(counter, Int32)
+        number = Int32(cute.arch.atomic_add(place, Int32(1), sem="relaxed", scope="gpu"))
+    return cute.arch.make_warp_uniform(number)

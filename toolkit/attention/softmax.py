@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Float32, Int32, cute
+from cutlass import Boolean, Float32, cute
 
 from ..primitives import fragment
 from ..primitives.branches import keep_branch
@@ -31,18 +31,10 @@ _SMALLEST_SCALE = 1e-30
 LOWEST_ROW_MAX = -3e38
 # Probabilities may grow to 2 ** 8, well within fp16, before the accumulator is rescaled.
 _RESCALE_THRESHOLD = 8.0
-# Without a look at the maximum they may grow to this, the last power of 2 in fp16.
-_MAX_PROB = 2.0**15
-# Up to this they can be scaled back: its reciprocal is a normal fp32.
-_MAX_RECOVERABLE = 2.0**120
 # `row_max` is a rounded product. Beyond this, a fused multiply-add would expose that rounding.
 _LARGE_ROW_MAX = 2.0**11
 # Exponents of 2: of a tile's largest FP8 probability, and of the most that a row's sum may become.
 _FP8_PEAK, _FP8_DEEPEST_FALL = 8.0, 64.0
-
-# How `speculate` ends: with probabilities that suit `row_max`, with some that need `raise_row_max`,
-# or with the scores destroyed and the state as it was.
-KEPT, OUTGROWN, LOST = range(3)
 
 
 @dataclass(frozen=True)
@@ -124,7 +116,7 @@ class OnlineSoftmax:
         for half in range(2):
             tile_max, old = largest_score(scores, half) * self.score.to_exponent, self.row_max[half]
             wanted = select(tile_max > self.ceiling(half), tile_max, old)
-            self.row_max[half] = _across_quad(wanted, cute.arch.fmax)
+            self.row_max[half] = across_quad(wanted, cute.arch.fmax)
             self.correction[half] = exp2(old - self.row_max[half])
         return self._scale_if_large(scores)
 
@@ -140,43 +132,9 @@ class OnlineSoftmax:
 
     def exponentiate(self, scores: cute.Tensor, factor: Float32) -> None:
         """After `update_row_max`, turn the scores into probabilities in place."""
-        for half, added in enumerate(self._to_probs(scores, factor)):
+        self._to_probs(scores, factor)
+        for half, added in enumerate(own_sums(scores)):
             self.row_sum[half] = pinned(self.row_sum[half] * self.correction[half] + added)
-
-    def prepare_to_speculate(self) -> Boolean:
-        """After `exponentiate`. Says whether `speculate` may take the next scores."""
-        self._spread_row_sums()
-        return self.is_large() == 0
-
-    @cute.jit
-    def speculate(self, scores: cute.Tensor, row_terms: Any = None) -> Int32:
-        """`exponentiate` without `update_row_max`, in the hope that no row of the warp needs it.
-
-        `row_terms` are still to be added to the scores. Returns `KEPT`, `OUTGROWN` or `LOST`.
-        """
-        # Pinned, or LLVM would add them up again in each branch.
-        sums = list(map(pinned, self._to_probs(scores, self.score.to_exponent, row_terms)))
-        both = sums[0] + sums[1]
-        is_minor = (sums[0] <= 4.0 * self.row_sum[0]) & (sums[1] <= 4.0 * self.row_sum[1])
-        outcome = Int32(LOST)
-        if cute.arch.vote_all_sync(is_minor & (both <= _MAX_PROB)):
-            self._add_to_row_sums(sums)
-            outcome = Int32(KEPT)
-        elif cute.arch.vote_all_sync(both <= _MAX_RECOVERABLE):
-            self._add_to_row_sums(sums)
-            outcome = Int32(OUTGROWN)
-        return outcome
-
-    def raise_row_max(self, probs: cute.Tensor) -> None:
-        """Move `row_max` to each row's largest probability, if that is above 1."""
-        for half in range(2):
-            tile_max = _across_quad(_row_fold(probs, half, cute.arch.fmax), cute.arch.fmax)
-            tile_max = cute.arch.fmax(tile_max, 1.0)
-            self.correction[half] = cute.arch.rcp_approx(tile_max)
-            self.row_max[half] += log2(tile_max)
-            self.row_sum[half] *= self.correction[half]
-        fragment.scale_rows(probs, [self.correction[0], self.correction[1]])
-        self._spread_row_sums()
 
     def needs_rescale(self) -> Boolean:
         """Whether the last step moved any `row_max` of this warp."""
@@ -197,7 +155,7 @@ class OnlineSoftmax:
         factors, lses = [], []
         for half in range(2):
             row_sum = sum_across_quad(self.row_sum[half])
-            factors.append(normaliser(row_sum))
+            factors.append(normaliser(self._divisor(half, row_sum)))
             lses.append(natural_lse(self.row_max[half], row_sum))
         return factors, lses
 
@@ -206,20 +164,16 @@ class OnlineSoftmax:
         row_sum = sum_across_quad(self.row_sum[half])
         return [self.row_max[half], select(row_sum == 0.0, Float32(0), log2(row_sum))]
 
-    def _to_probs(
-        self, scores: cute.Tensor, factor: Float32, row_terms: Any = None
-    ) -> list[Float32]:
-        """In place. Returns this thread's sum for each of its rows."""
+    def _divisor(self, half: int, row_sum: Float32) -> Float32:
+        """Of the output."""
+        return row_sum
+
+    def _to_probs(self, scores: cute.Tensor, factor: Float32, row_terms: Any = None) -> None:
         shifts = [-self.row_max[half] for half in range(2)]
         if row_terms is not None:
             shifts = [cute.math.fma(x, factor, y) for x, y in zip(row_terms, shifts, strict=True)]
         for i in range(cute.size(scores)):
             scores[i] = exp2(cute.math.fma(scores[i], factor, shifts[fragment.half(i)]))
-        return [_row_fold(scores, half, operator.add) for half in range(2)]
-
-    def _add_to_row_sums(self, sums: list[Float32]) -> None:
-        for half, added in enumerate(sums):
-            self.row_sum[half] = pinned(self.row_sum[half] + added)
 
     @cute.jit
     def _scale_if_large(self, scores: cute.Tensor) -> Float32:
@@ -230,11 +184,6 @@ class OnlineSoftmax:
             _scale_rounding(scores, factor)
             factor = Float32(1)
         return factor
-
-    def _spread_row_sums(self) -> None:
-        """So that a thread can tell the row's sum from its own part."""
-        for half in range(2):
-            self.row_sum[half] = 0.25 * sum_across_quad(self.row_sum[half])
 
 
 @dataclass(frozen=True)
@@ -250,7 +199,7 @@ class Fp8Softmax(OnlineSoftmax):
             old, tile_max = self.row_max[half], _row_fold(scores, half, fmax)
             wanted = _sum_rounded_up(rounded_product(tile_max, self.score.to_exponent), -_FP8_PEAK)
             lowest = _sum_rounded_up(old, log2(self.row_sum[half]) - _FP8_DEEPEST_FALL)
-            self.row_max[half] = _across_quad(fmax(fmax(wanted, lowest), LOWEST_ROW_MAX), fmax)
+            self.row_max[half] = across_quad(fmax(fmax(wanted, lowest), LOWEST_ROW_MAX), fmax)
             self.correction[half] = exp2(old - self.row_max[half])
         return self._scale_if_large(scores)
 
@@ -298,8 +247,13 @@ def largest_score(scores: cute.Tensor, half: int) -> Float32:
     return _row_fold(scores, half, cute.arch.fmax)
 
 
+def own_sums(probs: cute.Tensor) -> list[Float32]:
+    """Of this thread's part of its two rows."""
+    return [_row_fold(probs, half, operator.add) for half in range(2)]
+
+
 def sum_across_quad(value: Float32) -> Float32:
-    return _across_quad(value, operator.add)
+    return across_quad(value, operator.add)
 
 
 Combine = Callable[[Float32, Float32], Float32]
@@ -314,5 +268,5 @@ def _row_fold(scores: cute.Tensor, half: int, combine: Combine) -> Float32:
     return combine(*chains)
 
 
-def _across_quad(value: Float32, combine: Combine) -> Float32:
+def across_quad(value: Float32, combine: Combine) -> Float32:
     return across_lanes(value, combine, (1, 2))

@@ -1,24 +1,28 @@
-"""A block copies one new token's keys and values to its slot of the cache.
+"""Four warps copy one new token's keys and values to its slot of the cache.
 
-On the way they may be rotated, and rounded to FP8. Further blocks rotate one token's queries each.
+On the way they may be rotated, and rounded to FP8. Further warps rotate the queries.
 """
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from ..attention.kv_cache import CacheSlot, KvCache
 from ..attention.scales import value_of
-from ..primitives import fp8, fragment
+from ..primitives import fp8, fragment, scan
 from ..primitives.memory import address_of, load, registers, store
-from ..primitives.scalar import divide, ptx, select, thread_index
+from ..primitives.scalar import ceil_div, divide, ptx, select, thread_index
+from . import split_planner
 from .arguments import NewRows, RotaryTables, RowStrides
-from .call import Requests, follow_previous_kernel
+from .call import RequestRow, Requests, follow_previous_kernel
 from .rotary import Rotation, load_floats
+from .split_planner import SplitPlanner
 
-_THREADS = 128
+_THREADS = 128  # for one job
+# Blocks of the planner's size hold few jobs a multiprocessor, so only small appends join it.
+_JOBS_IN_BLOCK, _MOST_JOINT_JOBS = scan.THREADS // _THREADS, 512
 
 
 class SourceRows(NamedTuple):
@@ -39,7 +43,7 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Append:
-    requests: Requests
+    planner: SplitPlanner
     cache: KvCache
     new: NewRows
     k: SourceRows
@@ -48,6 +52,30 @@ class Append:
     rotary: RotaryTables
     given_q: SourceRows
     q: cute.Tensor
+
+    @property
+    def requests(self) -> Requests:
+        return self.planner.requests
+
+    @property
+    def jobs(self) -> Int32:
+        """The tokens to store, and then those whose queries to rotate."""
+        return self.new.tokens + select(
+            self.rotary.pairs != 0, self.q.shape[0] * self.q.shape[1], 0
+        )
+
+    @cute.jit
+    def run(self, job: Int32) -> None:
+        if job < self.new.tokens:
+            self.store_keys_and_values(self.token(job, self.new.seq))
+        elif job < self.jobs:
+            self.rotate_queries(self.token(job - self.new.tokens, self.requests.seq))
+
+    def request(self, number: Int32) -> RequestRow:
+        """Only packed ones need the table."""
+        if self.requests.packed:
+            return self.requests.read(number)
+        return self.planner.measure(number, (Int32(0), Int32(0)))[0]
 
     def token(self, number: Int32, seq: Int32) -> Token:
         batch, row = divide(number, seq)
@@ -58,7 +86,7 @@ class Append:
 
     @cute.jit
     def store_keys_and_values(self, token: Token) -> None:
-        request = self.requests.read(token.request)
+        request = self.request(token.request)
         if (token.index >= 0) & (token.index < request.keys - request.old_keys):
             keys = self.requests.keys(token.request, request)
             slot = self.cache.slot(keys, request.old_keys + token.index)
@@ -67,7 +95,7 @@ class Append:
 
     @cute.jit
     def rotate_queries(self, token: Token) -> None:
-        request = self.requests.read(token.request)
+        request = self.request(token.request)
         if (token.index >= 0) & (token.index < request.tokens):
             ahead = select(self.rotary.counts_queries != 0, token.index, 0)
             rotation = Rotation.of(self.rotary, token.request, request.old_keys, ahead)
@@ -93,27 +121,50 @@ class Append:
             _convert(self.v, token, self.cache.v, slot, None, self.scales.v)
 
 
-def launch(append: Append, overlaps_launches: bool, stream: Any) -> None:
-    queries = select(append.rotary.pairs != 0, append.q.shape[0] * append.q.shape[1], 0)
-    _append_kernel(append, overlaps_launches).launch(
-        grid=append.new.tokens + queries, block=_THREADS, use_pdl=overlaps_launches, stream=stream
-    )
+@cute.jit
+def plan_and_launch(append: Append, overlaps_launches: Constexpr[bool], stream: Any) -> None:
+    """The planner, and the append if there is any. A second launch would tell on a small call."""
+    is_joint = Boolean(False)
+    if cutlass.const_expr(not append.requests.packed):
+        is_joint = (append.new.tokens > 0) & (append.jobs <= _MOST_JOINT_JOBS)
+        if is_joint:
+            _plan_and_append_kernel(append, overlaps_launches).launch(
+                grid=1 + ceil_div(append.jobs, _JOBS_IN_BLOCK),
+                block=scan.THREADS,
+                smem=scan.SHARED_BYTES,
+                min_blocks_per_mp=1,
+                stream=stream,
+            )
+    if not is_joint:
+        split_planner.launch(append.planner, overlaps_launches, stream)
+        if append.new.tokens > 0:
+            _append_kernel(append, overlaps_launches).launch(
+                grid=append.jobs, block=_THREADS, use_pdl=overlaps_launches, stream=stream
+            )
 
 
 @cute.kernel
 def _append_kernel(append: Append, overlaps_launches: Constexpr[bool]) -> None:
     follow_previous_kernel(overlaps_launches)
-    number = cute.arch.block_idx()[0]
-    if number < append.new.tokens:
-        append.store_keys_and_values(append.token(number, append.new.seq))
+    append.run(cute.arch.block_idx()[0])
+
+
+@cute.kernel
+def _plan_and_append_kernel(append: Append, overlaps_launches: Constexpr[bool]) -> None:
+    follow_previous_kernel(overlaps_launches)
+    block = cute.arch.block_idx()[0]
+    if block == 0:
+        split_planner.plan(append.planner)
     else:
-        append.rotate_queries(append.token(number - append.new.tokens, append.requests.seq))
+        append.run((block - 1) * _JOBS_IN_BLOCK + divide(thread_index(), _THREADS)[0])
 
 
 @cute.jit
 def _copy(source: SourceRows, token: Token, target: cute.Tensor, slot: CacheSlot) -> None:
     chunks = target.shape[3] // 8
-    for piece in cutlass.range(thread_index(), target.shape[2] * chunks, _THREADS, unroll=1):
+    for piece in cutlass.range(
+        thread_index() & (_THREADS - 1), target.shape[2] * chunks, _THREADS, unroll=1
+    ):
         head, chunk = divide(piece, chunks)
         words = load(source.row(token.batch, token.row, head) + Int64(16 * chunk), Int32, 4)
         store(address_of(target, slot.page, slot.row, head) + Int64(16 * chunk), words)
@@ -130,7 +181,9 @@ def _convert(
 ) -> None:
     """From 16 bits, eight columns at a time. With a scale, the target is FP8."""
     dtype, chunks = target.element_type, target.shape[3] // (8 if scale is None else 4)
-    for piece in cutlass.range(thread_index(), target.shape[2] * chunks, _THREADS, unroll=1):
+    for piece in cutlass.range(
+        thread_index() & (_THREADS - 1), target.shape[2] * chunks, _THREADS, unroll=1
+    ):
         head, chunk = divide(piece, chunks)
         row, place = source.row(token.batch, token.row, head), address_of(target, *slot, head)
         values, rounded = registers(8, Float32), registers(8, dtype)

@@ -86,6 +86,10 @@ class SplitLimits(NamedTuple):
             most, least = split_kv.DETERMINISTIC_MAX_SPLITS, split_kv.DETERMINISTIC_MIN_STEPS
         reached = slots if call.key_indices is None else call.key_indices.shape[-1]
         most = max(min(most, call.num_splits or most, -(-reached // keys) // least), 1)
+        if call.cu_seqlens_q is None and not deterministic:  # as `SplitPlanner.splits` would find
+            are_alike = call.cache_seqlens is None or call.key_indices is not None
+            sharing = _tiles(call, call.q.shape[1], 1) * (requests if are_alike else 1)
+            most = max(min(most, resident_blocks // max(sharing, 1)), 1)
         rounds, round_rows = 1, 0
         if deterministic:
             split_tokens = min(tokens, split_kv.DETERMINISTIC_MAX_TOKENS * requests)
@@ -97,14 +101,21 @@ class SplitLimits(NamedTuple):
                 partial_rows = room + split_kv.DETERMINISTIC_MAX_TOKENS * heads * most
         else:
             partial_rows = min(tokens * heads * most, resident_blocks * ROWS)
-        tiles = (tokens * (heads // kv_heads) + (ROWS - 1) * requests) // ROWS * kv_heads
-        if call.key_indices is not None:
-            tiles = tokens * -(-heads // kv_heads // ROWS) * kv_heads
+        tiles = _tiles(call, tokens, requests)
         if routes:  # a guess at what is left
             tiles = min(tiles, requests * kv_heads + resident_blocks)
         blocks = min(tiles * most, tiles + resident_blocks)
         sizes = (most, rounds, round_rows, partial_rows if most > 1 else 0)
         return SplitLimits(requests, slots, blocks, resident_blocks, *sizes, deterministic)
+
+
+def _tiles(call: Call, tokens: int, requests: int) -> int:
+    """The most that so many have, before their keys are split."""
+    kv_heads = call.k.shape[-2]
+    group = call.q.shape[-2] // kv_heads
+    if call.key_indices is not None:
+        return tokens * round_up(group, ROWS) // ROWS * kv_heads
+    return (tokens * group + (ROWS - 1) * requests) // ROWS * kv_heads
 
 
 class Addresses(NamedTuple):

@@ -80,11 +80,17 @@ class DecodePass:
         first, end = self.outputs.items_of_round(self.requests, items)
         return first + cute.arch.block_idx()[0], end, items
 
-    def locate(self, item_number: Int32) -> ItemCoords:
+    def locate(self, item_number: Int32, by_head: bool = False) -> ItemCoords:
+        """KV heads are innermost, unless the tiles go out `by_head` to share their keys in L2."""
         number = self.requests.holding_item(item_number)
         request = self.requests.read(number)
         queries = self.requests.queries(number, request)
-        rest, kv_head = divide(item_number - request.first_item, self.cache.k.shape[2])
+        within = item_number - request.first_item
+        rest, kv_head = divide(within, self.cache.k.shape[2])
+        if by_head:
+            kv_head, rest = divide(
+                within, ceil_div(request.tokens * self.group, ROWS) * request.splits
+            )
         rank, split = divide(rest, request.splits)
         return ItemCoords(number, request, queries, kv_head, split, rank)
 
@@ -95,9 +101,9 @@ class DecodePass:
         first_row = select(is_one_fragment, first, first + FRAGMENT_ROWS * warp_index())
         return work._replace(first_row=first_row, is_one_fragment=is_one_fragment)
 
-    def describe_tile(self, item_number: Int32, tile_keys: int) -> SplitWork:
+    def describe_tile(self, item_number: Int32, tile_keys: int, by_head: bool = False) -> SplitWork:
         """As for the warp that has the first fragment to itself."""
-        number, request, queries, kv_head, split, rank = self.locate(item_number)
+        number, request, queries, kv_head, split, rank = self.locate(item_number, by_head)
         # The last rows see most keys, so they go first.
         first = (ceil_div(request.tokens * self.group, ROWS) - 1 - rank) * ROWS
         tokens = Interval(divide(first, self.group)[0], ceil_div(first + ROWS, self.group))

@@ -25,13 +25,14 @@ from ..primitives.scalar import (
     smaller,
     thread_index,
 )
+from ..primitives.sizes import round_up
 from .call import DecodeOutputs, Requests
 from .split_kv import PREFILL_MAX_SPLITS
 
 _QUARTERS = 4
 _ACROSS_QUARTERS = (8, 16)  # distances between lanes
 _LOADS_AT_ONCE = 10
-_ENOUGH_BLOCKS = 4096  # heads get blocks of their own up to this many
+_ENOUGH_THREADS = 1 << 18  # heads get blocks of their own until they fill a large GPU
 
 
 @cute.jit
@@ -50,9 +51,11 @@ def _launch(
     requests: Requests, outputs: DecodeOutputs, overlaps_launches: bool, stream: Any
 ) -> None:
     batch, tokens, heads, dim = outputs.out.shape
+    threads = round_up(dim, 32)
+    blocks_of_token = clamp(ceil_div(Int32(_ENOUGH_THREADS // threads), batch * tokens), 1, heads)
     _merge_kernel(requests, outputs, overlaps_launches).launch(
-        grid=(batch * tokens, clamp(ceil_div(Int32(_ENOUGH_BLOCKS), batch * tokens), 1, heads), 1),
-        block=32 * -(-dim // 32),
+        grid=(batch * tokens, blocks_of_token, 1),
+        block=threads,
         use_pdl=overlaps_launches,
         stream=stream,
     )
@@ -69,7 +72,7 @@ def _merge_kernel(
     splits = select(outputs.is_in_round(request), request.splits, 1)  # 1 leaves nothing to do
     splits = select(Uint32(index) < Uint32(request.tokens), splits, 0)
     if cutlass.const_expr(overlaps_launches):
-        if (splits != 1) | (token == 0):  # this kernel must not end before `attend` does
+        if (splits != 1) | ((token | first_head) == 0):  # or it could end before `attend` does
             cute.arch.griddepcontrol_wait()
     heads, stride = outputs.out.shape[2], cute.arch.grid_dim()[1]
     if splits > PREFILL_MAX_SPLITS:

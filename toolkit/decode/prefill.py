@@ -10,7 +10,7 @@ from ..attention.features import PAGE_BOX_ROWS, PAGED
 from ..attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
 from ..attention.forward_program import ForwardLaunch, forward_program
 from ..attention.mask import Interval, IntervalMask
-from ..attention.scheduler import TileScheduler
+from ..attention.scheduler import TileScheduler, draw
 from ..attention.variants import TiledVariant
 from ..primitives import fragment
 from ..primitives.scalar import ceil_div, divide, larger, select, smaller
@@ -75,7 +75,7 @@ class MixingScheduler(TileScheduler):
         return number
 
     def _claim_of_kind(self, is_decode: Int32) -> Int32:
-        number = self._draw(self.sequences.table + SequenceTable.COUNTER + Int64(4 * is_decode))
+        number = draw(self.sequences.table + SequenceTable.COUNTER + Int64(4 * is_decode))
         first_decode = self._first_decode()
         prefill = select(number < first_decode, number, self.size())
         return select(is_decode != 0, first_decode + number, prefill)

@@ -53,7 +53,7 @@ def kv_cache_program(
             *(inputs.window_left, inputs.q.shape[2], inputs.k.shape[2], variant.keys, chosen_keys),
         )
         appending = append.Append(
-            requests, cache, new, k, v, shared.scales, rotary, given_q, inputs.q
+            planner, cache, new, k, v, shared.scales, rotary, given_q, inputs.q
         )
         scores = (
             IntervalMask.of(inputs),
@@ -64,9 +64,7 @@ def kv_cache_program(
             lists,
         )
 
-        split_planner.launch(planner, overlaps, stream)
-        if new.tokens > 0:
-            append.launch(appending, overlaps, stream)
+        append.plan_and_launch(appending, overlaps, stream)
 
         def launch_round(number: Int32) -> None:
             rows = limits.round_rows

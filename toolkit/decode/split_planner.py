@@ -148,6 +148,13 @@ def launch(planner: SplitPlanner, overlaps_launches: bool, stream: Any) -> None:
 @cute.kernel
 def _plan_kernel(planner: SplitPlanner, overlaps_launches: Constexpr[bool]) -> None:
     follow_previous_kernel(overlaps_launches)
+    plan(planner)
+
+
+@cute.jit
+def plan(planner: SplitPlanner) -> None:
+    """A whole block of `scan.THREADS` calls this."""
+    store_if(thread_index() == 0, planner.requests.table + SequenceTable.COUNTER, [Int32(0)] * 2)
     rows = planner.requests.count + 1
     last_starts = (Int32(0), Int32(0))
     total_steps = Int32(0)
@@ -173,7 +180,6 @@ def _measure(
 @cute.jit
 def _route_all(planner: SplitPlanner, rows: Int32) -> Int32:
     """Give the forward kernel its requests, and return the steps of the others."""
-    store_if(thread_index() == 0, planner.requests.table + SequenceTable.COUNTER, [Int32(0)] * 2)
     prefills = PrefillTotals(Int32(0), Int32(0), Int32(0))
     for first in cutlass.range(0, rows, scan.THREADS, unroll=1):
         prefills = _add_prefill(planner, first + thread_index(), prefills)

@@ -29,9 +29,6 @@ class WideBackend(KernelBackend):
         reason = super().decline(problem, device)
         return _lacking(problem) if reason is None and is_wide(problem) else reason
 
-    def is_proven(self, problem: Problem, device: Device) -> bool:
-        return not is_wide(problem)
-
 
 def _lacking(problem: Problem) -> str | None:
     is_chosen = problem.has("key_indices")

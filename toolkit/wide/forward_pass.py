@@ -11,11 +11,13 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from ..attention.forward_pass import QueryFragment
 from ..attention.mask import Interval
+from ..attention.scheduler import draw
 from ..attention.softmax import OnlineSoftmax
 from ..decode.attend import DecodePass, SplitWork
 from ..decode.split_kv import ROWS
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.scalar import INT_MAX, ceil_div, divide, larger, select, smaller
+from ..primitives.sequence_table import SequenceTable
 from .columns import ColumnShare
 from .key_rows import KeyRows
 
@@ -24,6 +26,11 @@ class WideWork(NamedTuple):
     item: SplitWork
     keys: KeyRows
     steps: Int32
+
+
+class Claim(NamedTuple):
+    number: Int32
+    steps: Int32  # negative if no item is left
 
 
 class Targets(NamedTuple):
@@ -38,10 +45,24 @@ class WideForwardPass:
     attention: DecodePass
     tile_keys: Constexpr[int]
 
+    @cute.jit
+    def claim(self, last: Int32) -> Claim:
+        """A persistent block's item after `last`, or its first after -1. A warp calls this."""
+        attention, blocks = self.attention, cute.arch.grid_dim()[0]
+        number, end, _ = attention.items_of_block()
+        if last >= 0:
+            number = last + blocks
+            if attention.outputs.round_rows == 0:  # nothing would reset the counter between rounds
+                number = blocks + draw(attention.requests.table + SequenceTable.COUNTER)
+        steps = Int32(-1)
+        if number < end:
+            steps = self.describe(number, Int32(0)).steps
+        return Claim(number, steps)
+
     def describe(self, number: Int32, fragment: Int32) -> WideWork:
         """An item, for a warp that has one of its four fragments. The whole warp calls this."""
         if self.attention.lists is None:
-            item = self.attention.describe_tile(number, self.tile_keys)
+            item = self.attention.describe_tile(number, self.tile_keys, by_head=True)
             keys = self._keys_of(item)
         else:
             item, keys = self._describe_chosen(number)

@@ -11,7 +11,7 @@ from ..attention.mask import Interval
 from ..decode.arguments import KeyLists
 from ..primitives import fragment
 from ..primitives.memory import load, store_if
-from ..primitives.scalar import lane_index, larger, select, smaller
+from ..primitives.scalar import lane_index, larger, ptx, select, smaller
 from ..primitives.sequences import Span
 
 NO_KEY = -1
@@ -41,6 +41,12 @@ class KeyRows:
             (key,) = load(self.listed + 4 * Int64(smaller(position, self.run.hi - 1)), Int32)
             exists &= (self.seen.lo <= key) & (key < self.seen.hi)
         return select(exists, key, NO_KEY)
+
+    def prefetch(self, offset: Int32) -> None:
+        """For a later `row`: a list comes from memory, and the copies would wait for it."""
+        if self.listed is not None:
+            position = smaller(self.run.lo + offset, self.run.hi - 1)
+            ptx("prefetch.global.L1 [{$r0}];", self.listed + 4 * Int64(position))
 
     def addresses(self, key: Int32, tensors: Sequence[cute.Tensor]) -> list[Int64]:
         """In tensors like k. Each is 0 if there is no such key or page."""

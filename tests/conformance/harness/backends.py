@@ -48,6 +48,7 @@ class Backend:
         return {
             "cuda": lambda: on_gpu,
             "kernels": lambda: self.name != "reference",
+            "wide_kernels": lambda: self.name != "sm100",  # on its GPUs, sm120 takes those calls
             "two_gpus": lambda: on_gpu and torch.cuda.device_count() > 1,
             "first_choice": lambda: self == next(rivals),
         }[trait]()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from fa_linear import checks
+from fa_linear import checks, gates
 from fa_linear.conv.api import causal_conv1d, causal_conv1d_step
 from fa_linear.delta.api import gated_delta_rule
 from fa_linear.norm.api import gated_rms_norm
@@ -271,9 +271,7 @@ class _ForgetGate(nn.Module):
         wide = checks.state_dtype(x.dtype)
         raw = self.f_b_proj(self.f_a_proj(x)).to(wide) + self.dt_bias
         raw, rate = raw.unflatten(-1, (self.heads, -1)), self.A_log.to(wide).exp().view(-1, 1)
-        if self.lower_bound is None:
-            return -rate * softplus(raw)
-        return self.lower_bound * (rate * raw).sigmoid()
+        return gates.log_decay(raw, rate, self.lower_bound)
 
 
 class KimiDeltaAttention(_DeltaLayer):

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 import torch
 
 from fa_core.backend import Device, Kernel, Variant
-from fa_linear import checks
+from fa_linear import checks, selftest
 from fa_linear.conv.variants import ConvStepsVariant, ConvStepVariant, ConvVariant
 from fa_linear.delta.kda.launch import check_head_dim
 from fa_linear.delta.kda.variants import KdaVariant
@@ -73,9 +73,11 @@ def describe(target: Device) -> list[str]:
     """What runs on a GPU, in a few lines."""
     if refusal := _refusal(target):
         return [refusal]
+    is_proven = target.capability in selftest.KDA.proven_on
+    proviso = "" if is_proven else " if their self-test passes, or else PyTorch"
     return [
         "the delta rule, its step, the conv and the norm: kernels",
-        "KDA and steps of several tokens: kernels if their self-test passes, or else PyTorch",
+        f"KDA and steps of several tokens: kernels{proviso}",
     ]
 
 

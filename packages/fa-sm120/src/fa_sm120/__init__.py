@@ -20,11 +20,11 @@ class _Portable(WideBackend):
         return capability >= (8, 0)
 
     def is_proven(self, problem: Problem, device: Device) -> bool:
-        return device.capability == (9, 0) and not is_wide(problem)
+        return device.capability == (9, 0)
 
     def may_run_untested(self, problem: Problem, device: Device) -> bool:
         """An H100 has run these kernels, and most GPUs have no others."""
-        return not is_wide(problem)
+        return True
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         if is_wide(problem):

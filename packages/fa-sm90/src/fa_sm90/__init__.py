@@ -9,8 +9,14 @@ from fa_sm90._toolkit.decode.few_queries import kernel_plan
 from fa_sm90._toolkit.decode.plan import KvCachePlan
 from fa_sm90._toolkit.wide.backend import WideBackend, is_wide
 from fa_sm90._toolkit.wide.plan import wide_plan
-from fa_sm90.plan import TwoWayPlan
-from fa_sm90.tiles import backward_variant, forward_variant, fp8_forward_variant, two_kernel_variant
+from fa_sm90.plan import BlockMaskPlan, TwoWayPlan
+from fa_sm90.tiles import (
+    backward_variant,
+    forward_variant,
+    fp8_forward_variant,
+    scattered_variants,
+    two_kernel_variant,
+)
 from fa_sm90.wide.variants import wide_forward_variant
 from fa_sm90.wide_backward.variants import wide_backward_variant
 
@@ -31,6 +37,11 @@ class _Hopper(WideBackend):
         if problem.has("fp8_kv") and not problem.modified:
             return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)
+        if variants := scattered_variants(problem):
+            scattered = KernelPlan(*variants, device.arch, problem.has("backward"), False)
+            return BlockMaskPlan(
+                forward, backward, device.arch, scattered.needs_grad, False, scattered
+            )
         # Two kernels would cap or modify every score twice, which costs more than the sums.
         # And the host does not know how many keys a block mask leaves.
         has_choice = (

@@ -4,18 +4,18 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, cute
 
 from fa_sm90._toolkit.attention.forward_loads import ForwardSources
-from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork
 from fa_sm90._toolkit.attention.inputs import AttentionInputs
-from fa_sm90._toolkit.attention.softmax import KEPT, LOST, OUTGROWN
 from fa_sm90._toolkit.primitives import fragment, mma, wgmma
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm90._toolkit.primitives.memory import registers
 from fa_sm90._toolkit.primitives.scalar import warp_index
 from fa_sm90._toolkit.primitives.tile import PRODUCT_STEP, Tile, Transposed
 from fa_sm90.query_block import QueryBlock, launch_blocks
+from fa_sm90.speculation import MAX_PROB, MAX_RECOVERABLE, SpeculatingFragment, are_within
 from fa_sm90.variants import Sm90ForwardVariant
 
 
@@ -52,7 +52,7 @@ class Sm90ForwardBlock(QueryBlock):
         wgmma.multiply(scores, q, self.tile(self.k.wait(first), keys), features.head_dim)
         wgmma.wait()
         self.k.release(first)
-        may_speculate = self._softmax_step(self.biased(rows, first), scores, work.first_key)
+        may_speculate = self.biased(rows, first).exact_step(scores, work.first_key)
         self.release_bias(first)
         rows.drop(scores, work.first_key)
         fragment.narrow(scores, probs)
@@ -66,20 +66,16 @@ class Sm90ForwardBlock(QueryBlock):
             wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
             wgmma.wait(pending=1)
             biased = self.biased(rows, item)
-            outcome = self._speculate(biased, may_speculate, scores, first_key, q, k)
+            may_speculate = self._softmax_step(
+                biased, may_speculate, scores, first_key, q, k, output
+            )
             self.k.release(item)
-            if outcome == LOST:
-                may_speculate = self._softmax_step(biased, scores, first_key)
-            elif outcome == OUTGROWN:
-                may_speculate = self._raise_row_max(rows, scores, may_speculate)
             self.release_bias(item)
             rows.drop(scores, first_key)
             # This also ends a basic block, or ptxas would hoist the next wait above the softmax.
             self.v.wait(item)
             wgmma.wait()
             self.v.release(item - 1)
-            if outcome != KEPT:
-                rows.softmax.rescale(output)
             fragment.narrow(scores, probs)
 
         self.q.release(tile_index)
@@ -90,46 +86,48 @@ class Sm90ForwardBlock(QueryBlock):
         self.v.release(last)
         self.forward.store_out(work, rows, output, factors)
 
-    def biased(self, rows: QueryFragment, item: Int32) -> QueryFragment:
+    def rows(self, work: ForwardWork, warp: Int32) -> SpeculatingFragment:
+        return SpeculatingFragment.of(super().rows(work, warp), self.forward.out.element_type)
+
+    def biased(self, rows: SpeculatingFragment, item: Int32) -> SpeculatingFragment:
         """The fragment with its bias for a step, if the kernel stages that."""
         return rows
 
     def release_bias(self, item: Int32) -> None:
         pass
 
-    def _softmax_step(self, rows: QueryFragment, scores: cute.Tensor, first_key: Int32) -> Boolean:
-        """Says whether the next step may speculate."""
-        rows.cap_and_mask(scores, first_key)
-        rows.softmax.exponentiate(scores, rows.softmax.update_row_max(scores))
-        may_speculate = rows.softmax.prepare_to_speculate()
-        if self.variant.features.alibi:  # towards the diagonal, every step has larger scores
-            return may_speculate & (rows.softmax.needs_rescale() == 0)
-        return may_speculate
-
-    def _raise_row_max(
-        self, rows: QueryFragment, probs: cute.Tensor, may_speculate: Boolean
-    ) -> Boolean:
-        rows.softmax.raise_row_max(probs)
-        return Boolean(False) if self.variant.features.alibi else may_speculate
-
     @cute.jit
-    def _speculate(
+    def _softmax_step(
         self,
-        rows: QueryFragment,
+        rows: SpeculatingFragment,
         may_speculate: Boolean,
         scores: cute.Tensor,
         first_key: Int32,
         q: Tile,
         k: Tile,
-    ) -> Int32:
-        """Unmasked scores nearly always suit `row_max`, and then need no maximum of their own."""
-        outcome = Int32(LOST)
-        rows.softmax.correction.fill(1.0)  # or the last step's would stay in registers
-        if may_speculate & rows.suits_speculation(first_key, self.variant.keys):
-            outcome = rows.speculate(scores, first_key)
-            if outcome == LOST:
-                self._score_again(scores, q, k)
-        return outcome
+        output: cute.Tensor,
+    ) -> Boolean:
+        """Says whether the next may speculate. The usual step passes all others in one branch."""
+        softmax, sums = rows.softmax, registers(2, Float32, Float32.inf)
+        speculates = may_speculate & rows.suits_speculation(first_key, self.variant.keys)
+        if speculates:
+            rows.speculate(scores, first_key, sums)
+        if softmax.are_minor(sums):
+            softmax.add(sums)
+        elif are_within(sums, MAX_PROB):
+            softmax.add_dominant(sums, scores)
+        else:
+            if are_within(sums, MAX_RECOVERABLE):
+                softmax.add(sums)
+                may_speculate = rows.raise_row_max(scores, first_key)
+            else:
+                if speculates:
+                    self._score_again(scores, q, k)
+                may_speculate = rows.exact_step(scores, first_key)
+            if softmax.needs_rescale():
+                wgmma.wait()  # for the step before's product
+                fragment.scale_rows(output, [softmax.correction[0], softmax.correction[1]])
+        return may_speculate
 
     @cute.jit
     def _score_again(self, scores: cute.Tensor, q: Tile, k: Tile) -> None:

@@ -7,7 +7,7 @@ import cutlass
 from cutlass import Constexpr, Int32, cute
 
 from fa_sm90._toolkit.attention.forward_loads import ForwardSources
-from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork
 from fa_sm90._toolkit.attention.inputs import AttentionInputs
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
@@ -18,6 +18,7 @@ from fa_sm90._toolkit.primitives.tma import MatrixSource
 from fa_sm90._toolkit.primitives.warp_roles import WARPS
 from fa_sm90.forward import Sm90ForwardBlock
 from fa_sm90.query_block import launch_blocks
+from fa_sm90.speculation import SpeculatingFragment
 from fa_sm90.variants import Sm90ForwardVariant
 
 _BIAS_WARP = 2
@@ -61,7 +62,7 @@ class BiasedForwardBlock(Sm90ForwardBlock):
         if warp == _BIAS_WARP:
             self.queue.drain(self._produce_bias)
 
-    def biased(self, rows: QueryFragment, item: Int32) -> QueryFragment:
+    def biased(self, rows: SpeculatingFragment, item: Int32) -> SpeculatingFragment:
         tile = self.tile(self.bias.wait(item), self.variant.rows)
         return replace(rows, bias=tile.view(row=FRAGMENT_ROWS * (warp_index() - WARPS)))
 

@@ -67,81 +67,31 @@ class Fp8ForwardBlock(QueryBlock):
 
     @cute.jit
     def attend(self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32) -> None:
+        """No registers are left for a product beside a softmax. Other warpgroups fill the gaps."""
         rows = self.rows(work, warp)
         rows = replace(rows, softmax=Fp8Softmax(**vars(rows.softmax)))
         scores = fragment.accumulator(self.variant.keys)
         output = fragment.accumulator(self.variant.features.head_dim_v, 0.0)
         q = self.tile(self.q.wait(tile_index), self.variant.rows).view(row=(warp >> 2) * wgmma.ROWS)
 
-        self._start_scores(scores, q, first)
-        wgmma.wait()
-        is_narrow = self.variant.features.head_dim_v <= _COLUMNS_AT_ONCE
-        steps = self._overlapped_steps if cutlass.const_expr(is_narrow) else self._plain_steps
-        probs = steps(work, first, rows, q, scores, output, tile_index)
-        self._add_values(rows, output, probs, first + work.steps - 1)
-        work, rows = self.recalled(work, rows, warp)
-        self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
-
-    @cute.jit
-    def _overlapped_steps(
-        self,
-        work: ForwardWork,
-        first: Int32,
-        rows: QueryFragment,
-        q: Tile,
-        scores: cute.Tensor,
-        output: cute.Tensor,
-        tile_index: Int32,
-    ) -> cute.Tensor:
-        """A softmax runs beside the product before it. Returns the last step's probabilities."""
-        factor, first_key = self.forward.score_factor(work), work.first_key
-        probs = registers(self.variant.keys // 8, Int32)
-        rows.softmax.exponentiate(scores, self._take_scores(rows, scores, factor, first, first_key))
-        fp8.narrow(scores, probs)
-        self.v.wait(first)
-        for item in cutlass.range(first + 1, first + work.steps, unroll=1):
-            first_key += self.variant.keys
-            self._start_scores(scores, q, item)
-            part = self._start_values(probs, self.v.buffer(item - 1), 0)
-            correction = [rows.softmax.correction[0], rows.softmax.correction[1]]
-            wgmma.wait(pending=1)
-            to_exponent = self._take_scores(rows, scores, factor, item, first_key)
-            rows.softmax.exponentiate(scores, to_exponent)
-            self.v.wait(item)
-            wgmma.wait()
-            self.v.release(item - 1)
-            _accumulate(output, correction, part, 0)
-            fp8.narrow(scores, probs)
-        self.q.release(tile_index)
-        return probs
-
-    @cute.jit
-    def _plain_steps(
-        self,
-        work: ForwardWork,
-        first: Int32,
-        rows: QueryFragment,
-        q: Tile,
-        scores: cute.Tensor,
-        output: cute.Tensor,
-        tile_index: Int32,
-    ) -> cute.Tensor:
-        """The same without registers to spare. The other warpgroup fills the gaps."""
         factor, first_key = self.forward.score_factor(work), work.first_key
         last = first + work.steps - 1
+        self._score(scores, q, first)
         for item in cutlass.range(first, last, unroll=1):
             to_exponent = self._take_scores(rows, scores, factor, item, first_key)
             self._add_values(rows, output, self._probs(rows, scores, to_exponent), item)
-            self._start_scores(scores, q, item + 1)
-            wgmma.wait()
+            self._score(scores, q, item + 1)
             first_key += self.variant.keys
         to_exponent = self._take_scores(rows, scores, factor, last, first_key)
         self.q.release(tile_index)
-        return self._probs(rows, scores, to_exponent)
+        self._add_values(rows, output, self._probs(rows, scores, to_exponent), last)
+        work, rows = self.recalled(work, rows, warp)
+        self.forward.store_out(work, rows, output, self.forward.store_lse(work, rows))
 
-    def _start_scores(self, scores: cute.Tensor, q: Tile, item: Int32) -> None:
+    def _score(self, scores: cute.Tensor, q: Tile, item: Int32) -> None:
         k = self.tile(self.k.wait(item), self.variant.keys)
         wgmma.multiply_fp8(scores, q, k, self.variant.features.head_dim)
+        wgmma.wait()
 
     @cute.jit
     def _take_scores(
@@ -165,20 +115,14 @@ class Fp8ForwardBlock(QueryBlock):
         fp8.narrow(rows.softmax.exponentials(scores, to_exponent), probs)
         return probs
 
-    def _start_values(self, probs: cute.Tensor, buffer: Int32, column: int) -> cute.Tensor:
-        dim = self.variant.features.head_dim_v
-        values = self.tile(buffer, dim).view(row=column)
-        part = fragment.accumulator(min(dim - column, _COLUMNS_AT_ONCE))
-        wgmma.multiply_fp8(part, probs, values, self.variant.keys)
-        return part
-
     def _add_values(
         self, rows: QueryFragment, output: cute.Tensor, probs: cute.Tensor, item: Int32
     ) -> None:
-        """With nothing in flight beside it."""
-        buffer = self.v.wait(item)
-        for column in range(0, self.variant.features.head_dim_v, _COLUMNS_AT_ONCE):
-            part = self._start_values(probs, buffer, column)
+        dim = self.variant.features.head_dim_v
+        values = self.tile(self.v.wait(item), dim)
+        for column in range(0, dim, _COLUMNS_AT_ONCE):
+            part = fragment.accumulator(min(dim - column, _COLUMNS_AT_ONCE))
+            wgmma.multiply_fp8(part, probs, values.view(row=column), self.variant.keys)
             wgmma.wait()
             _accumulate(output, rows.softmax.correction, part, column)
         self.v.release(item)
@@ -187,7 +131,8 @@ class Fp8ForwardBlock(QueryBlock):
     def _transpose(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         """Each of the warps takes half of the keys."""
         dim, own = self.variant.features.head_dim_v, 2 * (warp_index() - FIRST_CONVERTER_WARP)
-        at_once = 1 if cutlass.const_expr(dim % 32 != 0) else 2
+        has_registers = self.variant.warpgroups == 2
+        at_once = 2 if cutlass.const_expr(has_registers and dim % 32 == 0) else 1
         for item in cutlass.range(first, first + work.steps, unroll=1):
             target = self.tile(self.v.acquire(item), dim)
             source = self.tile(self.fp8_v.wait(item), self.variant.keys)

@@ -6,9 +6,8 @@ from typing import Any
 from cutlass import Boolean, Constexpr, Int32, cute
 
 from fa_sm90._toolkit.attention.forward_loads import ForwardSources
-from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, QueryFragment
+from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork
 from fa_sm90._toolkit.attention.inputs import AttentionInputs
-from fa_sm90._toolkit.attention.softmax import KEPT, LOST, OUTGROWN
 from fa_sm90._toolkit.attention.tile_lists import ListEntry
 from fa_sm90._toolkit.primitives import fragment, wgmma
 from fa_sm90._toolkit.primitives.channel import pass_over
@@ -17,6 +16,7 @@ from fa_sm90._toolkit.primitives.tile import Tile
 from fa_sm90.forward import Sm90ForwardBlock
 from fa_sm90.query_block import launch_blocks
 from fa_sm90.query_block_masked import MaskedQueryBlock
+from fa_sm90.speculation import SpeculatingFragment
 from fa_sm90.variants import Sm90ForwardVariant
 
 
@@ -60,7 +60,7 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
     @cute.jit
     def _attend_to_run(
         self,
-        all_rows: QueryFragment,
+        all_rows: SpeculatingFragment,
         q: Tile,
         output: cute.Tensor,
         entry: ListEntry,
@@ -92,19 +92,13 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
             rows, first_key = self.at_entry(all_rows, item, entry)
             rows = replace(rows, bits=rows.bits.fetched(keys))
             wgmma.wait(pending=1)
-            outcome = self._speculate(rows, may_speculate, scores, first_key, q, k)
-            if outcome == LOST:
-                may_speculate = self._masked_step(all_rows, scores, item, entry)
-            elif outcome == OUTGROWN:
-                may_speculate = self._raise_row_max(all_rows, scores, may_speculate)
+            may_speculate = self._softmax_step(rows, may_speculate, scores, first_key, q, k, output)
             entry = self._next_entry(item)
             self.k.release(item)
             all_rows.drop(scores, first_key)
             self.v.wait(item)
             wgmma.wait()
             self.v.release(item - 1)
-            if outcome != KEPT:
-                all_rows.softmax.rescale(output)
             fragment.narrow(scores, probs)
             item += 1
 
@@ -115,10 +109,10 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
         return cute.arch.make_warp_uniform(item)
 
     def _masked_step(
-        self, all_rows: QueryFragment, scores: cute.Tensor, item: Int32, entry: ListEntry
+        self, all_rows: SpeculatingFragment, scores: cute.Tensor, item: Int32, entry: ListEntry
     ) -> Boolean:
         rows, first_key = self.at_entry(all_rows, item, entry)
-        return self._softmax_step(rows, scores, first_key)
+        return rows.exact_step(scores, first_key)
 
     def _next_entry(self, item: Int32) -> ListEntry:
         """Past the tile's end, it keeps nothing."""

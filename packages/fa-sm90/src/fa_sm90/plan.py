@@ -1,10 +1,10 @@
-"""Chooses, from a call's sizes, among the ways to find dQ."""
+"""Plans that choose among kernels for each call: by its sizes, or by its block mask."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fa_core.backend import OPEN_SIDE, Call, Kernel, PreparedBackward
+from fa_core.backend import OPEN_SIDE, Call, Kernel, PreparedBackward, PreparedForward, cells
 from fa_sm90._toolkit.attention.arguments import sequence_count
 from fa_sm90._toolkit.attention.plan import KernelPlan
 from fa_sm90._toolkit.attention.variants import Gating
@@ -34,6 +34,34 @@ class TwoWayPlan(KernelPlan):
         # Along a window, or with a group's steps in each, key tiles are far enough apart anyway.
         are_close = call.window_left >= OPEN_SIDE and call.q.shape[-2] == call.k.shape[-2]
         return Gating(gated, gated and are_close)
+
+
+@dataclass(frozen=True)
+class BlockMaskPlan(KernelPlan):
+    """Its own tiles are tall. Those of `scattered` follow blocks of 128 rows."""
+
+    scattered: KernelPlan
+
+    def kernels(self) -> list[Kernel]:
+        return list(dict.fromkeys(super().kernels() + self.scattered.kernels()))
+
+    def describe(self) -> str:
+        return f"{super().describe()}; for a scattered mask, {self.scattered.describe()}"
+
+    def _launcher_for(self, call: Call) -> PreparedForward:
+        if _has_scattered_mask(call):
+            return self.scattered._launcher_for(call)
+        return super()._launcher_for(call)
+
+    def _backward_for(self, call: Call) -> PreparedBackward:
+        if _has_scattered_mask(call):
+            return self.scattered._backward_for(call)
+        return super()._backward_for(call)
+
+
+def _has_scattered_mask(call: Call) -> bool:
+    assert call.mask_cells is not None and call.mask_bits is not None
+    return cells.is_scattered(call.mask_cells, call.mask_bits)
 
 
 def typical_keys(call: Call) -> int:

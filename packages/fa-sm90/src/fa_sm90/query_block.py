@@ -23,6 +23,7 @@ from fa_sm90.variants import QueryTiles
 FIRST_CONVERTER_WARP = 2
 
 Subclass = TypeVar("Subclass", bound="QueryBlock")
+Rows = TypeVar("Rows", bound=QueryFragment)
 
 
 def launch_blocks(kernel: Any, variant: QueryTiles, blocks: Int32, stream: Any) -> None:
@@ -106,9 +107,7 @@ class QueryBlock(ForwardLoads):
                 store_if(lane_index() == 0, self._stash + 32 * warp + 4 * first, words[first:][:4])
         return rows.stashed(self._stash)
 
-    def recalled(
-        self, work: ForwardWork, rows: QueryFragment, warp: Int32
-    ) -> tuple[ForwardWork, QueryFragment]:
+    def recalled(self, work: ForwardWork, rows: Rows, warp: Int32) -> tuple[ForwardWork, Rows]:
         """For a tile's end. A request has more to remember than there are registers for."""
         if not self.variant.features.kv_source:
             return work, rows

@@ -12,7 +12,7 @@ from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import Channel
 from fa_sm90._toolkit.primitives.scalar import select, smaller, warp_index
 from fa_sm90.mask_stage import FetchedStep, MaskStage
-from fa_sm90.query_block import QueryBlock
+from fa_sm90.query_block import QueryBlock, Rows
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,7 @@ class MaskedQueryBlock(QueryBlock):
     ) -> tuple[QueryFragment, Int32]:
         return self.at_entry(rows, item, self.stage(item).entry())
 
-    def at_entry(
-        self, rows: QueryFragment, item: Int32, entry: ListEntry
-    ) -> tuple[QueryFragment, Int32]:
+    def at_entry(self, rows: Rows, item: Int32, entry: ListEntry) -> tuple[Rows, Int32]:
         first_key, row, key = self.forward.origin(rows, entry)
         return replace(rows, bits=self.stage(item).bits(entry, self.band, row, key)), first_key
 

@@ -32,8 +32,8 @@ _WIDENING = {
     3: (128, 64, 2, 1, 2),
     4: (128, 64, 2, 1, 1),
 }
-# For FP8 queries too. The stages of k, q and v, by the panels of the larger head dim in FP8.
-_FP8_STAGES = {1: (4, 2, 3), 2: (2, 1, 2)}
+# For FP8 queries too, by the panels of the larger head dim in FP8. The stages are of k, q and v.
+_FP8 = {1: (192, 128, 4, 2, 3), 2: (128, 128, 2, 1, 2)}
 
 # The backward that sums dQ, which only head dims to 128 have.
 _SUMMING: dict[int, dict[str, Any]] = {
@@ -77,13 +77,14 @@ _SMALL_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
 _MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 
 # Under a block mask, tiles suit its cells.
-_MASKED_FORWARD = {1: (192, 128, 4, 2), 2: (128, 128, 2, 2), 3: (128, 64, 3, 1), 4: (128, 64, 2, 1)}
+_MASKED_FORWARD = {1: (192, 128, 4, 2), 2: (192, 64, 4, 1), 3: (128, 64, 3, 1), 4: (128, 64, 2, 1)}
 _MASKED_SUMMING = {
     **_SUMMING,
-    1: {"rows": 64, "keys": 128, "staged": True, "q_stages": 4, "dout_stages": 4},
+    1: {"rows": 96, "keys": 128, "staged": True, "q_stages": 3, "dout_stages": 3},
 }
-# A boolean bias seldom follows blocks, so it keeps to the unmasked tiles where it can.
-_PACKED_BIAS_FORWARD = {**_MASKED_FORWARD, 2: (192, 64, 4, 1)}
+# Where those would straddle the blocks of a scattered one.
+_SCATTERED_FORWARD = {1: (128, 128, 4, 2), 2: (128, 128, 2, 2)}
+_SCATTERED_SUMMING: dict[int, dict[str, Any]] = {1: {"rows": 64, "q_stages": 4, "dout_stages": 4}}
 _MASKED_DQ = {**_DQ, 1: (128, 128, 3, 2, 3), 2: (128, 64, 4, 1, 4)}
 _MASKED_SOFTCAP_ROWS = {1: 64, 2: 32, 3: 64, 4: 64}
 
@@ -99,17 +100,17 @@ def forward_variant(problem: Problem) -> Sm90ForwardVariant:
         keys = fewer if features.softcap and features.panels == 4 else 64
         return Sm90ForwardVariant(features, rows=128, keys=keys)
     if features.block_mask:
-        table = _MASKED_FORWARD if problem.has("block_mask") else _PACKED_BIAS_FORWARD
-        return Sm90ForwardVariant(features, *table[features.panels])
+        return _fit_to_cap(Sm90ForwardVariant(features, *_MASKED_FORWARD[features.panels]))
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
-    return Sm90ForwardVariant(features, **_FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)]))
+    tiles = _FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)])
+    return _fit_to_cap(Sm90ForwardVariant(features, **tiles))
 
 
-def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant | WideningForwardVariant:
+def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant | Sm90ForwardVariant:
     features = Features.of(problem)
     if not features.fp8_q:
-        return WideningForwardVariant(features, *_WIDENING[features.panels])
-    return Fp8ForwardVariant(features, 128, 128, *_FP8_STAGES[panel_count(max(features.columns))])
+        return _fit_to_cap(WideningForwardVariant(features, *_WIDENING[features.panels]))
+    return Fp8ForwardVariant(features, *_FP8[panel_count(max(features.columns))])
 
 
 def backward_variant(problem: Problem) -> Sm90BackwardVariant:
@@ -118,6 +119,17 @@ def backward_variant(problem: Problem) -> Sm90BackwardVariant:
         return two_kernel_variant(problem)
     table = _MASKED_SUMMING if problem.has("block_mask") else _SUMMING
     return _suited(Sm90BackwardVariant(features, **table[features.panels]))
+
+
+def scattered_variants(problem: Problem) -> tuple[Sm90ForwardVariant, Sm90BackwardVariant] | None:
+    """For a scattered block mask, if it has tiles of its own."""
+    features, backward = Features.of(problem), backward_variant(problem)
+    is_plain = problem.has("block_mask") and not (features.modified or features.softcap)
+    if not is_plain or features.panels not in _SCATTERED_FORWARD:
+        return None
+    tiles = _SCATTERED_SUMMING.get(features.panels, {}) if backward.sums_dq else {}
+    forward = Sm90ForwardVariant(features, *_SCATTERED_FORWARD[features.panels])
+    return forward, replace(backward, **tiles)
 
 
 def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
@@ -130,6 +142,14 @@ def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
             features, deterministic=repeats, dq_tiles=dq[panels], **_TWO_KERNELS[panels]
         )
     )
+
+
+def _fit_to_cap(variant: Sm90ForwardVariant) -> Sm90ForwardVariant:
+    """At the smallest head dims, a cap leaves too few registers for the table's keys."""
+    features = variant.features
+    if not (features.softcap and features.panels == 1):
+        return variant
+    return replace(variant, keys=64 if features.block_mask or features.fp8_kv else 96)
 
 
 def _suited(variant: Sm90BackwardVariant) -> Sm90BackwardVariant:

@@ -133,7 +133,7 @@ class Fp8ForwardVariant(QueryTiles):
 
     @property
     def registers(self) -> tuple[int, int]:
-        return 40, 232
+        return (40, 232) if self.warpgroups == 2 else super().registers
 
     @property
     def memory(self) -> SharedMemory:

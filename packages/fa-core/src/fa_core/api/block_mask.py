@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,12 +12,14 @@ from torch import Tensor
 from torch.nn.attention import flex_attention
 
 from fa_core.api import mask_sources
-from fa_core.api.mask_sources import MaskSource, Sizes
+from fa_core.api.mask_sources import Box, MaskSource, Sizes
 from fa_core.backend import cells
 from fa_core.backend.cells import CELL, EMPTY, FIRST_MIXED, FULL, cell_count
 from fa_core.backend.sequences import is_capturing
 
-_CELLS_AT_ONCE = 1 << 14  # an int64 for each of their scores takes 512 MB
+# A rule may take an int64 for each score of a piece: 512 MB, or a 32nd of a GPU's memory.
+_CELLS_AT_ONCE = 1 << 14
+_GPU_BYTES_FOR_CELL = 32 * 8 * CELL * CELL
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -67,7 +70,7 @@ def block_mask(
     *,
     device: torch.device | str | int | None = None,
 ) -> BlockMask:
-    """Build a mask for `attention(mask=...)`. This waits for the device once.
+    """Build a mask for `attention(mask=...)`. This waits for the device.
 
     Under `torch.compile` or in a CUDA graph it does not wait, and the mask then takes a bit for
     every score, where it otherwise takes them only for the mixed cells.
@@ -84,10 +87,21 @@ def block_mask(
     """
     given = mask_sources.of(source, (batch, heads, seq_q, seq_k), device)
     grid = (*given.shape[:2], *map(cell_count, given.shape[2:]))
-    numbers = torch.arange(math.prod(grid), device=given.device)
-    can_count = not (torch.compiler.is_compiling() or numbers.is_meta or is_capturing(numbers))
-    places, bits = (_place_mixed_cells if can_count else _place_every_cell)(given, grid, numbers)
-    return assemble(places.view(grid), bits, *given.shape[2:])
+    ends = torch.arange(0, -FIRST_MIXED, -1, dtype=torch.int32, device=given.device)
+    uniform = ends[:, None, None].expand(-1, 2, CELL)  # the bits of an empty and of a full cell
+    can_count = not (torch.compiler.is_compiling() or ends.is_meta or is_capturing(ends))
+    places, bits = [ends[:0]], [uniform]
+    for box in _pieces(given, grid):
+        own = _bits(given.evaluate(box))
+        some, every = (own != 0).flatten(1).any(1), (own == -1).flatten(1).all(1)
+        is_stored = some & ~every if can_count else torch.ones_like(some)
+        if_mixed = is_stored.cumsum(0) + (sum(x.shape[0] for x in bits) - 1)
+        places.append(torch.where(every, FULL, torch.where(some, if_mixed, EMPTY)).int())
+        bits.append(own[is_stored] if can_count else own)
+    all_places = torch.cat(places).view(grid)
+    if can_count and sum(map(len, bits)) % 2 != _is_scattered(all_places):
+        bits.append(uniform[:1])  # as `cells.is_scattered` reads it
+    return assemble(all_places, torch.cat(bits).contiguous(), *given.shape[2:])
 
 
 def assemble(places: Tensor, bits: Tensor, seq_q: int, seq_k: int) -> BlockMask:
@@ -97,57 +111,40 @@ def assemble(places: Tensor, bits: Tensor, seq_q: int, seq_k: int) -> BlockMask:
     return BlockMask(places, bits, places.new_empty((seq_q, seq_k, 0)))
 
 
-def _place_mixed_cells(source: MaskSource, grid: Sizes, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """Of a large mask it evaluates them twice, to keep the bits of no other cell."""
-    if len(numbers) <= _CELLS_AT_ONCE:
-        places, bits = _place_every_cell(source, grid, numbers)
-    else:
-        squares = (_evaluate(source, grid, x).flatten(1) for x in numbers.split(_CELLS_AT_ONCE))
-        places = torch.cat([_places(x.any(1), x.all(1), FIRST_MIXED) for x in squares])
-        bits = None
-    mixed = (places >= FIRST_MIXED).nonzero()[:, 0]
-    places[mixed] = numbers[: len(mixed)].int() + FIRST_MIXED
-    if bits is None:
-        return places, _bits(source, grid, mixed)
-    return places, torch.cat((bits[:FIRST_MIXED], bits[FIRST_MIXED:][mixed]))
-
-
-def _place_every_cell(source: MaskSource, grid: Sizes, numbers: Tensor) -> tuple[Tensor, Tensor]:
-    """For a graph, which cannot count the mixed ones."""
-    bits = _bits(source, grid, numbers)
-    words = bits[FIRST_MIXED:].flatten(1)
-    return _places((words != 0).any(1), (words == -1).all(1), numbers + FIRST_MIXED), bits
-
-
-def _places(some: Tensor, every: Tensor, if_mixed: Tensor | int) -> Tensor:
-    return torch.where(every, FULL, torch.where(some, if_mixed, EMPTY)).int()
-
-
-def _bits(source: MaskSource, grid: Sizes, numbers: Tensor) -> Tensor:
-    """Those of an empty and a full cell, and then of these cells."""
-    bits = numbers.new_empty((FIRST_MIXED + numbers.shape[0], 2, CELL), dtype=torch.int32)
-    bits[EMPTY].fill_(0)
-    bits[FULL].fill_(-1)
+def _pieces(source: MaskSource, grid: Sizes) -> list[Box]:
+    """Runs of whole rows of cells, in order."""
+    if math.prod(grid) == 0:
+        return []
     if torch.compiler.is_compiling():  # the compiler fuses the rule into the packing
-        bits[FIRST_MIXED:] = cells.pack(_evaluate(source, grid, numbers))
-    else:
-        for first in range(0, len(numbers), _CELLS_AT_ONCE):
-            part = slice(first, first + _CELLS_AT_ONCE)
-            bits[FIRST_MIXED:][part] = cells.pack(_evaluate(source, grid, numbers[part]))
-    return bits
-
-
-def _evaluate(source: MaskSource, grid: Sizes, numbers: Tensor) -> Tensor:
-    """`(cells, CELL, CELL)`. The last row and key stand in for those after them."""
-    if numbers.shape[0] == 0:
-        return numbers.new_empty((0, CELL, CELL), dtype=torch.bool)
-    within, index = torch.arange(CELL, device=numbers.device), []
-    for size in grid[::-1]:
-        index.append(numbers % size)
-        numbers = numbers // size
-    column, row, head, batch = index
-    rows, keys = (
-        (CELL * line[:, None] + within).clamp(max=length - 1)
-        for line, length in zip((row, column), source.shape[2:], strict=True)
+        return [Box((0, 0, 0, 0), (*grid[:2], CELL * grid[2], CELL * grid[3]), source.shape)]
+    most, units = _cells_at_once(source.device), (1, 1, CELL, CELL)
+    steps = [max(most // math.prod(grid[axis + 1 :]), 1) for axis in range(3)] + [grid[3]]
+    spans = (
+        [(unit * first, unit * min(step, size - first)) for first in range(0, size, step)]
+        for size, step, unit in zip(grid, steps, units, strict=True)
     )
-    return source.evaluate(batch, head, rows, keys)
+    corners = (zip(*span, strict=True) for span in itertools.product(*spans))
+    return [Box(starts, sizes, source.shape) for starts, sizes in corners]
+
+
+def _bits(visible: Tensor) -> Tensor:
+    """Of a piece's cells, in order."""
+    if torch.compiler.is_compiling():
+        squares = visible.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL)).transpose(3, 4)
+        return cells.pack(squares).flatten(0, 3)
+    # Unfused, that would take four bytes a score. A product gathers eight booleans in its top byte.
+    gathered = visible.contiguous().view(torch.int64) * 0x0102040810204080
+    words = gathered.view(torch.uint8)[..., 7::8].contiguous().view(torch.int32)
+    return words.view(-1, CELL, words.shape[3] // 2, 2).movedim(1, 3).flatten(0, 1)
+
+
+def _cells_at_once(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _CELLS_AT_ONCE
+    return int(torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_FOR_CELL)
+
+
+def _is_scattered(places: Tensor) -> bool:
+    """Whether rows of cells that are two apart share less than two thirds of those they keep."""
+    upper, lower = places[..., :-2, :] != EMPTY, places[..., 2:, :] != EMPTY
+    return bool(3 * (upper & lower).sum() < upper.sum() + lower.sum())

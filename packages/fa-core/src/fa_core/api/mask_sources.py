@@ -18,11 +18,30 @@ Sizes = tuple[Any, ...]
 _AXES = ("batch", "heads", "seq_q", "seq_k")
 
 
+class Box(NamedTuple):
+    """A part of a mask. The last row and key stand in for those after them."""
+
+    starts: Sizes
+    sizes: Sizes
+    shape: Sizes  # of the whole
+
+    def place(self, axis: int, index: Tensor) -> Tensor:
+        """In the whole, of an index in the box."""
+        index = index + self.starts[axis] if self.starts[axis] else index
+        return index.clamp(max=self.shape[axis] - 1) if axis >= 2 else index
+
+    def indices(self, device: torch.device) -> tuple[Tensor, ...]:
+        """One for each axis. They broadcast to the box."""
+        return tuple(
+            self.place(axis, torch.arange(size, device=device)).view(-1, *[1] * (3 - axis))
+            for axis, size in enumerate(self.sizes)
+        )
+
+
 class MaskSource(NamedTuple):
     shape: Sizes
     device: torch.device
-    # From the batch entry, the head, the rows and the keys of some squares, to those squares.
-    evaluate: Rule
+    evaluate: Callable[[Box], Tensor]
 
 
 def of(source: Any, sizes: Sizes, device: Any) -> MaskSource:
@@ -45,7 +64,7 @@ def of(source: Any, sizes: Sizes, device: Any) -> MaskSource:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     shape = tuple(1 if size is None else size for size in sizes)
-    return MaskSource(shape, torch.device(device), partial(_apply, source))
+    return MaskSource(shape, torch.device(device), partial(_apply, source, torch.device(device)))
 
 
 def _of_tensor(source: Tensor, sizes: Sizes) -> MaskSource:
@@ -59,30 +78,25 @@ def _of_tensor(source: Tensor, sizes: Sizes) -> MaskSource:
     source = source[(None,) * (4 - source.ndim)]
     shape = _shape(source.shape, sizes, broadcast_axes=4)
     source = source.expand(shape)
-
-    def evaluate(batch: Tensor, head: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
-        return source[batch[:, None, None], head[:, None, None], rows[..., None], keys[:, None]]
-
-    return MaskSource(shape, source.device, evaluate)
+    return MaskSource(shape, source.device, lambda box: source[box.indices(source.device)])
 
 
 def _of_flex(source: flex_attention.BlockMask, sizes: Sizes) -> MaskSource:
     """A block counts if it is listed: whole if it is full, or else as `mask_mod` says."""
     shape = _shape(source.shape, sizes, broadcast_axes=2)
-    block_rows, block_keys = source.BLOCK_SIZE
+    (block_rows, block_keys), device = source.BLOCK_SIZE, source.kv_indices.device
     grid = (*shape[:2], -1, (shape[3] + block_keys - 1) // block_keys)
     partial_blocks = _listed(source.kv_num_blocks, source.kv_indices, grid)
     full_blocks = torch.zeros_like(partial_blocks)
     if source.full_kv_num_blocks is not None and source.full_kv_indices is not None:
         full_blocks = _listed(source.full_kv_num_blocks, source.full_kv_indices, grid)
 
-    def evaluate(batch: Tensor, head: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
-        lines = (rows // block_rows)[..., None], (keys // block_keys)[:, None]
-        block = (batch[:, None, None], head[:, None, None], *lines)
-        ruled = _apply(source.mask_mod, batch, head, rows, keys)
-        return full_blocks[block] | (partial_blocks[block] & ruled)
+    def evaluate(box: Box) -> Tensor:
+        batch, head, row, key = box.indices(device)
+        block = (batch, head, row // block_rows, key // block_keys)
+        return full_blocks[block] | (partial_blocks[block] & _apply(source.mask_mod, device, box))
 
-    return MaskSource(shape, source.kv_indices.device, evaluate)
+    return MaskSource(shape, device, evaluate)
 
 
 def _listed(counts: Tensor, indices: Tensor, grid: Sizes) -> Tensor:
@@ -100,11 +114,11 @@ def _shape(own: Sizes, sizes: Sizes, broadcast_axes: int) -> Sizes:
     return tuple(own[axis] if size is None else size for axis, size in enumerate(sizes))
 
 
-def _apply(rule: Rule, batch: Tensor, head: Tensor, rows: Tensor, keys: Tensor) -> Tensor:
-    """The squares pose as a batch, so that the rule sees scalars as it does in FlexAttention."""
+def _apply(rule: Rule, device: torch.device, box: Box) -> Tensor:
+    """The rule sees scalars, as it does in FlexAttention."""
 
-    def in_square(square: Tensor, _: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        visible = rule(batch[square], head[square], rows[square, i], keys[square, j])
+    def in_box(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        visible = rule(box.place(0, b), box.place(1, h), box.place(2, i), box.place(3, j))
         if not isinstance(visible, Tensor) or visible.dtype != torch.bool:
             given = visible.dtype if isinstance(visible, Tensor) else type(visible).__name__
             raise TypeError(f"a mask's rule must return a boolean tensor, got {given}")
@@ -113,5 +127,5 @@ def _apply(rule: Rule, batch: Tensor, head: Tensor, rows: Tensor, keys: Tensor) 
             raise ValueError(f"a mask's rule must return one boolean, got shape {shape}")
         return visible
 
-    size = (rows.shape[0], 1, rows.shape[1], keys.shape[1])
-    return flex_attention.create_mask(in_square, *size, device=rows.device)[:, 0]
+    batch, heads, rows, keys = box.sizes
+    return flex_attention.create_mask(in_box, batch, heads, rows, keys, device)

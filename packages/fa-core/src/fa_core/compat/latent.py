@@ -16,8 +16,9 @@ from fa_core.api.attention import attention_with_kvcache
 from fa_core.api.options import make_call
 from fa_core.backend import FP8, Call, derivatives, in_place
 from fa_core.backend.checks import check_tensor
+from fa_core.backend.watching import is_unwatched
 from fa_core.compat.options import Options
-from fa_core.ops import execution, fast_path
+from fa_core.ops import execution
 from fa_core.ops.library import call_schema, define, fake_results, library
 
 
@@ -63,7 +64,7 @@ def attend(
     if qv is not None:
         # A wider view of one tensor would take the other's gradient.
         trains = torch.is_grad_enabled() and (k.requires_grad or v.requires_grad)
-        q, k, values = _joined(q, qv, k, v, may_view=not trains and _sees_memory(q, k, v))
+        q, k, values = _joined(q, qv, k, v, may_view=not trains and is_unwatched((q, k, v)))
         options["dim_v"] = v.shape[-1] if values is None else None
     results: tuple[Tensor, Tensor] = function(q, k, values, *lengths, return_lse=True, **options)
     return results
@@ -75,7 +76,7 @@ def attend_to_cache(
     """`arguments` are keywords of `attention_with_kvcache`. With `qv` they append nothing."""
     if "qv" not in arguments:
         return attention_with_kvcache(q, k_cache, v_cache, return_lse=True, **arguments)
-    if not k_cache.shape[-1] or _sees_memory(q, k_cache, v_cache):
+    if not k_cache.shape[-1] or is_unwatched((q, k_cache, v_cache)):
         return attend(attention_with_kvcache, q, k_cache, v_cache, **arguments)
     # A tracer cannot tell whether two tensors share rows, so an op looks when it runs.
     rest = {name: value for name, value in arguments.items() if name != "qv"}
@@ -84,10 +85,6 @@ def attend_to_cache(
     in_place.refuse_gradients("attention_with_kvcache", "attention or attention_varlen", qv=qv)
     result, lse = in_place.run(_attend_with_qv, qv, *call)
     return result if out is None else out.copy_(result), lse
-
-
-def _sees_memory(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    return fast_path.is_unwatched(Call(q, k, v))
 
 
 def _joined(

@@ -25,7 +25,7 @@ from fa_sm90._toolkit.primitives.shared_memory import PANEL_COLUMNS
 from fa_sm90._toolkit.primitives.tile import Tile, Transposed
 from fa_sm90._toolkit.primitives.warp_roles import THREADS, WARPS
 from fa_sm90._toolkit.wide.columns import ColumnShare
-from fa_sm90._toolkit.wide.forward_pass import WideForwardPass, WideWork
+from fa_sm90._toolkit.wide.forward_pass import Claim, WideForwardPass, WideWork
 from fa_sm90.wide.handover import Handover
 from fa_sm90.wide.variants import KEYS, Part, Sm90WideVariant
 
@@ -33,11 +33,8 @@ from fa_sm90.wide.variants import KEYS, Part, Sm90WideVariant
 def launch(
     variant: Sm90WideVariant, attention: DecodePass, planner: SplitPlanner, stream: Any
 ) -> None:
-    blocks = planner.limits.blocks
-    if variant.features.key_indices:  # all items are equally long, so blocks may take turns
-        blocks = smaller(blocks, planner.limits.resident_blocks)
     attention_wide_forward(variant, WideForwardPass(attention, variant.keys)).launch(
-        grid=blocks,
+        grid=smaller(planner.limits.blocks, planner.limits.resident_blocks),
         block=4 * THREADS,
         smem=variant.memory.size,
         min_blocks_per_mp=1,
@@ -54,16 +51,16 @@ def attention_wide_forward(variant: Constexpr[Sm90WideVariant], forward: WideFor
     warpgroup = warp_index() >> 2
     if warpgroup == 0:
         cute.arch.setmaxregister_decrease(variant.registers[0])
-        block.for_each_item(block.produce)
+        block.for_each_item(block.produce, claims=True)
     elif warpgroup == 1:
         cute.arch.setmaxregister_decrease(variant.registers[1])
         block.for_each_item(block.score)
     elif warpgroup == 2:
         cute.arch.setmaxregister_increase(variant.registers[2])
-        block.for_each_item(partial(block.accumulate, -2))
+        block.for_each_item(partial(block.accumulate, 0))
     else:
         cute.arch.setmaxregister_increase(variant.registers[2])
-        block.for_each_item(partial(block.accumulate, -1))
+        block.for_each_item(partial(block.accumulate, 1))
 
 
 @dataclass(frozen=True)
@@ -78,22 +75,36 @@ class WideBlock:
 
     @property
     def channels(self) -> tuple[Channel, ...]:
-        return self._q, self._handover.channel, *map(self._channel, self.variant.parts)
+        return self._q, self._items, self._handover.channel, *map(self._channel, self.variant.parts)
 
     @cute.jit
-    def for_each_item(self, handle: Callable[[WideWork, Int32, Int32], None]) -> None:
-        start, end, _ = self.forward.attention.items_of_block()
+    def for_each_item(
+        self, handle: Callable[[Claim, Int32, Int32], None], claims: Constexpr[bool] = False
+    ) -> None:
+        """One role `claims` the items for all, when it has done its part of the one before."""
         tile_index = Int32(0)
         first = Int32(0)
-        for number in cutlass.range(start, end, cute.arch.grid_dim()[0], unroll=1):
-            work = self.forward.describe(number, _warp_in_group())
-            handle(work, tile_index, first)
+        claim = Claim(Int32(-1), Int32(0))
+        if cutlass.const_expr(claims):
+            self._claim(claim, tile_index)
+        claim = self._items.receive(tile_index, claim)
+        while claim.steps >= 0:
+            handle(claim, tile_index, first)
             tile_index += 1
-            first += work.steps
+            first += claim.steps
+            if cutlass.const_expr(claims):
+                self._claim(claim, tile_index)
+            claim = self._items.receive(tile_index, claim)
 
     @cute.jit
-    def produce(self, work: WideWork, tile_index: Int32, first: Int32) -> None:
+    def _claim(self, last: Claim, tile_index: Int32) -> None:
+        if warp_index() == 0:
+            self._items.send(tile_index, self.forward.claim(last.number))
+
+    @cute.jit
+    def produce(self, claim: Claim, tile_index: Int32, first: Int32) -> None:
         """Each warp copies 16 rows of every tile, and each of its first lanes looks one up."""
+        work = self.forward.describe(claim.number, _warp_in_group())
         own = self.forward.query_row(work, lane_index() & 15)
         queries = async_copy.spread_rows(own, FRAGMENT_ROWS)
         self._fill(self._q, tile_index, queries, 0, self.variant.features.head_dim)
@@ -101,11 +112,17 @@ class WideBlock:
             self._fill_parts(work, step, first + step)
 
     @cute.jit
-    def score(self, work: WideWork, tile_index: Int32, first: Int32) -> None:
+    def score(self, claim: Claim, tile_index: Int32, first: Int32) -> None:
+        work = self.forward.describe(claim.number, _warp_in_group())
         rows = self.forward.attention.rows(work.item)
-        q = self._tile(self._q.wait(tile_index))
-        for step in cutlass.range(work.steps, unroll=1):
-            self._score_step(*self.forward.at_step(work, rows, step), q, first + step, tile_index)
+        self._q.wait(tile_index)
+        paired = Int32(0)
+        if cutlass.const_expr(self.variant.stages > 1):
+            paired = work.steps & -2
+            for step in cutlass.range(0, paired, 2, unroll=1):
+                self._score_pair(work, rows, step, first + step, tile_index)
+        for step in cutlass.range(paired, work.steps, unroll=1):
+            self._score_step(work, rows, step, first + step, tile_index)
         self._q.release(tile_index)
         factors, lses = rows.softmax.finish()
         self._handover.send_end(
@@ -115,31 +132,37 @@ class WideBlock:
 
     @cute.jit
     def accumulate(
-        self, index: Constexpr[int], work: WideWork, tile_index: Int32, first: Int32
+        self, index: Constexpr[int], claim: Claim, tile_index: Int32, first: Int32
     ) -> None:
-        part = self.variant.parts[index]
+        part = self.variant.accumulated[index]
         share, channel = (
             ColumnShare(0, PANEL_COLUMNS, part.first // PANEL_COLUMNS),
             self._channel(part),
         )
         output = share.accumulator(part.columns)
-        for item in cutlass.range(first, first + work.steps, unroll=1):
+        for item in cutlass.range(first, first + claim.steps, unroll=1):
             probs = registers(KEYS // 2, self._dtype)
             corrections = self._handover.receive_step(item + tile_index, probs)
             if cute.arch.vote_any_sync((corrections[0] < 1.0) | (corrections[1] < 1.0)):
                 fragment.scale_rows(output, corrections)
-            _start_product(output, probs, self._tile(channel.wait(item)))
+            # The scorer has waited for latent values.
+            buffer = (
+                channel.wait(item) if cutlass.const_expr(part.of_values) else channel.buffer(item)
+            )
+            _start_product(output, probs, self._tile(buffer))
             wgmma.wait()
             channel.release(item)
-        factors, targets = self._handover.receive_end(first + work.steps + tile_index)
+        factors, targets = self._handover.receive_end(first + claim.steps + tile_index)
         fragment.scale_rows(output, factors)
         self.forward.store_out(targets, share, output)
 
     def _fill_parts(self, work: WideWork, step: Int32, item: Int32) -> None:
         cache, keys = self.forward.attention.cache, work.keys
-        key = keys.row(KEYS * step + FRAGMENT_ROWS * _warp_in_group() + (lane_index() & 15))
+        offset = KEYS * step + FRAGMENT_ROWS * _warp_in_group() + (lane_index() & 15)
+        keys.prefetch(offset + 2 * KEYS)
         tensors = (cache.k, cache.v)[: 2 - self.variant.features.latent]
-        sources = [async_copy.spread_rows(x, FRAGMENT_ROWS) for x in keys.addresses(key, tensors)]
+        addresses = keys.addresses(keys.row(offset), tensors)
+        sources = [async_copy.spread_rows(x, FRAGMENT_ROWS) for x in addresses]
         for part in self.variant.parts:
             self._fill(self._channel(part), item, sources[part.of_values], part.first, part.columns)
 
@@ -153,24 +176,52 @@ class WideBlock:
         channel.publish_copies(item)
 
     def _score_step(
-        self, rows: QueryFragment, first_key: Int32, q: Tile, item: Int32, tile_index: Int32
+        self, work: WideWork, rows: QueryFragment, step: Int32, item: Int32, tile_index: Int32
     ) -> None:
-        scores, probs = fragment.accumulator(KEYS), registers(KEYS // 2, self._dtype)
-        parts = [part for part in self.variant.parts if not part.of_values]
-        for index, part in enumerate(parts):
+        rows, first_key = self.forward.at_step(work, rows, step)
+        scores = self._start_scores(item)
+        for index, part in enumerate(self.variant.scored):
+            wgmma.wait(pending=len(self.variant.scored) - 1 - index)
+            self._channel(part).release(item)
+        self._hand_over(rows, scores, first_key, item + tile_index)
+
+    def _score_pair(
+        self, work: WideWork, rows: QueryFragment, step: Int32, item: Int32, tile_index: Int32
+    ) -> None:
+        """The first softmax runs beside the second S, and the second beside the first PV."""
+        for ahead, scores in enumerate([self._start_scores(item), self._start_scores(item + 1)]):
+            own, first_key = self.forward.at_step(work, rows, step + ahead)
+            wgmma.wait(pending=len(self.variant.scored) * (1 - ahead))
+            for part in self.variant.scored:
+                self._channel(part).release(item + ahead)
+            self._hand_over(own, scores, first_key, item + ahead + tile_index)
+
+    def _start_scores(self, item: Int32) -> cute.Tensor:
+        """One product for each part."""
+        # From the item, or ptxas would keep the descriptors of all Q's columns in registers.
+        q = self._tile(cute.arch.make_warp_uniform(self._q.buffers + (item >> 31)))
+        scores = fragment.accumulator(KEYS)
+        for index, part in enumerate(self.variant.scored):
             keys = self._tile(self._channel(part).wait(item))
             queries = q.view(panel=part.first // PANEL_COLUMNS)
             wgmma.multiply(scores, queries, keys, part.columns, accumulate=index > 0)
-        for index, part in enumerate(parts):
-            wgmma.wait(pending=len(parts) - 1 - index)
-            self._channel(part).release(item)
+        return scores
+
+    def _hand_over(
+        self, rows: QueryFragment, scores: cute.Tensor, first_key: Int32, message: Int32
+    ) -> None:
+        probs = registers(KEYS // 2, self._dtype)
         rows.softmax_step(scores, first_key)
         fragment.narrow(scores, probs)
-        self._handover.send_step(item + tile_index, rows.softmax.correction, probs)
+        self._handover.send_step(message, rows.softmax.correction, probs)
 
     @property
     def _q(self) -> Channel:
         return replace(Channel.of(self.variant.memory, "q", WARPS, WARPS), fenced=True)
+
+    @property
+    def _items(self) -> Channel:
+        return Channel.of(self.variant.memory, "items", 4 * WARPS)
 
     @property
     def _handover(self) -> Handover:

@@ -45,7 +45,7 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Sm90WideVariant(KvCacheVariant):
     # Of a thread of the producer, of the scorer, and of each of the two accumulators.
-    registers: tuple[int, int, int] = (56, 104, 176)
+    registers: tuple[int, int, int] = (40, 120, 176)
 
     @property
     def name(self) -> str:
@@ -64,12 +64,21 @@ class Sm90WideVariant(KvCacheVariant):
         keys = [Part(False, first, min(first + _PART_COLUMNS, dim), False) for first in firsts]
         return [*keys, Part(True, 0, middle, True), Part(True, middle, dim_v, True)]
 
+    @property
+    def scored(self) -> list[Part]:
+        return [part for part in self.parts if not part.of_values]
+
+    @property
+    def accumulated(self) -> list[Part]:
+        return [part for part in self.parts if part.is_accumulated]
+
     @functools.cached_property
     def memory(self) -> SharedMemory:
         return SharedMemory(
             q=(1, tile_bytes(ROWS, self.features.head_dim)),
             **{x.name: (self.stages, tile_bytes(self.keys, x.columns)) for x in self.parts},
             handover=(1, PROBS_BYTES + _FACTORS_BYTES),
+            items=(2, 16),
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:

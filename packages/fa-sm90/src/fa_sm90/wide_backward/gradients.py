@@ -15,7 +15,7 @@ from fa_sm90._toolkit.primitives.scalar import as_predicate, lane_index, select,
 from fa_sm90._toolkit.primitives.sequences import QUERIES
 from fa_sm90._toolkit.primitives.shared_memory import PANEL_COLUMNS, tile_bytes
 from fa_sm90._toolkit.primitives.tile import Tile, Transposed
-from fa_sm90._toolkit.primitives.warp_roles import WARPS
+from fa_sm90._toolkit.primitives.warp_roles import THREADS, WARPS
 from fa_sm90._toolkit.wide.backward_pass import WideBackwardPass
 from fa_sm90.wide_backward.chunk import QueryChunk
 from fa_sm90.wide_backward.items import WEIGHTS_ROW_BYTES, Items, KeyItem, QueryItem, Target
@@ -28,6 +28,7 @@ from fa_sm90.wide_backward.ring import (
     spread,
     take_roles,
 )
+from fa_sm90.wide_backward.sum_writer import SumWriter
 from fa_sm90.wide_backward.variants import DEPTH, Sm90WideBackwardVariant
 
 _ADD_PAIR = "red.relaxed.gpu.global.add.v2.f32 [{$r0}], {{$r1}, {$r2}};"
@@ -44,7 +45,7 @@ def launch(
     items = Items(variant, backward, chunk)
     attention_wide_gradients(variant, backward, chunk).launch(
         grid=smaller(items.of_queries + items.of_keys, most_blocks),
-        block=BLOCK_THREADS,
+        block=BLOCK_THREADS + THREADS * variant.stages_sums,
         smem=variant.gradients_memory.size,
         min_blocks_per_mp=1,
         stream=stream,
@@ -56,30 +57,52 @@ def attention_wide_gradients(
     variant: Constexpr[Sm90WideBackwardVariant], backward: WideBackwardPass, chunk: QueryChunk
 ) -> None:
     if backward.has_work(QUERIES, chunk.first_tile):
-        ring = OperandRing.open(variant.gradients_memory)
-        GradientsBlock(Items(variant, backward, chunk), ring).run()
+        _open(Items(variant, backward, chunk)).run()
+
+
+def _open(items: Items) -> "GradientsBlock":
+    variant = items.variant
+    sums = SumWriter.of(variant) if variant.stages_sums else None
+    ring = OperandRing.open(variant.gradients_memory, *(sums.channels if sums else ()))
+    return GradientsBlock(items, ring, sums)
 
 
 @dataclass(frozen=True)
 class GradientsBlock:
     items: Items
     ring: OperandRing
+    sums: Any  # a `SumWriter`, if they are staged
 
     def run(self) -> None:
-        roles = (partial(self._for_items, role) for role in (self._copy, self._multiply))
-        take_roles(self.items.variant.registers, *roles)
+        copy, multiply = (partial(self._for_items, role) for role in (self._copy, self._multiply))
+        if self.sums is None:
+            take_roles(self.items.variant.registers, copy, multiply)
+        else:
+            take_roles(
+                self.items.variant.staging_registers,
+                copy,
+                multiply,
+                partial(self._for_items, self._send),
+            )
 
     @cute.jit
-    def _for_items(self, handle: Callable[[Any, Int32], Int32]) -> None:
-        items, first = self.items, Int32(0)
+    def _for_items(self, handle: Callable[[Any, Int32, Int32], Int32]) -> None:
+        """`handle` takes an item, the steps before it, and the key items before it."""
+        items, first, key_items = self.items, Int32(0), Int32(0)
         block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
         for number in cutlass.range(block, items.of_queries + items.of_keys, blocks, unroll=1):
             if number >= items.of_queries:
-                first += handle(items.key_item(number - items.of_queries), first)
+                first += handle(items.key_item(number - items.of_queries), first, key_items)
+                key_items += 1
             elif items.has_query_item(number):
-                first += handle(items.query_item(number), first)
+                first += handle(items.query_item(number), first, key_items)
 
-    def _copy(self, item: QueryItem | KeyItem, first: Int32) -> Int32:
+    def _send(self, item: QueryItem | KeyItem, first: Int32, key_items: Int32) -> Int32:
+        if isinstance(item, KeyItem):
+            self.sums.send(key_items, item)
+        return item.steps
+
+    def _copy(self, item: QueryItem | KeyItem, first: Int32, key_items: Int32) -> Int32:
         self.ring.fill(first, item.steps, partial(self._copy_step, item))
         return item.steps
 
@@ -98,13 +121,15 @@ class GradientsBlock:
             column = item.first_column + panel * PANEL_COLUMNS
             copy_panel(self._square(buffer, 2 + panel), rows, column, sources.dim)
 
-    def _multiply(self, item: QueryItem | KeyItem, first: Int32) -> Int32:
+    def _multiply(self, item: QueryItem | KeyItem, first: Int32, key_items: Int32) -> Int32:
         own = FRAGMENT_ROWS * (warp_index() - WARPS)
         target = item.target([own + fragment.own_row(half) for half in range(2)])
         gradient = fragment.accumulator(self.items.variant.columns, 0.0)
         self.ring.drain(first, item.steps, partial(self._start_product, gradient, item.is_of_keys))
         fragment.scale_rows(gradient, [target.factor, target.factor])
-        if item.is_of_keys:
+        if item.is_of_keys and self.sums is not None:
+            self.sums.stage(key_items, gradient)
+        elif item.is_of_keys:
             _add(gradient, target, item.first_column, item.steps)
         else:
             _store(gradient, target, item.first_column, self._dtype)

@@ -152,6 +152,7 @@ class QueryItem(Item):
             divide(self.keys.run.lo + DEPTH * step, TILE),
         )
         start = self.items.chunk.slot(self.head, self.tile, key_tile) + Int64(2 * key)
+        self.keys.prefetch(DEPTH * (step + 2) + row)
         (address,) = self.keys.addresses(self.keys.row(DEPTH * step + row), [k])
         return Sources([start, start + DEPTH * WEIGHTS_ROW_BYTES], address, k.shape[3])
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
@@ -21,9 +22,9 @@ class OperandRing:
     channel: Channel
 
     @staticmethod
-    def open(memory: SharedMemory) -> "OperandRing":
+    def open(memory: SharedMemory, *others: Channel) -> "OperandRing":
         channel = replace(Channel.of(memory, "operands", 2 * WARPS, WARPS), fenced=True)
-        open_channels((channel,))
+        open_channels((channel, *others))
         return OperandRing(channel)
 
     @cute.jit
@@ -46,14 +47,21 @@ class OperandRing:
 
 @cute.jit
 def take_roles(
-    registers: Constexpr[tuple[int, int]], copy: Callable[[], None], multiply: Callable[[], None]
+    registers: Constexpr[tuple[int, int]],
+    copy: Callable[[], None],
+    multiply: Callable[[], None],
+    write: Any = None,
 ) -> None:
+    """With `write`, the block has a fourth warpgroup."""
     if warp_index() < WARPS:
         cute.arch.setmaxregister_decrease(registers[0])
         copy()
-    else:
+    elif (write is None) | (warp_index() < 3 * WARPS):
         cute.arch.setmaxregister_increase(registers[1])
         multiply()
+    elif cutlass.const_expr(write is not None):
+        cute.arch.setmaxregister_decrease(registers[0])
+        write()
 
 
 def consumer_index() -> Int32:

@@ -25,7 +25,9 @@ SLOT_BYTES = 2 * WEIGHTS_BYTES
 HULL_BYTES = 8
 
 _MOST_PANELS = 4  # of a gradient in one accumulator
+_MOST_STAGED_PANELS = 3
 _BUSY_WAVES = 4
+_FEWEST_RUNS = 4  # with fewer, the Q and dO of all running blocks outgrow L2
 
 
 def scratch_budget(call: Call) -> int:
@@ -58,7 +60,7 @@ class ChunkSizes(NamedTuple):
         at_once = min(affordable // tiles, kv_heads)
 
         resident = persistent_blocks(call, multiprocessors(call.q.get_device()))
-        runs = min(-(-_BUSY_WAVES * resident // (tiles * at_once)), pitch)
+        runs = min(max(-(-_BUSY_WAVES * resident // (tiles * at_once)), _FEWEST_RUNS), pitch)
         if call.key_indices is not None:  # its items are short and alike, so blocks take turns
             return ChunkSizes(tiles, at_once, pitch, tiles * pitch, runs, resident)
         met = min(tiles // _tiles(seq * group) + 2, sequences)
@@ -72,6 +74,7 @@ class Sm90WideBackwardVariant:
     kept_rows = TILE
     sums_dk_dv = True
     registers = (72, 216)  # of a thread that copies, and of one that multiplies
+    staging_registers = (72, 184)  # the same beside a writer, which has as many as the first
 
     @property
     def name(self) -> str:
@@ -81,7 +84,17 @@ class Sm90WideBackwardVariant:
     def columns(self) -> int:
         """Of a gradient in one item, such that all items are about as wide."""
         panels = panel_count(max(self.features.head_dim, self.features.head_dim_v))
-        return -(-panels // -(-panels // _MOST_PANELS)) * PANEL_COLUMNS
+        most = _MOST_STAGED_PANELS if self.stages_sums else _MOST_PANELS
+        return -(-panels // -(-panels // most)) * PANEL_COLUMNS
+
+    @property
+    def stages_sums(self) -> bool:
+        """Items of chosen keys are short, so their additions have to run beside the next one."""
+        return self.features.key_indices
+
+    @property
+    def staged_row_bytes(self) -> int:
+        return 4 * self.columns + 32  # so that the rows of a fragment meet in no bank
 
     def parts(self, dim: int) -> int:
         return round_up(dim, self.columns) // self.columns
@@ -92,7 +105,13 @@ class Sm90WideBackwardVariant:
 
     @property
     def gradients_memory(self) -> SharedMemory:
-        return SharedMemory(operands=(4, tile_bytes(TILE, DEPTH) + tile_bytes(DEPTH, self.columns)))
+        return SharedMemory(
+            operands=(
+                4 - self.stages_sums,
+                tile_bytes(TILE, DEPTH) + tile_bytes(DEPTH, self.columns),
+            ),
+            sums=(2 * self.stages_sums, TILE // 2 * self.staged_row_bytes),
+        )
 
     def own_arguments(self, call: Call) -> tuple[Any, ...]:
         sizes = ChunkSizes.of(call)

@@ -14,6 +14,7 @@ from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm90._toolkit.primitives.memory import load, store_if
 from fa_sm90._toolkit.primitives.scalar import (
     ceil_div,
+    divide,
     larger,
     ptx,
     select,
@@ -47,8 +48,8 @@ def launch(
     runs: Int32,
     stream: Any,
 ) -> None:
-    attention_wide_weights(variant, backward, chunk).launch(
-        grid=(chunk.tiles, runs, chunk.heads),
+    attention_wide_weights(variant, backward, chunk, runs).launch(
+        grid=(runs * chunk.tiles, 1, chunk.heads),
         block=BLOCK_THREADS,
         smem=variant.weights_memory.size,
         min_blocks_per_mp=1,
@@ -58,10 +59,15 @@ def launch(
 
 @cute.kernel
 def attention_wide_weights(
-    variant: Constexpr[Sm90WideBackwardVariant], backward: WideBackwardPass, chunk: QueryChunk
+    variant: Constexpr[Sm90WideBackwardVariant],
+    backward: WideBackwardPass,
+    chunk: QueryChunk,
+    runs: Int32,
 ) -> None:
-    if backward.has_work(QUERIES, chunk.first_tile + cute.arch.block_idx()[0]):
-        WeightsBlock.open(variant, backward, chunk).run()
+    # The runs of a tile go out together, so that its Q and dO stay in L2.
+    tile, run = divide(cute.arch.block_idx()[0], runs)
+    if backward.has_work(QUERIES, chunk.first_tile + tile):
+        WeightsBlock.open(variant, backward, chunk, tile, run, runs).run()
 
 
 @dataclass(frozen=True)
@@ -73,19 +79,26 @@ class WeightsBlock:
     queries: QueryRows
     keys: KeyRows  # from the start of the sequence or list
     key_tiles: Interval
+    tile: Int32
+    runs: Int32
 
     @staticmethod
     def open(
-        variant: Sm90WideBackwardVariant, backward: WideBackwardPass, chunk: QueryChunk
+        variant: Sm90WideBackwardVariant,
+        backward: WideBackwardPass,
+        chunk: QueryChunk,
+        tile: Int32,
+        run: Int32,
+        runs: Int32,
     ) -> "WeightsBlock":
-        tile, run, head = cute.arch.block_idx()
+        head = cute.arch.block_idx()[2]
         queries, keys = backward.describe(QUERIES, chunk.first_tile + tile, chunk.first_head + head)
         hull = keys.run
         store_if((thread_index() | run | head) == 0, chunk.hull_address(tile), list(hull))
         keys = replace(keys, run=Interval(Int32(0), hull.hi))
         key_tiles = Interval(hull.lo // TILE + run, ceil_div(hull.hi, TILE))
         ring = OperandRing.open(variant.weights_memory)
-        return WeightsBlock(variant, backward, chunk, ring, queries, keys, key_tiles)
+        return WeightsBlock(variant, backward, chunk, ring, queries, keys, key_tiles, tile, runs)
 
     def run(self) -> None:
         roles = (partial(self._for_key_tiles, role) for role in (self._copy, self._multiply))
@@ -94,13 +107,13 @@ class WeightsBlock:
     @cute.jit
     def _for_key_tiles(self, handle: Callable[[Int32, Int32], None]) -> None:
         first = Int32(0)
-        runs = cute.arch.grid_dim()[1]
-        for key_tile in cutlass.range(self.key_tiles.lo, self.key_tiles.hi, runs, unroll=1):
+        for key_tile in cutlass.range(self.key_tiles.lo, self.key_tiles.hi, self.runs, unroll=1):
             handle(key_tile, first)
             first += sum(map(panel_count, self._dims))
 
     def _copy(self, key_tile: Int32, first: Int32) -> None:
         inputs, index = self.backward.inputs, copied_row(TILE)
+        self.keys.prefetch(TILE * (key_tile + self.runs) + index)
         values = inputs.k if self.variant.features.latent else inputs.v
         lefts = self.queries.addresses(
             self.queries.row(index), (inputs.q, self.backward.tensors.dout)
@@ -120,13 +133,15 @@ class WeightsBlock:
     def _multiply(self, key_tile: Int32, first: Int32) -> None:
         offset = TILE * key_tile
         allowed = [self._bias_bits(offset, half) for half in range(2)]
+        # Before the products, which hide their loads.
+        notes = [self._note(half)._replace(bias=None) for half in range(2)]
+        existing = self.keys.existing(offset, TILE) if self.variant.features.key_indices else None
         scores, dprobs = (fragment.accumulator(TILE, 0.0) for _ in range(2))
         for result, dim in zip((scores, dprobs), self._dims, strict=True):
             self.ring.drain(first, Int32(panel_count(dim)), partial(self._start_product, result))
             first += panel_count(dim)
-        self._to_weights(scores, dprobs, offset, allowed)
-        tile, _, head = cute.arch.block_idx()
-        slot = self.chunk.slot(head, tile, key_tile)
+        self._to_weights(scores, dprobs, offset, allowed, notes, existing)
+        slot = self.chunk.slot(cute.arch.block_idx()[2], self.tile, key_tile)
         for start, weights in ((slot, scores), (slot + WEIGHTS_BYTES, dprobs)):
             rows = [
                 (start + Int64(2 * TILE * _own_row(half)), cutlass.Boolean(True))
@@ -152,13 +167,17 @@ class WeightsBlock:
         return ptx("mov.b32 {$w0}, {$r0};", bits, results=(Uint32,))  # or LLVM would defer them
 
     def _to_weights(
-        self, scores: cute.Tensor, dprobs: cute.Tensor, offset: Int32, allowed: list[Any]
+        self,
+        scores: cute.Tensor,
+        dprobs: cute.Tensor,
+        offset: Int32,
+        allowed: list[Any],
+        notes: list[QueryNote],
+        existing: Any,
     ) -> None:
         """In place. A row that does not exist has weights too, but only meets zeros."""
         features = self.variant.features
-        existing = self.keys.existing(offset, TILE) if features.key_indices else None
-        for half, bits in enumerate(allowed):
-            note = self._note(half)._replace(bias=None)
+        for half, (bits, note) in enumerate(zip(allowed, notes, strict=True)):
             for bit, i in enumerate(fragment.row_elements(scores, half)):
                 if existing is None:
                     key = self._key(offset, i)

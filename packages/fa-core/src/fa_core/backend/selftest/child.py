@@ -51,6 +51,7 @@ def _run(arguments: list[str], time_limit: float) -> Verdict:
         "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
         WAIVER: "1",  # or its calls would wait for their own verdict
         "FA_CHECK_INPUTS": "0",  # the cases have rows and pages that belong to no sequence
+        "OMP_NUM_THREADS": "1",  # on a busy host, the reference's threads would wait for each other
     }
     try:
         child = subprocess.run(

@@ -21,7 +21,7 @@ from fa_core.integrations.sdpa.arguments import SdpaArguments
 # The last two stand for plain tensors in a trace. Other subclasses know only PyTorch's ops.
 _PLAIN = (Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_MAX_HEAD_DIM = 256  # our kernels above it have not been timed beside PyTorch's
+_MAX_HEAD_DIM = 256  # above it, ours have been timed only on Hopper and on long sequences
 _FLASH, _MATH = SDPBackend.FLASH_ATTENTION.value, SDPBackend.MATH.value
 
 

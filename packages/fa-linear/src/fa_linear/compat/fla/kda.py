@@ -5,9 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import softplus
 
-from fa_linear import checks
+from fa_linear import checks, gates
 from fa_linear.compat.fla.delta import strength
 from fa_linear.compat.fla.recurrent import FlaOptions, VllmPool, chunked, recurrent
 from fa_linear.compat.unsupported import refuse
@@ -102,7 +101,7 @@ def _log_decay(
     if dt_bias is not None:
         raw = raw + _by_head("dt_bias", dt_bias, v_heads, dk, raw)
     rate = 1.0 if A_log is None else _by_head("A_log", A_log, v_heads, 1, raw).exp()
-    return -rate * softplus(raw) if lower_bound is None else lower_bound * (rate * raw).sigmoid()
+    return gates.log_decay(raw, rate, lower_bound)
 
 
 def _by_head(name: str, parameter: Tensor, v_heads: int, width: int, like: Tensor) -> Tensor:
