@@ -9,12 +9,13 @@ from torch.testing import assert_close
 import fa_core as fa
 from fa_core.compat import fa2, fa3, fa4
 
-from .harness import assert_matches, dense_inputs
+from .harness import as_latent, assert_matches, dense_inputs, differentiate, with_key_indices
 from .harness.kvcache import int32
 
 pytestmark = pytest.mark.needs("first_choice")  # they have no `backend` argument
 both = pytest.mark.parametrize("module", [fa2, fa3], ids=["fa2", "fa3"])
 CAPACITY = 16
+MLA = {"heads": 16, "kv_heads": 1, "dim": 576, "dim_v": 512}
 
 
 def decode_step(backend, entries=2, new=1):
@@ -165,3 +166,26 @@ def test_fa4_with_pages_and_a_sink_parameter(backend):
     (got,) = torch.autograd.grad(out.float().square().sum() + lse.sum(), sink)
     (wanted,) = torch.autograd.grad(exact[0].square().sum() + exact[1].sum(), wide[3])
     assert (got.cpu() - wanted).norm() < 2 * torch.finfo(q.dtype).eps * wanted.norm()
+
+
+@pytest.mark.needs("wide_kernels")
+@pytest.mark.usefixtures("ran_on_the_backend")
+def test_fa3_reads_a_latent_cache(backend):
+    x = as_latent(dense_inputs(backend, 2, 2, 64, **MLA))
+    (qv, q), (v, k) = (tensor.split([512, 64], -1) for tensor in (x.q, x.k.flip(0)))
+    cache = {"cache_seqlens": int32(backend, [64, 64]), "page_table": int32(backend, [[1], [0]])}
+    with without_sync(backend):
+        out = fa3.flash_attn_with_kvcache(q, k, v, qv=qv, causal=True, **cache)
+    assert_matches({"out": out}, x, causal=True, dim_v=512)
+
+
+@pytest.mark.needs("wide_kernels")
+@pytest.mark.usefixtures("ran_on_the_backend")
+def test_fa4_trains_on_gathered_keys(backend):
+    def forward(x):
+        (qv, q), (v, k) = (tensor.split([512, 64], -1) for tensor in (x.q, x.k))
+        out, lse = fa4.flash_attn_func(q, k, v, qv, x.key_indices[:, :, 0], return_lse=True)
+        return out, lse.mT
+
+    inputs = with_key_indices(as_latent(dense_inputs(backend, 2, 5, 90, **MLA)), 70)
+    assert_matches(differentiate(forward, inputs._replace(v=None)), inputs, dim_v=512)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fa_linear
+from fa_linear.delta import reference
 
 from .. import func_transforms as transforms
 from ..forward_mode import refused
@@ -72,3 +73,19 @@ def test_second_derivatives_are_refused(device, name):
         torch.func.grad(torch.func.grad(scaled))(one)
     with refused(getattr(function, "func", function).__name__):
         torch.func.hessian(scaled)(one)
+
+
+def test_a_pull_back_hands_the_kernels_tensors_with_memory(monkeypatch):
+    """The reference would take the wrappers that `vjp` has saved, but a kernel cannot."""
+    function, floats, _ = case("delta", "cpu")
+    addresses, backward = [], reference.backward
+
+    def reading(chunk, call, *gradients):
+        addresses.extend(x.data_ptr() for x in call[:5])
+        return backward(chunk, call, *gradients)
+
+    monkeypatch.setattr(reference, "backward", reading)
+    results, pull_back = torch.func.vjp(lambda x: function(**x), transforms.sample(floats, 0))
+    with torch.no_grad():
+        pull_back(results)
+    assert len(addresses) == 5

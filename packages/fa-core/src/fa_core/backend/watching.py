@@ -13,6 +13,7 @@ from torch._C import (
     _is_torch_function_mode_enabled,
     _len_torch_dispatch_stack,
 )
+from torch._C._functorch import is_gradtrackingtensor
 from torch.autograd import forward_ad, profiler
 
 __all__ = ["PLAIN_TENSORS", "are_plain", "is_unwatched", "is_watching"]
@@ -36,7 +37,10 @@ def is_watching() -> bool:
 def are_plain(tensors: Sequence[Any]) -> bool:
     """Whether they need nothing of the dispatcher. All but the first may be None."""
     for tensor in tensors:
-        if tensor is not None and (type(tensor) not in PLAIN_TENSORS or tensor.is_neg()):
+        # What `torch.func.vjp` has saved has no memory until the dispatcher unwraps it.
+        if tensor is not None and (
+            type(tensor) not in PLAIN_TENSORS or tensor.is_neg() or is_gradtrackingtensor(tensor)
+        ):
             return False
     return bool(tensors[0].is_cuda or tensors[0].is_cpu)
 

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
-from torch._C._functorch import is_gradtrackingtensor
 from torch.autograd import forward_ad
 
 from fa_core.backend import (
@@ -150,8 +149,7 @@ class DifferentiableOp:
         """`results` are the backward op's first arguments."""
         if torch.is_grad_enabled() or forward_ad._current_level >= 0:
             return self.backward(*results, *extra, *call)
-        # What `torch.func.vjp` has saved has no memory until the dispatcher unwraps it.
-        if fast_path.is_unwatched(call, *results) and not is_gradtrackingtensor(results[0]):
+        if fast_path.is_unwatched(call, *results):
             return self._gradients(call, extra, *results)
         with _AutoDispatchBelowAutograd():
             return self.backward(*results, *extra, *call)
