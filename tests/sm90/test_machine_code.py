@@ -20,6 +20,7 @@ PROBLEMS = [
     ),
     *(Problem.of(torch.bfloat16, dim, dim, torch.bool, backward=True) for dim in (64, 128)),
     Problem.of(torch.bfloat16, 64, 64, alibi=True, backward=True),
+    Problem.of(torch.bfloat16, 64, 64, dropout=True),
     Problem.of(torch.bfloat16, 1, 1, packed=True, backward=True),
     Problem.of(torch.bfloat16, 104, 104, window=True, backward=True),
     Problem.of(torch.bfloat16, 128, 128, packed=True, key_range=True, backward=True),

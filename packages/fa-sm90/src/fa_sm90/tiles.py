@@ -94,22 +94,22 @@ def forward_variant(problem: Problem) -> Sm90ForwardVariant:
     if features.aligned_bias:
         return Sm90ForwardVariant(features, *_BIASED_FORWARD[features.panels])
     if features.modified and not _is_crowded(features):
-        return Sm90ForwardVariant(features, *_MODIFIED_FORWARD[features.panels])
+        return _fit_to_registers(Sm90ForwardVariant(features, *_MODIFIED_FORWARD[features.panels]))
     if features.modified:
         fewer = 32 if features.block_mask else 48  # as more would spill
         keys = fewer if features.softcap and features.panels == 4 else 64
         return Sm90ForwardVariant(features, rows=128, keys=keys)
     if features.block_mask:
-        return _fit_to_cap(Sm90ForwardVariant(features, *_MASKED_FORWARD[features.panels]))
+        return _fit_to_registers(Sm90ForwardVariant(features, *_MASKED_FORWARD[features.panels]))
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
     tiles = _FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)])
-    return _fit_to_cap(Sm90ForwardVariant(features, **tiles))
+    return _fit_to_registers(Sm90ForwardVariant(features, **tiles))
 
 
 def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant | Sm90ForwardVariant:
     features = Features.of(problem)
     if not features.fp8_q:
-        return _fit_to_cap(WideningForwardVariant(features, *_WIDENING[features.panels]))
+        return _fit_to_registers(WideningForwardVariant(features, *_WIDENING[features.panels]))
     return Fp8ForwardVariant(features, *_FP8[panel_count(max(features.columns))])
 
 
@@ -144,10 +144,10 @@ def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
     )
 
 
-def _fit_to_cap(variant: Sm90ForwardVariant) -> Sm90ForwardVariant:
-    """At the smallest head dims, a cap leaves too few registers for the table's keys."""
+def _fit_to_registers(variant: Sm90ForwardVariant) -> Sm90ForwardVariant:
+    """At the smallest head dims, a cap or dropout leaves too few registers for the table's keys."""
     features = variant.features
-    if not (features.softcap and features.panels == 1):
+    if features.panels > 1 or not (features.softcap or features.dropout):
         return variant
     return replace(variant, keys=64 if features.block_mask or features.fp8_kv else 96)
 
