@@ -20,22 +20,23 @@ from .helpers import FakeBackend, dense
 # An unproven backend that does to the reference's results what `change` says.
 BACKEND = """
 import copy, os, time
-from types import SimpleNamespace
 from fa_core import reference
-from fa_core.backend import Gradients
+from fa_core.backend import Gradients, Plan
 
-def plan(problem, device):
-    plain = reference.backend.plan(problem, device)
+class Changed(Plan):
+    def __init__(self, problem, device):
+        self.plain = reference.backend.plan(problem, device)
 
-    def backward(*arguments):
-        dq, dk, dv, dsinks, dbias = plain.backward(*arguments)
+    def forward(self, call):
+        return self.plain.forward(call)
+
+    def backward(self, *arguments):
+        dq, dk, dv, dsinks, dbias = self.plain.backward(*arguments)
         {change}
         return Gradients(dq, dk, dv, dsinks, dbias)
 
-    return SimpleNamespace(forward=plain.forward, backward=backward, describe=lambda: "")
-
 backend = copy.copy(reference.backend)
-backend.priority, backend.is_proven, backend.plan = 2, lambda *_: False, plan
+backend.priority, backend.is_proven, backend.plan = 2, lambda *_: False, Changed
 """
 ATTENTION_CASES = len(selftest_cases.CASES[Suite.ATTENTION])
 

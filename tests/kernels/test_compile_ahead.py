@@ -10,8 +10,11 @@ import torch
 import fa_sm90
 import fa_sm100
 import fa_sm120
+from fa_core import dispatch
 from fa_core.backend import Device, Kernel, Problem, ahead, compile_ahead
 from fa_core.backend import compiler as cache
+from fa_core.cli import selftest_cases
+from fa_core.dispatch.selftest import Suite
 
 from . import adder
 from .adder import Adder, add_to_ten
@@ -88,3 +91,24 @@ def test_only_a_long_wait_is_a_warning(monkeypatch, caplog, long, level):
     ours = [x for x in caplog.records if x.name == "fa_core.compiler"]
     assert [x.levelno for x in ours] == [logging.INFO, level]
     assert all("adder-sm_90a" in x.getMessage() for x in ours)
+
+
+@pytest.mark.parametrize("suite", Suite)
+def test_a_self_test_starts_the_kernels_of_all_its_cases(monkeypatch, suite):
+    target, ahead_of_time, needed = Device("cuda", (12, 0)), [], []
+
+    def plan_only(problem, device, forced):
+        needed.extend(dispatch.plan(problem, target, forced).kernels())
+        raise InterruptedError
+
+    def check_each(cases, check, device):
+        for case in cases:
+            with pytest.raises(InterruptedError):
+                list(check(case))
+
+    monkeypatch.setattr(Device, "of", lambda device: target)
+    monkeypatch.setattr(dispatch, "cached_plan", plan_only)
+    monkeypatch.setattr(selftest_cases, "compile_ahead", ahead_of_time.extend)
+    monkeypatch.setattr(selftest_cases.judging, "run_cases", check_each)
+    selftest_cases.main("sm120", "cpu", suite.value)
+    assert ahead_of_time and ahead_of_time == list(dict.fromkeys(needed))[1:]

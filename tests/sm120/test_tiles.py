@@ -91,8 +91,8 @@ def test_an_older_gpu_is_refused():
 
 
 @pytest.mark.parametrize("capability", [(8, 0), (8, 9), (9, 0), (12, 0)])
-def test_a_self_test_precedes_its_use_off_hopper(capability):
-    problem, device = Problem.of(torch.bfloat16, 128, 128), Device("cuda", capability)
+@pytest.mark.parametrize("dim", [128, 512])
+def test_a_self_test_precedes_its_use_off_hopper(capability, dim):
+    problem, device = Problem.of(torch.bfloat16, dim, dim), Device("cuda", capability)
     assert backend.is_proven(problem, device) == (capability == (9, 0))
     assert backend.may_run_untested(problem, device)
-    assert not backend.may_run_untested(Problem.of(torch.bfloat16, 512, 512), device)

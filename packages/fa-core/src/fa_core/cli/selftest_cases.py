@@ -13,9 +13,10 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from fa_core import dispatch
 from fa_core.api.attention import attention, attention_varlen, attention_with_kvcache, explain
 from fa_core.api.block_mask import block_mask
-from fa_core.backend import FP8
+from fa_core.backend import FP8, Device, Kernel, Problem, compile_ahead
 from fa_core.backend.selftest import judging
 from fa_core.backend.selftest.judging import Tensors
 from fa_core.cli import selftest_inputs as inputs
@@ -329,10 +330,29 @@ def _distance(name: str, actual: Tensor, expected: Tensor) -> float:
     )
 
 
+def kernels(suite: Suite, backend: str, target: Device) -> list[Kernel]:
+    """All that the suite's calls may launch."""
+    found: list[Kernel] = []
+    for case in CASES[suite]:
+        served = (x for x in _problems(case) if dispatch.choose(x, target, backend).backend)
+        if problem := next(served, None):
+            found += dispatch.plan(problem, target, backend).kernels()
+    return list(dict.fromkeys(found))
+
+
+def _problems(case: Case) -> list[Problem]:
+    """Those that it asks a backend for in turn, if each is declined."""
+    with mock.patch.object(dispatch, "explain", return_value=mock.Mock(backend=None)) as asked:
+        case.results(case.tensors(), REFERENCE)
+    return [call.args[0] for call in asked.call_args_list]
+
+
 def main(backend: str, device: str, suite: str) -> int:
     def check(case: Case) -> Iterator[bool]:
         return (judging.judge(found, exact=_CACHES) for found in errors(case, backend, device))
 
+    if (target := Device.of(torch.device(device))).type == "cuda":
+        compile_ahead(kernels(Suite(suite), backend, target)[1:])  # the first case compiles that
     return judging.run_cases(CASES[Suite(suite)], check, device)
 
 
