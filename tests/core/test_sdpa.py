@@ -17,6 +17,7 @@ from .sdpa_checks import (
 )
 
 BOTH = ["forward", "backward"]
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Q, KV = (2, 4, 5, 64), (2, 4, 7, 64)
 
 
@@ -194,7 +195,8 @@ def test_a_declined_call_has_gradients(sdpa_hook, launches, inputs):
         lambda q, k, v: sdpa(q, k[:, :2], v[:, :2]),
         lambda q, k, v: sdpa(q, k[:, :3], v[:, :3], enable_gqa=True),
         lambda q, k, v: sdpa(q, k.half(), v),
-        lambda q, k, v: sdpa(q, k[..., :8], v),
+        # PyTorch 2.11 keeps the graph that cuDNN has refused, and crashes if the call is repeated.
+        sdpa_kernel(WITHOUT_CUDNN)(lambda q, k, v: sdpa(q, k[..., :8], v)),
         lambda q, k, v: sdpa(q, k, v, q.new_ones(5, 7, dtype=torch.int32)),
         lambda q, k, v: sdpa(q, k, v, q.new_ones(5, 6)),
     ],
