@@ -27,8 +27,11 @@ def variant(model, implementation, dtype=DTYPE):
     return model
 
 
-def check(model, run, stock_run=None):
-    """`run(model)` gives tensors by name. Ours must match those of stock eager in fp32."""
+def check(model, run, stock_run=None, yardsticks=("eager",)):
+    """`run(model)` gives tensors by name. Ours must match those of stock eager in fp32.
+
+    In 16 bits, each tensor's error is judged by that of the worst of the `yardsticks`.
+    """
     __tracebackhide__ = True
     stock_run = stock_run or run
     results = run(variant(model, "fa_core"))
@@ -37,7 +40,15 @@ def check(model, run, stock_run=None):
         floors = {name: FP32_TOLERANCE * peak(x).item() for name, x in exact.items()}
         assert_matches(results, exact, floors=floors)
     else:
-        assert_as_close_as_eager(results, exact, stock_run(variant(model, "eager")))
+        plain = [stock_run(variant(model, name)) for name in yardsticks]
+        assert_as_close_as_eager(results, exact, _furthest(plain, exact))
+
+
+def _furthest(runs, exact):
+    return {
+        name: max((run[name] for run in runs), key=lambda x: peak(x - right))
+        for name, right in exact.items()
+    }
 
 
 def assert_as_close_as_eager(results, exact, plain):

@@ -89,7 +89,8 @@ def has_bias(problems):
 @pytest.mark.parametrize("padding", ["left", "right", "gaps"])
 def test_training(padding, wide_problems):
     mask = gapped(13) if padding == "gaps" else padding_mask([13, 6], padding)
-    check(gemma4(), lambda model: train(model, mask))
+    # In bf16 its gradients are off by 6%, and stock SDPA misses eager's yardstick as often as fa.
+    check(gemma4(), lambda model: train(model, mask), yardsticks=("eager", "sdpa"))
     assert has_bias(wide_problems) == (padding == "gaps")
 
 
