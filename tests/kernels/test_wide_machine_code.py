@@ -61,7 +61,7 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         return
     main = code.function("attention_")
     assert main.count("LDGSTS") > 0
-    launches = len(code.functions)
+    launches = 4 if features.packed else 5  # the planner and the append may be one
     assert code.ptx.count("griddepcontrol.wait") == (0 if kernel.arch == "sm_80" else launches)
     if is_hoppers:  # short of registers, ptxas would wait after each
         assert 0 < 4 * main.count("WARPGROUP.DEPBAR") <= main.count("HGMMA")

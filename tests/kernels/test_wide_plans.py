@@ -64,7 +64,9 @@ def test_what_no_kernel_has_is_refused_by_name(package, dim, features, cause):
     assert cause in package.backend.decline(problem, HOPPER)
 
 
-@pytest.mark.parametrize(("dim", "feature"), [(257, "latent"), (64, "key_indices")])
+@pytest.mark.parametrize(
+    ("dim", "feature"), [(256, "latent"), (257, "latent"), (64, "key_indices")]
+)
 def test_a_self_test_precedes_them_where_they_have_not_run(dim, feature):
     problem = Problem.of(torch.bfloat16, dim, 64, **{feature: True})
     assert fa_sm90.backend.is_proven(problem, HOPPER)
