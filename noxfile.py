@@ -349,13 +349,6 @@ def constraints(session: nox.Session) -> None:
 
 
 @nox.session
-def emulate(session: nox.Session) -> None:
-    """Run kernels on the CPU: the given tests, or the emulator's own and the planted faults."""
-    tests = session.posargs or ["tests/emulator", "tests/kernels/test_planted_faults.py"]
-    session.run(prepare(session, *KERNEL_TESTS), "-m", "pytest", *WORKERS, *tests)
-
-
-@nox.session
 def sentry(session: nox.Session) -> None:
     """Check the Blackwell kernels' barriers and races statically. Needs no GPU; takes minutes."""
     python = prepare(session, *EVERY_PACKAGE, "sentryward==0.1.1")

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from . import machine_code
-from .emulator import gpu
 
 collect_ignore = ["peers"]  # they need large packages, and run only when named
 
@@ -29,13 +28,6 @@ def pytest_addoption(parser):
         choices=["cpu", "cuda"],
         help="for tests/linear and tests/distributed; repeatable (default: every device)",
     )
-    parser.addoption(
-        "--emulate",
-        type=gpu.capability_of,
-        metavar="CAPABILITY",
-        help="run the kernels for a GPU, such as 9.0, on the CPU (docs/emulator.md)",
-    )
-    parser.addoption("--full-sizes", action="store_true", help="emulate at a GPU's sizes")
     parser.addoption("--only-compiles", action="store_true", help="run only the compile checks")
     parser.addoption(
         "--sample-compiles",
@@ -108,8 +100,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "cuda_only: in tests/linear, generated only for a GPU")
     if major := config.getoption("dsl_cuda"):
         _require_dsl_build(major)
-    if capability := config.getoption("emulate"):
-        gpu.pretend(pytest.MonkeyPatch(), capability)
     # Inductor's pool of compilers takes longer to start than our few graphs take to compile.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # Another process would compile a kernel without what a test has patched into it.

@@ -11,17 +11,12 @@ from .harness.backends import select_backends
 from .harness.recovery import leave_gpu_usable
 
 
-def selected_backends(config):
-    is_small = not config.getoption("full_sizes")
-    return select_backends(config.getoption("backend"), config.getoption("emulate"), is_small)
-
-
 def pytest_configure(config):
-    selected_backends(config)  # refuse once here, and not in every file
+    select_backends(config.getoption("backend"))  # refuse once here, and not in every file
 
 
 def pytest_generate_tests(metafunc):
-    backends = selected_backends(metafunc.config)
+    backends = select_backends(metafunc.config.getoption("backend"))
     metafunc.parametrize("backend", backends, ids=[backend.label for backend in backends])
 
 

@@ -1,8 +1,6 @@
 """Each planted fault changes its kernel, and the self-test catches each."""
 
 import functools
-import os
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from fa_core.backend.selftest.child import Outcome
 from fa_core.cli import selftest_cases
 from fa_core.dispatch import registry
 
-from .. import emulator
 from . import planted_faults
 from .planted_faults import FAULTS, SUITES, TARGETS
 
@@ -63,25 +60,14 @@ def test_the_suite_has_the_problems_whose_kernels_are_spoilt(suite, monkeypatch)
     assert {target.problem for target in TARGETS if target.suite == suite} <= asked
 
 
-def verdict_of(target, name):
-    """From the GPU, or else from an emulated one that suits the target."""
-    command = (planted_faults.__name__, name)
-    if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10):
-        return child.run(command, "cuda", child.TIME_LIMIT)
-    capability = "10.0" if target.backend == "sm100" else "12.0"
-    # The delta rule splits a sequence only if multiprocessors would be idle.
-    many = {"FA_EMULATED_MULTIPROCESSORS": "84"} if target.backend == "linear" else {}
-    with mock.patch.dict(os.environ, many):
-        return child.run((emulator.__name__, capability, *command), "cpu", 3 * child.TIME_LIMIT)
+if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] in (9, 10):
 
+    @pytest.mark.parametrize("suite", SUITES)
+    def test_the_sound_kernels_pass(suite):
+        outcome, log = child.run((planted_faults.__name__, suite), "cuda", child.TIME_LIMIT)
+        assert outcome is Outcome.PASSED, log
 
-@pytest.mark.parametrize("suite", SUITES)
-def test_the_sound_kernels_pass(suite):
-    outcome, log = verdict_of(SUITES[suite], suite)
-    assert outcome is Outcome.PASSED, log
-
-
-@pytest.mark.parametrize("name", FAULTS)
-def test_the_self_test_catches_it(name):
-    outcome, log = verdict_of(FAULTS[name].target, name)
-    assert outcome is Outcome.MISMATCH, log
+    @pytest.mark.parametrize("name", FAULTS)
+    def test_the_self_test_catches_it(name):
+        outcome, log = child.run((planted_faults.__name__, name), "cuda", child.TIME_LIMIT)
+        assert outcome is Outcome.MISMATCH, log

@@ -11,12 +11,8 @@ from fa_linear.delta.kernels import config as delta_config
 
 from ..conformance.harness.recovery import leave_gpu_usable
 
-EMULATED = "cpu:0"  # not "cpu", so that the tests take it for a GPU
-
 
 def selected_devices(config):
-    if config.getoption("emulate"):
-        return [EMULATED]
     present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
     wanted = config.getoption("device") or present
     if "cuda" in wanted and "cuda" not in present:

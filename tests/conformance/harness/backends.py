@@ -2,7 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -16,7 +16,6 @@ class Backend:
     runs_on: Callable[[tuple[int, int]], bool] | None = None  # of the GPU's compute capability
     config: str = ""  # a part of the plan's description that the tests must see
     patches: tuple[tuple[str, object], ...] = ()  # that make the backend choose this config
-    emulated: tuple[int, int] | None = None  # the compute capability that the CPU stands in for
     is_small: bool = False  # whether its cases must be what a CPU can afford
 
     def __repr__(self):
@@ -30,8 +29,6 @@ class Backend:
         """Why this machine cannot run the backend, or None if it can."""
         if importlib.util.find_spec(self.package) is None:
             return f"{self.package} is not installed"
-        if self.emulated:
-            return None if self.runs_on(self.emulated) else "it does not support the emulated GPU"
         if self.device == "cpu":
             return None
         if not torch.cuda.is_available():
@@ -43,7 +40,7 @@ class Backend:
     def has(self, trait):
         """Whether a test marked `needs(trait)` applies."""
         on_gpu = self.device == "cuda"
-        able = select_backends([], self.emulated, self.is_small)
+        able = select_backends([])
         rivals = (other for other in able if other.device == self.device)
         return {
             "cuda": lambda: on_gpu,
@@ -125,16 +122,12 @@ BACKENDS = (
 )
 
 
-def select_backends(names, emulated=None, is_small=True):
+def select_backends(names):
     """The named backends or config, of which one each must run here; without names, all that do."""
-    known = BACKENDS
-    if emulated:
-        on_cpu = {"device": "cpu", "emulated": emulated, "is_small": is_small}
-        known = [replace(backend, **on_cpu) for backend in BACKENDS if backend.device == "cuda"]
-    able = [backend for backend in known if backend.obstacle() is None]
+    able = [backend for backend in BACKENDS if backend.obstacle() is None]
     for name in names:
-        named = [backend for backend in known if name in (backend.name, backend.label)]
+        named = [backend for backend in BACKENDS if name in (backend.name, backend.label)]
         if not set(named) & set(able):
-            obstacle = named[-1].obstacle() if named else f"choose from {list(known)}"
+            obstacle = named[-1].obstacle() if named else f"choose from {list(BACKENDS)}"
             raise pytest.UsageError(f"cannot test --backend {name}: {obstacle}")
     return [backend for backend in able if not names or {backend.name, backend.label} & {*names}]

@@ -1,1 +1,0 @@
-"""Runs the kernels' PTX on the CPU. docs/emulator.md says what that shows, and what it cannot."""
