@@ -8,9 +8,14 @@ import torch
 
 from fa_core.backend import Device, Kernel, Variant
 from fa_linear import checks, selftest
-from fa_linear.conv.variants import ConvStepsVariant, ConvStepVariant, ConvVariant
+from fa_linear.conv.variants import (
+    ConvStepsVariant,
+    ConvStepVariant,
+    ConvVariant,
+    ConvVectorStepVariant,
+)
 from fa_linear.delta.kda.launch import check_head_dim
-from fa_linear.delta.kda.variants import KdaVariant
+from fa_linear.delta.kda.variants import kda_variant_for
 from fa_linear.delta.kernels import launch
 from fa_linear.norm.variants import NormVariant
 from fa_linear.step.variants import DeltaStepsVariant, DeltaStepVariant
@@ -48,7 +53,7 @@ def layer_kernels(
         is_backward = direction == "backward"
         for is_packed in packed:
             variants.append(
-                KdaVariant.choose(is_backward, dtype, dv, is_packed)
+                kda_variant_for(is_backward, dtype, dv, is_packed, target.arch)
                 if kda
                 else launch.variant_for(is_backward, dtype, dk, dv, is_packed, target.arch)
             )
@@ -61,7 +66,8 @@ def layer_kernels(
 
 def _steps(dtype: torch.dtype, dk: int, dv: int, kda: bool) -> Iterator[Variant]:
     vectorised = dv % 4 == 0
-    yield ConvStepVariant(dtype, dtype, dtype, _CONV_WIDTH, "silu")
+    conv = (dtype, dtype, dtype, _CONV_WIDTH, "silu")
+    yield from (ConvStepVariant(*conv), ConvVectorStepVariant(*conv, _CONV_WIDTH - 1, False))
     yield ConvStepsVariant.choose((dtype, dtype, dtype), _CONV_WIDTH, "silu", vectorised=False)
     if not kda:
         yield DeltaStepVariant.choose((dtype, _FP32, _FP32), dk, vectorised)

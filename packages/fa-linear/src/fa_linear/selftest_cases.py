@@ -11,7 +11,7 @@ from torch.nn.functional import logsigmoid, normalize
 import fa_linear
 from fa_core.backend import Kernel
 from fa_core.backend.selftest import Comparison
-from fa_linear.delta.kda.variants import KdaVariant
+from fa_linear.delta.kda.variants import kda_variant_for
 from fa_linear.delta.kernels.launch import variant_for
 
 Tensors = dict[str, Tensor]
@@ -130,7 +130,7 @@ def _rule(title: str, tensors: partial[Tensors], **options: bool) -> Comparison:
 
     def kernel(backward: bool, arch: str) -> Kernel:
         if tensors.func is _kda:
-            return Kernel(KdaVariant.choose(backward, dtype, dv, seq is None), arch)
+            return Kernel(kda_variant_for(backward, dtype, dv, seq is None, arch), arch)
         return Kernel(variant_for(backward, dtype, dk, dv, seq is None, arch), arch)
 
     return Comparison(

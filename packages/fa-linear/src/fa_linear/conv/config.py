@@ -48,5 +48,13 @@ class ConvStepConfig:
 
 
 @dataclass(frozen=True)
+class ConvVectorStepConfig(ConvStepConfig):
+    length: int  # of the state
+    by_token: bool  # whether its channels are contiguous, or else all of a slot, channel by channel
+    channels: int = 8  # of a thread
+    threads: int = 128
+
+
+@dataclass(frozen=True)
 class ConvStepsConfig(ConvStepConfig):
     channels: int  # of a thread. More than one need x and the state with aligned runs of channels

@@ -10,7 +10,13 @@ from torch import Tensor
 from fa_linear import checks, host
 from fa_linear._toolkit.primitives.layout import is_readable, readable, trimmed
 from fa_linear.conv.call import ConvCall, ConvGradients, ConvStepCall, ConvStepsCall
-from fa_linear.conv.variants import MAX_WIDTH, ConvStepsVariant, ConvStepVariant, ConvVariant
+from fa_linear.conv.variants import (
+    MAX_WIDTH,
+    ConvStepsVariant,
+    ConvStepVariant,
+    ConvVariant,
+    ConvVectorStepVariant,
+)
 from fa_linear.host import address
 from fa_linear.streaming import tuning
 
@@ -58,16 +64,32 @@ def backward(call: ConvCall, dout: Tensor, dfinal_state: Tensor | None) -> ConvG
 
 
 def step(call: ConvStepCall) -> Tensor:
-    x, state, weight, bias, state_indices, activation = call
+    x, state, weight, bias, state_indices, _ = call
     dtype = host.common_dtype(x, weight, bias)
-    variant = ConvStepVariant(x.dtype, state.dtype, dtype, weight.shape[1], activation)
+    variant = _step_variant(call, dtype)
     if not state.shape[2]:  # a filter of width 1 needs none, but the launcher needs an address
         state = state.new_empty((*state.shape[:2], 1))
-    bias = None if bias is None else bias.to(dtype).contiguous()
+    weight = host.dense_parameter(weight, dtype, x.shape[1])
+    bias = None if bias is None else host.dense_parameter(bias, dtype, x.shape[1])
     slots = checks.as_int32(state_indices)
     out = x.new_empty(x.shape)
-    host.launcher(variant, x.device)(x, state, weight.to(dtype), out, address(bias), address(slots))
+    host.launcher(variant, x.device)(x, state, weight, out, address(bias), address(slots))
     return out
+
+
+def _step_variant(call: ConvStepCall, weight_dtype: torch.dtype) -> ConvStepVariant:
+    x, state, (dim, width) = call.x, call.state, call.weight.shape
+    common, length = (x.dtype, state.dtype, weight_dtype, width, call.activation), state.shape[2]
+    if 0 < length <= MAX_WIDTH and dim == host.padded(dim) and is_readable(x, dim):
+        slot_stride, *strides = state.stride()
+        is_aligned = not (
+            slot_stride % host.CHANNEL_MULTIPLE or state.data_ptr() % host.VECTOR_BYTES
+        )
+        if is_aligned and strides == [length, 1]:
+            return ConvVectorStepVariant(*common, length, by_token=False)
+        if is_readable(state.mT, dim):
+            return ConvVectorStepVariant(*common, length, by_token=True)
+    return ConvStepVariant(*common)
 
 
 def steps(call: ConvStepsCall) -> Tensor:

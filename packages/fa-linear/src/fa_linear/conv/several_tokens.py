@@ -17,13 +17,14 @@ from fa_linear._toolkit.primitives.symbolic import current_stream, element_type
 from fa_linear.conv.config import ConvStepsConfig
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.activation import activate
-from fa_linear.streaming.tokens import tokens_of
+from fa_linear.streaming.tokens import PREFETCHED_TOKENS, tokens_of
 from fa_linear.streaming.vectors import (
     Floats,
     assign,
     load_floats,
     load_floats_if,
     pool_slot,
+    prefetch,
     size_of,
     store_floats,
     store_floats_if,
@@ -131,6 +132,7 @@ class _ConvStepsThread:
 
     @cute.jit
     def run(self, columns: _StateColumns) -> None:
+        self._prefetch_tokens()
         taps, bias = self._filter()
         window = self._history(columns.history)
         for column in cutlass.range(columns.kept, unroll=1):
@@ -144,6 +146,12 @@ class _ConvStepsThread:
     def clear_outputs(self) -> None:
         for token in cutlass.range(self.tokens.start, self.tokens.end, unroll=1):
             self._store_output(token, [Float32(0)] * self.config.channels)
+
+    def _prefetch_tokens(self) -> None:
+        """The loop reads them one after another, and would wait for memory each time."""
+        for row in range(PREFETCHED_TOKENS):
+            place = (self.tokens.batch, self.tokens.start + row, self.channel)
+            prefetch(self.tokens.length > row, address_of(self.arguments.x, *place))
 
     def _filter(self) -> tuple[cute.Tensor, cute.Tensor]:
         """Each channel's taps in turn, and the biases."""

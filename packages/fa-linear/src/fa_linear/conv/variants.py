@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fa_linear.conv.config import ConvConfig, ConvStepConfig, ConvStepsConfig
+from fa_linear.conv.config import ConvConfig, ConvStepConfig, ConvStepsConfig, ConvVectorStepConfig
 from fa_linear.host import VECTOR_BYTES, dtype_names
 from fa_linear.streaming import tuning
 
@@ -60,6 +60,18 @@ class ConvStepVariant(ConvStepConfig):
         from fa_linear.conv import step
 
         return step.program(self)
+
+
+@dataclass(frozen=True)
+class ConvVectorStepVariant(ConvVectorStepConfig, ConvStepVariant):
+    @property
+    def name(self) -> str:
+        return f"{super().name}-{self.length}-by-{'token' if self.by_token else 'channel'}"
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_linear.conv import vector_step
+
+        return vector_step.program(self)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from fa_linear._toolkit.primitives.memory import load
 from fa_linear._toolkit.primitives.scalar import lane_index, larger, select, smaller, warp_max
 from fa_linear._toolkit.primitives.sequences import Span
 
+PREFETCHED_TOKENS = 4  # a usual number of drafts, and the token before them
+
 
 @cute.jit
 def tokens_of(sequence: Int32, cu_seqlens: Int64, rows: Int32) -> Span:

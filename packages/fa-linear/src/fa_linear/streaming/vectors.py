@@ -6,7 +6,7 @@ from typing import Any
 from cutlass import BFloat16, Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import load, registers, store
-from fa_linear._toolkit.primitives.scalar import ptx
+from fa_linear._toolkit.primitives.scalar import as_predicate, ptx
 from fa_linear.host import VECTOR_BYTES
 
 Floats = list[Float32]
@@ -19,6 +19,12 @@ def size_of(dtype: Any) -> int:
 def advanced(address: Int64, distance: Int64) -> Int64:
     """As PTX, or LLVM would work out every multiple of a stride before a loop, and spill them."""
     return ptx("add.s64 {$w0}, {$r0}, {$r1};", address, distance, results=(Int64,))
+
+
+def prefetch(wanted: Boolean, address: Int64) -> None:
+    """Bring a line into L2."""
+    code = "prefetch.global.L2 [{$r0}];"
+    cute.arch.inline_ptx(code, read_only_args=[address], predicate=as_predicate(wanted))
 
 
 def values_of(tensor: cute.Tensor) -> Floats:

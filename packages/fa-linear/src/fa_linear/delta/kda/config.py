@@ -27,6 +27,15 @@ TILE_BYTES = tile_bytes(CHUNK, DK)
 CHANNELS_BYTES = 4 * DK  # a float for each key channel
 SQUARE_BYTES = 4 * SUBTILE * SUBTILE  # a float for each pair of tokens in a subchunk
 TUNING = DeltaTuning(scan_warps=4, scan_stages=1, panel=DK, gradient_stages=3)
+GRADIENT_SUMS = DeltaMemoryMap(  # `subchunk_sums.py` explains them
+    dscores=TRIANGLE_BYTES,
+    dsystem=TRIANGLE_BYTES,
+    squares=SUBCHUNKS * 2 * SQUARE_BYTES,
+    to_subchunk=(SUBCHUNKS - 1) * SUBCHUNKS * CHANNELS_BYTES,
+    to_state=SUBCHUNKS * CHANNELS_BYTES,
+    carried=CHANNELS_BYTES,
+    dbeta=DK // 32 * VECTOR_BYTES,
+)
 
 
 class KdaRecord:
@@ -45,6 +54,10 @@ class KdaRecord:
 
 @dataclass(frozen=True)
 class KdaConfig(DeltaConfig):
+    @property
+    def record_bytes(self) -> int:
+        return KdaRecord.BYTES
+
     @property
     def prepare_memory(self) -> DeltaMemoryMap:
         """Decayed tiles hold one panel. In the end, the system takes the place of k and q."""
@@ -75,17 +88,8 @@ class KdaConfig(DeltaConfig):
             vectors=ChunkRecord.BYTES - ChunkRecord.VECTORS,
             stash=GRADIENT_WARPS * STASH_BYTES,
         )
-        sums = DeltaMemoryMap(
-            dscores=TRIANGLE_BYTES,
-            dsystem=TRIANGLE_BYTES,
-            squares=SUBCHUNKS * 2 * SQUARE_BYTES,
-            to_subchunk=(SUBCHUNKS - 1) * SUBCHUNKS * CHANNELS_BYTES,
-            to_state=SUBCHUNKS * CHANNELS_BYTES,
-            carried=CHANNELS_BYTES,
-            dbeta=DK // 32 * VECTOR_BYTES,
-        )
-        assert sums.size <= self.gradient_stages * self.gradient_stage.size
-        memory.offsets |= {name: memory.offsets["stages"] + at for name, at in sums.offsets.items()}
+        assert GRADIENT_SUMS.size <= self.gradient_stages * self.gradient_stage.size
+        memory.overlay("stages", GRADIENT_SUMS)
         return memory
 
     @property

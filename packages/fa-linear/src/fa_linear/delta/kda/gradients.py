@@ -69,11 +69,11 @@ def kda_gradients(problem: KdaProblem, tensors: ScanTensors, results: DeltaGradi
     if chunk.results.length > 0:
         warp = warp_index()
         own = SubchunkSums(problem.config, problem.arithmetic, warp & 3, warp >> 2)
-        _KdaGradientBlock(problem, tensors, results, chunk, head).run(own)
+        KdaGradientBlock(problem, tensors, results, chunk, head).run(own)
 
 
 @dataclass(frozen=True)
-class _KdaGradientBlock(GradientBlock):
+class KdaGradientBlock(GradientBlock):
     problem: KdaProblem
 
     @cute.jit
@@ -86,6 +86,11 @@ class _KdaGradientBlock(GradientBlock):
             self._load_slice(own, Int32(0), item + (stages - 1))
             own.add_slice(products, divide(item, stages)[1])
         async_copy.wait()
+        self.finish(own, products)
+
+    @cute.jit
+    def finish(self, own: SubchunkSums, products: ValueProducts) -> None:
+        """All that follows the sums over value columns."""
         own.share(products)
         cute.arch.sync_threads()
         own.add_other_subchunks(products)
@@ -113,13 +118,17 @@ class _KdaGradientBlock(GradientBlock):
 
     def _begin(self, own: SubchunkSums) -> None:
         """Start the slices, and put the three tiles and the subchunks' decays in shared memory."""
-        stages, arithmetic = self.problem.config.gradient_stages, own.arithmetic
-        self._load_vectors(own, Int32(0), Boolean(True))
+        stages = self.problem.config.gradient_stages
+        self.load_vectors(own, Int32(0), Boolean(True))
         for item in range(stages - 1):
             self._load_slice(own, Int32(0), Int32(item))
+        self.store_tiles(own, pending=stages - 2)
+
+    def store_tiles(self, own: SubchunkSums, *, pending: int) -> tuple[Words, Words, ByChannel]:
+        """Wait for the vectors, and return this lane's q, k and decays."""
         channel = PANEL_COLUMNS * own.side + 2 * lane_index()
         q, k, decays = self._subchunk(own, channel, 2)
-        async_copy.wait(pending=stages - 2)
+        async_copy.wait(pending=pending)
 
         since, write = [since_start(x) for x in decays], own.write_factors()
         until = [times(until_end(x), write) for x in decays]
@@ -129,9 +138,10 @@ class _KdaGradientBlock(GradientBlock):
             ("written", k, until),
         ):
             rows = own.tile(name).view(SUBTILE * own.rows, own.side)
-            store_words(rows, decayed(arithmetic, words, factors))
+            store_words(rows, decayed(own.arithmetic, words, factors))
         total = own.shared("totals") + own.rows * CHANNELS_BYTES + 4 * channel
         store(total, [factors[-1] for factors in since])
+        return q, k, decays
 
     def _finish_part(self, own: SubchunkSums, by_lane: cute.Tensor, part: Int32) -> None:
         channel = _channel(own, part)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from fa_linear import host
 from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear.delta.call import DeltaCall, DeltaGradients
-from fa_linear.delta.kda.config import DK, KdaRecord
-from fa_linear.delta.kda.variants import KdaVariant
+from fa_linear.delta.kda.config import DK
+from fa_linear.delta.kda.variants import kda_variant_for
 from fa_linear.delta.kernels.launch import DeltaLaunch, empty_records
 
 
@@ -36,5 +37,6 @@ def _launch(call: DeltaCall, *, backward: bool) -> DeltaLaunch:
     if (group := v.shape[2] // q.shape[2]) > 1:  # with their own decays, heads share no product
         q, k = (x.repeat_interleave(group, 2) for x in (q, k))
     call = call._replace(q=q, k=k, g=readable(call.g, DK))
-    variant = KdaVariant.choose(backward, q.dtype, v.shape[3], call.cu_seqlens is not None)
-    return DeltaLaunch(call, empty_records(call, KdaRecord.BYTES), variant)
+    packed = call.cu_seqlens is not None
+    variant = kda_variant_for(backward, q.dtype, v.shape[3], packed, host.arch(q.device))
+    return DeltaLaunch(call, empty_records(call, variant.record_bytes), variant)

@@ -27,8 +27,7 @@ from fa_linear.delta.kda.config import DK, KdaRecord
 from fa_linear.delta.kda.decays import LEVELS, TOKENS, halves, since_start, until_end
 from fa_linear.delta.kda.problem import ByChannel, KdaProblem, decayed, load_words, store_words
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.config import SOLVE_PITCH
-from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse
+from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse, store_system
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SUBCHUNKS,
@@ -101,7 +100,7 @@ class _KdaPrepareBlock:
             self._write_pairs(later)
         cute.arch.sync_threads()
         if self.warp < 2:
-            invert_diagonal(self._system, 2 * self.warp)
+            invert_diagonal(self._system, thread_index() >> 4)
         cute.arch.sync_threads()
         for earlier in cutlass.range_constexpr(SUBCHUNKS):
             if self.warp == earlier:
@@ -267,10 +266,7 @@ class _KdaPrepareBlock:
 
         # The substitution reads only what lies above the diagonal, so the system needs no mask.
         system, scores = map(scaled, self._products(later), ("key_norm", "query_norm"))
-        corner = self._system + SUBTILE * (self.warp * SOLVE_PITCH + 4 * later)
-        for i in range(0, 8, 2):
-            row, column = _pair(i)
-            store(corner + row * SOLVE_PITCH + 4 * column, system[i : i + 2])
+        store_system(self._system, self.warp, later, system)
         pairs, ahead = zip(map(_pair, range(8)), scores, strict=True), SUBTILE * (later - self.warp)
         scores = [select(row <= ahead + column, score, 0.0) for (row, column), score in pairs]
         address = self._record + Int64(ChunkRecord.SCORES + triangle_offset(self.warp, later))

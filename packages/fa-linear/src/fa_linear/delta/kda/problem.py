@@ -8,14 +8,14 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import load, store
-from fa_linear._toolkit.primitives.scalar import LOG2_E, clamp, exp2, lane_index
+from fa_linear._toolkit.primitives.scalar import LOG2_E, exp2, lane_index
 from fa_linear._toolkit.primitives.sequences import Span
 from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.kda.config import DK, KdaRecord
+from fa_linear.delta.kda.config import DK
 from fa_linear.delta.kda.decays import TOKENS
 from fa_linear.delta.kernels.layouts import SUBTILE
 from fa_linear.delta.kernels.predicated import load_or_zero
-from fa_linear.delta.kernels.problem import DeltaProblem, row_address, row_bytes
+from fa_linear.delta.kernels.problem import GatedProblem, row_address, row_bytes
 from fa_linear.delta.kernels.subtiles import SubtileMath, Words, times
 from fa_linear.streaming.vectors import advanced
 
@@ -23,16 +23,8 @@ ByChannel = list[list[Float32]]  # for each of a lane's channels, a value for ea
 
 
 @dataclass(frozen=True)
-class KdaProblem(DeltaProblem):
+class KdaProblem(GatedProblem):
     """q and k have a head for each value head."""
-
-    g: Int64
-    beta: Int64
-    scale: Float32
-
-    def record(self, number: Int32, head: Int32) -> Int64:
-        index = self._by_head(clamp(number, 0, self.chunks - 1), head)
-        return self.records + index * KdaRecord.BYTES
 
     def channel_float(
         self, base: Int64, span: Span, row: Int32, head: Int32, channel: Int32

@@ -17,7 +17,7 @@ from fa_linear.delta.kda.config import DK, TILE_BYTES, KdaRecord
 from fa_linear.delta.kda.problem import KdaProblem
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.chunk_mma import ChunkMma, operands
-from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkCheckpoint
+from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, ChunkCheckpoint
 from fa_linear.delta.kernels.problem import DeltaChunk
 from fa_linear.delta.kernels.subtiles import Words
 from fa_linear.delta.kernels.token_by_token import TokenByToken
@@ -74,7 +74,7 @@ class KdaScan(WarpScan):
             self._store(self._result(chunk), mma.output(q_state[0], mma.rounded(v_new)))
         if checkpoint is not None:
             subtiles.store_subtiles(checkpoint + ChunkCheckpoint(DK).v_new, mma.rounded(v_new))
-        self._decay(mma.state)
+        mma.decay_channels(mma.record + KdaRecord.DECAY)
         written = [subtiles.elements(v_new, t) for t in range(SUBCHUNKS)]
         mma.add(mma.scaled_operand(written, mma.factors("write")), self._tile("written_keys"))
 
@@ -84,14 +84,8 @@ class KdaScan(WarpScan):
         dv = mma.value_gradients(dout, k_dstate)
         if not self.summary:
             self._store(self._result(chunk), mma.rounded(dv))
-        self._decay(mma.state)
+        mma.decay_channels(mma.record + KdaRecord.DECAY)
         mma.add_read_gradients(dv, dout)
-
-    def _decay(self, state: cute.Tensor) -> None:
-        decays = self._shared("record") + KdaRecord.DECAY
-        for i in range(DK // SUBTILE):
-            values = subtiles.times(subtiles.elements(state, i), subtiles.by_column(decays, i))
-            subtiles.assign(state, i, values)
 
     @property
     def _projected(self) -> list[str]:

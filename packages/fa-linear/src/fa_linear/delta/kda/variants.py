@@ -8,19 +8,25 @@ from typing import Any
 import torch
 
 from fa_linear import host
+from fa_linear.delta.fused.variants import FusedKdaVariant, fuses
 from fa_linear.delta.kda.config import DK, TUNING, KdaConfig
+from fa_linear.delta.kernels.config import tuning_for
 from fa_linear.delta.kernels.variants import DeltaVariant
+
+
+def kda_variant_for(
+    backward: bool, dtype: torch.dtype, dv: int, packed: bool, arch: str
+) -> DeltaVariant:
+    dv, tuning = host.padded_head_dim(dv), tuning_for(arch, DK)
+    problem = (backward, host.dtype_names(dtype), DK, dv, packed)
+    if fuses(tuning, DK, dv):
+        return FusedKdaVariant(*problem, tuning)
+    return KdaVariant(*problem, TUNING)
 
 
 @dataclass(frozen=True)
 class KdaVariant(KdaConfig, DeltaVariant):
     suite = "kda"
-
-    @staticmethod
-    def choose(backward: bool, dtype: torch.dtype, dv: int, packed: bool) -> KdaVariant:
-        """Every target has the same one, so a run on one GPU says much about the others."""
-        dv = host.padded_head_dim(dv)
-        return KdaVariant(backward, host.dtype_names(dtype), DK, dv, packed, TUNING)
 
     @property
     def name(self) -> str:

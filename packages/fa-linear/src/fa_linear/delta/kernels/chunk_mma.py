@@ -148,6 +148,12 @@ class ChunkMma:
         (gate,) = load(self._vector("gate") + 4 * (CHUNK - 1), Float32)
         fragment.scale_rows(self.state, 2 * [exp2(gate)])
 
+    def decay_channels(self, decays: Int32) -> None:
+        """KDA's, given a float for each key column."""
+        for i in range(cute.size(self.state) // 8):
+            values = subtiles.times(subtiles.elements(self.state, i), subtiles.by_column(decays, i))
+            subtiles.assign(self.state, i, values)
+
     def factors(self, name: str) -> Factors:
         return [subtiles.by_column(self._vector(name), t) for t in _TOKENS]
 

@@ -65,6 +65,15 @@ class ChunkScan:
     summary: Constexpr[bool]
     reverse: Constexpr[bool] = False
 
+    @staticmethod
+    def sources_of(problem: DeltaProblem, tensors: ScanTensors, *more: Any) -> Any:
+        return None
+
+    @staticmethod
+    def resources(config: Any) -> tuple[int, int]:
+        """A block's threads and its bytes of shared memory."""
+        return config.scan_threads, config.scan_bytes
+
     def summarize(self) -> None:
         dk, dv = self.problem.config.dk, self.problem.config.dv
         state = fragment.accumulator(dk)
@@ -151,8 +160,7 @@ class ChunkScan:
         address = row_address(tensor, span, Int32(0), self.head) + Int64(2 * self.column)
         return ValueSlice(address, row_bytes(tensor), span.length)
 
-    @staticmethod
-    def _store(target: ValueSlice, results: list[Words]) -> None:
+    def _store(self, target: ValueSlice, results: list[Words]) -> None:
         for subtile, words in enumerate(results):
             target.store(subtile, words)
 

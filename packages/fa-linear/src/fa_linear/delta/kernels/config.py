@@ -57,6 +57,10 @@ class DeltaMemoryMap:
             self.offsets[name] = self.size
             self.size += size
 
+    def overlay(self, name: str, other: DeltaMemoryMap) -> None:
+        """Place more buffers from the start of this one on."""
+        self.offsets |= {part: self.offsets[name] + at for part, at in other.offsets.items()}
+
 
 @dataclass(frozen=True)
 class DeltaConfig:
@@ -73,6 +77,14 @@ class DeltaConfig:
     def directions(self) -> int:
         """The backward scans the state forwards and its gradient in reverse."""
         return 2 if self.backward else 1
+
+    @property
+    def record_bytes(self) -> int:
+        return ChunkRecord.BYTES
+
+    @property
+    def checkpoint(self) -> ChunkCheckpoint:
+        return ChunkCheckpoint(self.dk)
 
     @property
     def scan_columns(self) -> int:

@@ -36,7 +36,7 @@ from fa_linear.delta.kernels.predicated import copy_if, load_or_zero
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem, row_address
 from fa_linear.delta.kernels.slice_products import SliceProducts, ValueProducts
 from fa_linear.delta.kernels.stash import stash, unstash
-from fa_linear.delta.kernels.subtiles import times
+from fa_linear.delta.kernels.subtiles import SubtileMath, Words, times
 from fa_linear.lanes import among, sum_across
 
 _THREADS = 32 * GRADIENT_WARPS
@@ -111,7 +111,7 @@ class GradientBlock:
             own.apply_decay(products)
             cute.arch.sync_threads()
             if warp_index() == 0:
-                self.unstashed()._add_gate_gradients(own, panel, member)
+                self.unstashed().add_gate_gradients(own, panel, member)
             own.add_pair_terms()
         self.unstashed()._store(own, panel)
         async_copy.wait()
@@ -119,7 +119,7 @@ class GradientBlock:
     def remove_radial_parts(self) -> None:
         """Finish the gradient of the normalisation, which needs whole rows of dq and dk."""
         problem, span = self.problem, self.chunk.inputs
-        lanes, widen = problem.config.dk // 8, problem.arithmetic.widen
+        lanes = problem.config.dk // 8
         first, lane = divide(thread_index(), lanes)
         rows = [first + ahead for ahead in range(0, CHUNK, _THREADS // lanes)]
 
@@ -130,11 +130,7 @@ class GradientBlock:
         pieces = [(side, row) for side in sides for row in rows]
         loaded = [[load_or_zero(*place(t, row), Int32, 4) for t in side] for side, row in pieces]
         for (side, row), words in zip(pieces, loaded, strict=True):
-            x, dx = map(widen, words)
-            length, along = (sum_across(sum(times(x, y)), among(lanes)) for y in (x, dx))
-            radial = along * cute.arch.rcp_approx(length + NORM_EPSILON)
-            rest = [gradient - radial * value for value, gradient in zip(x, dx, strict=True)]
-            store_if(*place(side[1], row), problem.arithmetic.narrow(rest))
+            store_if(*place(side[1], row), without_radial_part(problem.arithmetic, *words, lanes))
 
     def _add_slice(
         self, own: HeadGradients, products: ValueProducts, panel: Int32, member: Int32, item: Int32
@@ -149,7 +145,7 @@ class GradientBlock:
             own.add_slice(products, divide(item, stages)[1])
         here = self.unstashed() if config.dk > 128 else self  # or the addresses would spill
         # A head has at least as many slices as there are stages, so these arrive in time.
-        here._load_vectors(own, member, item == member * (config.dv // SUBTILE))
+        here.load_vectors(own, member, item == member * (config.dv // SUBTILE))
         here._load_slice(own, panel, item + (stages - 1))
         if is_async:
             wgmma.wait()
@@ -169,7 +165,7 @@ class GradientBlock:
             self._load_slice(own, panel, Int32(item))
         return own
 
-    def _load_vectors(self, own: SliceProducts, member: Int32, wanted: Boolean) -> None:
+    def load_vectors(self, own: SliceProducts, member: Int32, wanted: Boolean) -> None:
         offset = 16 * thread_index()
         source = self.problem.record(self.chunk.number, self._v_head(member)) + ChunkRecord.VECTORS
         wanted &= offset < ChunkRecord.BYTES - ChunkRecord.VECTORS
@@ -204,7 +200,7 @@ class GradientBlock:
         copy_if(own.staged(stage, "dout") + offset, source, exists, size)
         async_copy.commit()
 
-    def _add_gate_gradients(self, own: HeadGradients, panel: Int32, member: Int32) -> None:
+    def add_gate_gradients(self, own: HeadGradients, panel: Int32, member: Int32) -> None:
         span, config = self.chunk.results, self.problem.config
         bases = (self.results.dg, self.results.dbeta)
         for base, values in zip(bases, gate_gradients(own.shared), strict=True):
@@ -228,6 +224,14 @@ class GradientBlock:
 
     def _v_head(self, member: Int32) -> Int32:
         return self.head * self.problem.group + member
+
+
+def without_radial_part(arithmetic: SubtileMath, row: Words, gradient: Words, lanes: int) -> Words:
+    """So many neighbouring lanes share a row."""
+    x, dx = arithmetic.widen(row), arithmetic.widen(gradient)
+    length, along = (sum_across(sum(times(x, y)), among(lanes)) for y in (x, dx))
+    radial = along * cute.arch.rcp_approx(length + NORM_EPSILON)
+    return arithmetic.narrow([total - radial * value for value, total in zip(x, dx, strict=True)])
 
 
 def _columns(tensor: cute.Tensor, first: Int32, count: int) -> cute.Tensor:

@@ -21,10 +21,14 @@ _TERMS = SubtileMath(BFloat16)
 Operand = tuple[Words, Words]  # the rounded values, and what the rounding left
 
 
-def invert_diagonal(system: Int32, first: Int32) -> None:
-    """A warp replaces two subtiles of the diagonal by their inverses. Each lane finds one row."""
-    subtile, row = first + (lane_index() >> 4), lane_index() & 15
-    corner = _corner(system, subtile, subtile)
+def store_system(system: Int32, earlier: Int32, later: Int32 | int, values: list[Float32]) -> None:
+    for i, place in enumerate(_own_pairs(system, earlier, later)):
+        store(place, values[2 * i : 2 * i + 2])
+
+
+def invert_diagonal(system: Int32, subtile: Int32) -> None:
+    """Each half of a warp replaces a subtile of the diagonal by its inverse, a row to a lane."""
+    corner, row = _corner(system, subtile, subtile), lane_index() & 15
     inverse = [select(row == i, Float32(1), 0.0) for i in range(SUBTILE)]
     for known in range(SUBTILE):
         for start in range((known + 1) & ~3, SUBTILE, 4):
@@ -38,11 +42,7 @@ def invert_diagonal(system: Int32, first: Int32) -> None:
 
 def row_of_inverse(system: Int32, earlier: int) -> Iterator[tuple[int, list[Float32]]]:
     """After `invert_diagonal`, a warp finds one row's subtiles. Each comes with its column."""
-    own = _corner(system, earlier, earlier) + fragment.own_row(0) * SOLVE_PITCH
-    own += 4 * fragment.own_column()
-    places = (
-        own + 8 * fragment.half(i) * SOLVE_PITCH + 4 * fragment.column(i) for i in range(0, 8, 2)
-    )
+    places = _own_pairs(system, earlier, earlier)
     values = [value for place in places for value in load(place, Float32, 2)]
     yield earlier, values
     found = []
@@ -76,6 +76,15 @@ def _two_terms(values: list[Float32]) -> Operand:
     rounded = _TERMS.narrow(values)
     rests = [value - near for value, near in zip(values, _TERMS.widen(rounded), strict=True)]
     return rounded, _TERMS.narrow(rests)
+
+
+def _own_pairs(system: Int32, earlier: Int32 | int, later: Int32 | int) -> list[Int32]:
+    """Where this thread's elements of a subtile are, two at a time."""
+    own = _corner(system, earlier, later) + fragment.own_row(0) * SOLVE_PITCH
+    own += 4 * fragment.own_column()
+    return [
+        own + 8 * fragment.half(i) * SOLVE_PITCH + 4 * fragment.column(i) for i in range(0, 8, 2)
+    ]
 
 
 def _corner(system: Int32, earlier: Int32 | int, later: Int32 | int) -> Int32:

@@ -18,10 +18,10 @@ from fa_linear._toolkit.primitives.layout import is_readable, readable, trimmed
 from fa_linear._toolkit.primitives.sequence_table import SequenceTable
 from fa_linear._toolkit.primitives.sizes import multiprocessors
 from fa_linear.delta.call import DeltaCall, DeltaGradients
+from fa_linear.delta.fused.variants import FusedVariant, fuses
 from fa_linear.delta.kernels.config import DeltaTuning, tuning_for
-from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkCheckpoint, ChunkRecord, SplitPoint
-from fa_linear.delta.kernels.splits import split_spacing
-from fa_linear.delta.kernels.variants import DeltaVariant
+from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkRecord, SplitPoint
+from fa_linear.delta.kernels.variants import DeltaSchedule, DeltaSizes, DeltaVariant
 from fa_linear.host import address
 
 
@@ -61,7 +61,7 @@ def prepare_forward(call: DeltaCall) -> Callable[[DeltaCall], tuple[Tensor, Tens
         return None
     launch = host.launcher(variant, device)
     first = DeltaLaunch(call, empty_records(call, ChunkRecord.BYTES), variant)
-    chunks, spacing = first.records.shape[0], first.spacing
+    chunks, (spacing, scan_solves) = first.records.shape[0], first.schedule
     new_records, new_out = (allocator(x.shape, x.dtype, device) for x in (first.records, call.v))
     new_table, new_splits = (
         None if x is None else allocator(x.shape, x.dtype, device)
@@ -75,8 +75,8 @@ def prepare_forward(call: DeltaCall) -> Callable[[DeltaCall], tuple[Tensor, Tens
         records, out, final = new_records(), new_out(), new_state() if return_final_state else None
         launch(
             *(q, k, v, cu_seqlens, address(table), records.data_ptr(), chunks, address(splits)),
-            *(spacing, int(normalize_qk), out, g.data_ptr(), beta.data_ptr(), scale),
-            *(address(initial), address(final)),
+            *(spacing, int(scan_solves), int(normalize_qk), out, g.data_ptr(), beta.data_ptr()),
+            *(scale, address(initial), address(final)),
         )
         return out, final
 
@@ -87,7 +87,11 @@ def backward(
     call: DeltaCall, saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None
 ) -> DeltaGradients:
     (records,) = saved
-    return DeltaLaunch(call, records, _variant_of(call, backward=True)).backward(dout, dfinal_state)
+    launch = DeltaLaunch(call, records, _variant_of(call, backward=True))
+    if not isinstance(launch.variant, FusedVariant):
+        return launch.backward(dout, dfinal_state)
+    progress = launch.new_progress()
+    return launch.backward(dout, dfinal_state, address(progress))
 
 
 class DeltaLaunch:
@@ -100,10 +104,10 @@ class DeltaLaunch:
         self.v = readable(call.v, variant.dv)
 
         chunks, v_heads, _ = records.shape
-        self.spacing = split_spacing(
-            variant, chunks, call.q.shape[0], v_heads, multiprocessors(device.index)
-        )
-        splits = (chunks - 1) // self.spacing * variant.directions * v_heads
+        sizes = (chunks, call.q.shape[0], call.sequences, v_heads, multiprocessors(device.index))
+        self.schedule = schedule(variant, DeltaSizes(*sizes))
+        self.split_count = (chunks - 1) // self.schedule.split_spacing
+        splits = self.split_count * variant.directions * v_heads
         self.splits = (
             records.new_empty((splits, SplitPoint(variant.dk, variant.dv).size)) if splits else None
         )
@@ -129,7 +133,7 @@ class DeltaLaunch:
             x.new_empty(x.shape) for x in (self.q, self.k, self.v, call.g, call.beta)
         )
         checkpoints = self.records.new_empty(
-            (*self.records.shape[:2], variant.dv // SUBTILE, ChunkCheckpoint(variant.dk).size)
+            (*self.records.shape[:2], variant.dv // SUBTILE, variant.checkpoint.size)
         )
         initial, dfinal = self._padded_state(call.initial_state), self._padded_state(dfinal_state)
         dinitial = None if initial is None else self._empty_state()
@@ -137,6 +141,14 @@ class DeltaLaunch:
         self._launch(dq, dk, dv, readable(dout, variant.dv), *addresses, *more)
         dq, dk, dv = (trimmed(dx, x.shape[3]) for dx, x in zip((dq, dk, dv), call[:3], strict=True))
         return dq, dk, dv, dg, dbeta, self._trimmed_state(dinitial)
+
+    def new_progress(self) -> Tensor | None:
+        """A counter for each block of the fused reverse scan, if value heads share their keys."""
+        v_heads = self.v.shape[2]
+        if v_heads == self.k.shape[2]:
+            return None
+        segments = SequenceTable.sequences(self.call.sequences + 1) + self.split_count
+        return self.records.new_zeros(segments * v_heads, dtype=torch.int32)
 
     @property
     def gates(self) -> tuple[int, int, float]:
@@ -152,7 +164,7 @@ class DeltaLaunch:
             address(self.records),
             self.records.shape[0],
             address(self.splits),
-            self.spacing,
+            *map(int, self.schedule),
             int(self.call.normalize_qk),
             *arguments,
         )
@@ -175,6 +187,11 @@ class DeltaLaunch:
         if state.shape[2:] == (dk, dv):
             return state
         return state[:, :, :dk, :dv].clone(memory_format=torch.contiguous_format)
+
+
+@functools.lru_cache(maxsize=1024)
+def schedule(variant: DeltaVariant, sizes: DeltaSizes) -> DeltaSchedule:
+    return variant.schedule(sizes)
 
 
 @functools.cache
@@ -200,4 +217,5 @@ def _tuned_variant(
     backward: bool, dtype: torch.dtype, dk: int, dv: int, packed: bool, tuning: DeltaTuning
 ) -> DeltaVariant:
     dv = host.padded_head_dim(dv)
-    return DeltaVariant(backward, host.dtype_names(dtype), dk, dv, packed, tuning)
+    kind = FusedVariant if fuses(tuning, dk, dv) else DeltaVariant
+    return kind(backward, host.dtype_names(dtype), dk, dv, packed, tuning)

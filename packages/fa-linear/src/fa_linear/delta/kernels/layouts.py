@@ -49,6 +49,7 @@ class ChunkCheckpoint:
     """
 
     dk: int
+    has_gradient: bool = True  # not if the reverse scan finds all gradients itself
 
     STATE = 0
 
@@ -58,7 +59,7 @@ class ChunkCheckpoint:
 
     @property
     def v_new(self) -> int:
-        return 2 * self.state_gradient
+        return (2 if self.has_gradient else 1) * self.state_gradient
 
     @property
     def size(self) -> int:

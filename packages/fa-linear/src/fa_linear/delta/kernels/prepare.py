@@ -6,28 +6,20 @@ In its matrices, the row is the earlier token of each pair.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import async_copy, fragment
 from fa_linear._toolkit.primitives.memory import load, shared_base, store, store_if
-from fa_linear._toolkit.primitives.scalar import (
-    LOG2_E,
-    divide,
-    exp2,
-    lane_index,
-    select,
-    smaller,
-    warp_index,
-)
+from fa_linear._toolkit.primitives.scalar import divide, lane_index, select, smaller, warp_index
 from fa_linear._toolkit.primitives.shared_memory import tile_bytes
 from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.call import NORM_EPSILON
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.config import SOLVE_PITCH
-from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse
+from fa_linear.delta.kernels.factors import ChunkFactors, read_pair
+from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse, store_system
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SUBCHUNKS,
@@ -37,23 +29,14 @@ from fa_linear.delta.kernels.layouts import (
     ChunkRecord,
     triangle_offset,
 )
-from fa_linear.delta.kernels.predicated import load_or_zero
-from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem
+from fa_linear.delta.kernels.problem import DeltaChunk, GatedProblem
 from fa_linear.delta.kernels.subtiles import subtile_of
-from fa_linear.lanes import sum_of_lower_lanes
 
 _THREADS = 32 * SUBCHUNKS
-_LOWEST_GATE = -104.0  # its exponential is 0 in fp32, and differences of such gates stay finite
 
 
-class GateInputs(NamedTuple):
-    g: Int64
-    beta: Int64
-    scale: Float32
-
-
-def prepare(problem: DeltaProblem, gates: GateInputs, stream: Any) -> None:
-    delta_prepare(problem, gates).launch(
+def prepare(problem: GatedProblem, stream: Any) -> None:
+    delta_prepare(problem).launch(
         grid=problem.chunks * problem.heads,
         block=_THREADS,
         smem=problem.config.prepare_memory.size,
@@ -64,10 +47,12 @@ def prepare(problem: DeltaProblem, gates: GateInputs, stream: Any) -> None:
 
 
 @cute.kernel
-def delta_prepare(problem: DeltaProblem, gates: GateInputs) -> None:
+def delta_prepare(problem: GatedProblem) -> None:
     number, head = divide(cute.arch.block_idx()[0], problem.heads)
-    block = _PrepareBlock(problem, gates, problem.holding(number).chunk(number), warp_index())
-    block.run(head)
+    whole = problem.holding(number)
+    is_summarized = problem.up_to_split(whole, number).end < whole.end
+    if (problem.scan_solves == 0) | is_summarized:
+        _PrepareBlock(problem, whole.chunk(number), warp_index()).run(head)
 
 
 @cute.jit
@@ -79,8 +64,7 @@ def _repeat(count: Constexpr[int], body: Callable[[Int32], None]) -> None:
 
 @dataclass(frozen=True)
 class _PrepareBlock:
-    problem: DeltaProblem
-    gates: GateInputs
+    problem: GatedProblem
     chunk: DeltaChunk
     warp: Int32
 
@@ -97,7 +81,7 @@ class _PrepareBlock:
             cute.arch.sync_threads()
             self._apply_decay(own, slot)
             cute.arch.sync_threads()
-            invert_diagonal(self._system(slot), self.warp & 2)
+            invert_diagonal(self._system(slot), (self.warp & 2) + (lane_index() >> 4))
             cute.arch.sync_threads()
             if self.warp < 2:
                 self._write_inverse(own, slot, (0, 3))
@@ -127,8 +111,7 @@ class _PrepareBlock:
                     multiply(result, later, own[0], other)
 
         _repeat(dk // SUBTILE, add)
-        self._store_norms("key_norm", subtiles.elements(with_self, 0), Float32(1))
-        self._store_norms("query_norm", subtiles.elements(with_self, 1), self.gates.scale)
+        self._factors(0).store_norms(problem, self.warp, with_self)
         for name, products in (("with_keys", with_keys), ("with_queries", with_queries)):
             for later in range(SUBCHUNKS):
                 values = subtiles.elements(products, later)
@@ -140,49 +123,14 @@ class _PrepareBlock:
         own = self._shared(name) + 2 * triangle_offset(earlier, later) + 16 * lane_index()
         return [own, own + SUBTILE_BYTES]
 
-    def _store_norms(self, name: str, products: list[Float32], scale: Float32) -> None:
-        lane = lane_index()
-        on_diagonal = (lane & 3) == (lane >> 3)
-        for half in range(2):
-            total = select((lane & 4) == 0, products[6 * half], products[6 * half + 1])
-            factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
-            factor = select(self.problem.normalize != 0, factor, 1.0) * scale
-            row = SUBTILE * self.warp + fragment.own_row(half)
-            store_if(on_diagonal, self._shared(name) + 4 * row, [factor])
-
     def _write_vectors(self, head: Int32, slot: Int32) -> None:
-        """Each lane takes two tokens."""
-        own = 8 * lane_index()
-        g, beta = (self._read_pair(base, head) for base in (self.gates.g, self.gates.beta))
-        steps = [select(x < _LOWEST_GATE, Float32(_LOWEST_GATE), x) * LOG2_E for x in g]
-        first = sum_of_lower_lanes(steps[0] + steps[1]) + steps[0]
-        gate = [first, first + steps[1]]
-        total = Float32(cute.arch.shuffle_sync(gate[1], 31))
-        store(self._shared("gate", slot) + own, gate)
-        store(self._shared("beta", slot) + own, beta)
-
-        key_norm = load(self._shared("key_norm") + own, Float32, 2)
-        query_norm = load(self._shared("query_norm") + own, Float32, 2)
-        since_start, until_end = [exp2(x) for x in gate], [exp2(total - x) for x in gate]
-        vectors = {
-            "read": subtiles.times(since_start, key_norm),
-            "write": subtiles.times(until_end, subtiles.times(beta, key_norm)),
-            "query": subtiles.times(since_start, query_norm),
-            "gate": gate,
-            "beta": beta,
-            "key_norm": key_norm,
-            "query_norm": query_norm,
-        }
-        address = self.problem.record(self.chunk.number, head) + Int64(ChunkRecord.VECTORS + own)
-        for name, values in vectors.items():
+        problem, factors = self.problem, self._factors(slot)
+        gates = (read_pair(problem, x, self.chunk.inputs, head) for x in (problem.g, problem.beta))
+        factors.store_gates(*gates)
+        own = ChunkRecord.VECTORS + 8 * lane_index()
+        address = problem.record(self.chunk.number, head) + Int64(own)
+        for name, values in factors.vectors().items():
             store(address + ChunkRecord.vector(name), values)
-
-    def _read_pair(self, base: Int64, head: Int32) -> list[Float32]:
-        span, rows = self.chunk.inputs, [2 * lane_index() + i for i in range(2)]
-        places = [
-            (row < span.length, self.problem.token_float(base, span, row, head)) for row in rows
-        ]
-        return [load_or_zero(*place, Float32)[0] for place in places]
 
     @cute.jit
     def _apply_decay(self, head: Int32, slot: Int32) -> None:
@@ -195,33 +143,12 @@ class _PrepareBlock:
 
     def _decay_subtile(self, head: Int32, slot: Int32, earlier: Int32, later: Int32) -> None:
         """Write a subtile of the system to shared memory, and one of the scores to the record."""
-        row_gate = subtiles.by_row(self._shared("gate", slot), earlier)
-        row_factor = subtiles.times(
-            subtiles.by_row(self._shared("beta", slot), earlier),
-            subtiles.by_row(self._shared("key_norm"), earlier),
+        products = (
+            [x for at in self._products(name, earlier, later) for x in load(at, Float32, 4)]
+            for name in ("with_keys", "with_queries")
         )
-        gate = subtiles.by_column(self._shared("gate", slot), later)
-        decay = [exp2(gate[i] - row_gate[fragment.half(i)]) for i in range(8)]
-        decay = [value * row_factor[fragment.half(i)] for i, value in enumerate(decay)]
-
-        def decayed(name: str, norm: str) -> list[Float32]:
-            factors = subtiles.times(decay, subtiles.by_column(self._shared(norm), later))
-            places = self._products(name, earlier, later)
-            return subtiles.times([x for at in places for x in load(at, Float32, 4)], factors)
-
-        row = SUBTILE * earlier + fragment.own_row(0)
-        column = SUBTILE * later + fragment.own_column()
-        # The substitution reads only what lies above the diagonal, so the system needs no mask.
-        system = decayed("with_keys", "key_norm")
-        corner = self._system(slot) + row * SOLVE_PITCH + 4 * column
-        for i in range(0, 8, 2):
-            offset = 8 * fragment.half(i) * SOLVE_PITCH + 4 * fragment.column(i)
-            store(corner + offset, system[i : i + 2])
-
-        scores = [
-            select(row - column <= fragment.column(i) - 8 * fragment.half(i), score, 0.0)
-            for i, score in enumerate(decayed("with_queries", "query_norm"))
-        ]
+        system, scores = self._factors(slot).system_and_scores(earlier, later, *products)
+        store_system(self._system(slot), earlier, later, system)
         address = self.problem.record(self.chunk.number, head) + ChunkRecord.SCORES
         address += Int64(triangle_offset(earlier, later))
         subtiles.store_subtile(address, self.problem.arithmetic.narrow(scores))
@@ -232,6 +159,10 @@ class _PrepareBlock:
             for later, values in row_of_inverse(self._system(slot), earlier):
                 words = self.problem.arithmetic.narrow(values)
                 subtiles.store_subtile(address + triangle_offset(earlier, later), words)
+
+    def _factors(self, slot: Int32 | int) -> ChunkFactors:
+        gates = (self._shared(name, slot) for name in ("gate", "beta"))
+        return ChunkFactors(*gates, self._shared("key_norm"), self._shared("query_norm"))
 
     def _system(self, slot: Int32 | int) -> Int32:
         return self._shared("operands") + slot * (CHUNK * SOLVE_PITCH)

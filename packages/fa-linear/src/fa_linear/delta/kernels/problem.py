@@ -1,17 +1,19 @@
 """A call as the kernels see it: its tensors, its chunks, and its split points."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, TypeVar
 
-from cutlass import Boolean, Constexpr, Int32, Int64, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.memory import address_of
 from fa_linear._toolkit.primitives.scalar import ceil_div, clamp, divide, larger, select, smaller
 from fa_linear._toolkit.primitives.sequences import KEYS, Sequence, Sequences, Span
 from fa_linear.delta.kernels.config import DeltaConfig
-from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkCheckpoint, ChunkRecord, SplitPoint
+from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, SplitPoint
 from fa_linear.delta.kernels.stash import anchored
 from fa_linear.delta.kernels.subtiles import SubtileMath
+
+_Gated = TypeVar("_Gated", bound="GatedProblem")
 
 
 class DeltaChunk(NamedTuple):
@@ -71,6 +73,7 @@ class DeltaProblem:
     chunks: Int32  # a bound, if packed
     splits: Int64
     split_spacing: Int32  # a split point precedes every chunk whose number is a multiple of this
+    scan_solves: Int32  # whether the forward's scan writes the records, in place of `prepare`
     normalize: Int32
 
     @property
@@ -116,11 +119,11 @@ class DeltaProblem:
     def record(self, number: Int32, head: Int32) -> Int64:
         """A scan reads ahead of its last chunk, so the number is clamped."""
         index = self._by_head(clamp(number, 0, self.chunks - 1), head)
-        return self.records + index * ChunkRecord.BYTES
+        return self.records + index * self.config.record_bytes
 
     def checkpoint(self, base: Int64, number: Int32, head: Int32, part: Int32) -> Int64:
         index = self._by_head(number, head) * (self.config.dv // SUBTILE) + Int64(part)
-        return base + index * ChunkCheckpoint(self.config.dk).size
+        return base + index * self.config.checkpoint.size
 
     def split(self, number: Int32, head: Int32, reverse: Int32 | int) -> Int64:
         """The floats of the split point before a chunk."""
@@ -141,6 +144,19 @@ class DeltaProblem:
 
     def _by_head(self, outer: Int32 | Int64, head: Int32) -> Int64:
         return Int64(outer) * Int64(self.v_heads) + Int64(head)
+
+
+@dataclass(frozen=True)
+class GatedProblem(DeltaProblem):
+    """With the inputs from which records are made."""
+
+    g: Int64
+    beta: Int64
+    scale: Float32
+
+    @classmethod
+    def of(cls: type[_Gated], problem: DeltaProblem, *gates: Int64 | Float32) -> _Gated:
+        return cls(*(getattr(problem, field.name) for field in fields(problem)), *gates)
 
 
 def row_address(tensor: cute.Tensor, span: Span, row: Int32, head: Int32) -> Int64:

@@ -17,11 +17,24 @@ from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ChunkScan, ScanTe
 from fa_linear.delta.kernels.combine import combine
 from fa_linear.delta.kernels.layouts import SUBTILE
 from fa_linear.delta.kernels.problem import DeltaProblem
-from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources
+
+Directions = tuple[bool, ...]  # for each, whether it is the reverse
+FORWARDS, IN_REVERSE = (False,), (True,)
+
+
+def scan_sequences(
+    kind: type[ChunkScan],
+    problem: DeltaProblem,
+    tensors: ScanTensors,
+    states: BoundaryStates,
+    stream: Any,
+) -> None:
+    find_split_states(kind, problem, tensors, states, stream)
+    scan(kind, _directions(problem), problem, tensors, states, stream)
 
 
 @cute.jit
-def scan_sequences(
+def find_split_states(
     kind: Constexpr[type[ChunkScan]],
     problem: DeltaProblem,
     tensors: ScanTensors,
@@ -31,50 +44,62 @@ def scan_sequences(
     if problem.split_count > 0:
         _summarize(kind, problem, tensors, stream)
         combine(problem, states, stream)
-    _scan(kind, problem, tensors, states, stream)
 
 
 def _summarize(
     kind: type[ChunkScan], problem: DeltaProblem, tensors: ScanTensors, stream: Any
 ) -> None:
     config = problem.config
-    kernel = delta_summarize(kind, problem, tensors, _sources(problem, tensors))
-    _launch(kernel, problem, problem.split_count, config.dv + config.dk, stream)
+    kernel = delta_summarize(kind, problem, tensors, kind.sources_of(problem, tensors))
+    columns = config.directions * (config.dv + config.dk)
+    _launch(kernel, kind, problem, problem.split_count, columns, stream)
 
 
-def _scan(
+def scan(
     kind: type[ChunkScan],
+    directions: Directions,
     problem: DeltaProblem,
     tensors: ScanTensors,
     states: BoundaryStates,
     stream: Any,
+    *more_sources: Any,
 ) -> None:
+    sources = kind.sources_of(problem, tensors, *more_sources)
+    kernel = delta_scan(kind, directions, problem, tensors, sources, states)
     segments = problem.sequences.count + problem.split_count
-    kernel = delta_scan(kind, problem, tensors, _sources(problem, tensors), states)
-    _launch(kernel, problem, segments, problem.config.dv, stream)
+    _launch(kernel, kind, problem, segments, len(directions) * problem.config.dv, stream)
 
 
-def _sources(problem: DeltaProblem, tensors: ScanTensors) -> ScanTmaSources | None:
-    return ScanTmaSources.of(problem, tensors) if problem.config.tuning.warpgroups else None
-
-
-def _launch(kernel: Any, problem: DeltaProblem, segments: Int32, columns: int, stream: Any) -> None:
-    config = problem.config
+def _launch(
+    kernel: Any,
+    kind: type[ChunkScan],
+    problem: DeltaProblem,
+    segments: Int32,
+    columns: int,
+    stream: Any,
+) -> None:
+    threads, shared_bytes = kind.resources(problem.config)
     kernel.launch(
-        grid=segments * problem.v_heads * (config.directions * columns // config.scan_columns),
-        block=config.scan_threads,
-        smem=config.scan_bytes,
+        grid=segments * problem.v_heads * (columns // problem.config.scan_columns),
+        block=threads,
+        smem=shared_bytes,
         min_blocks_per_mp=1,
         stream=stream,
     )
 
 
-def _place(problem: DeltaProblem, columns: int) -> tuple[Int32, Int32, Int32, Int32]:
+def _directions(problem: DeltaProblem) -> Directions:
+    return FORWARDS + IN_REVERSE if problem.config.backward else FORWARDS
+
+
+def _place(
+    problem: DeltaProblem, directions: Directions, columns: int
+) -> tuple[Int32, Int32, Int32, Int32]:
     """This warp's segment, direction, head and first column. Neighbouring blocks share keys."""
     width = problem.config.scan_columns
     rest, part = divide(cute.arch.block_idx()[0], columns // width)
     rest, head = divide(rest, problem.v_heads)
-    segment, direction = divide(rest, problem.config.directions)
+    segment, direction = divide(rest, len(directions))
     return segment, direction, head, part * width + SUBTILE * warp_index()
 
 
@@ -82,25 +107,27 @@ def _place(problem: DeltaProblem, columns: int) -> tuple[Int32, Int32, Int32, In
 def delta_summarize(
     kind: Constexpr[type[ChunkScan]], problem: DeltaProblem, tensors: ScanTensors, sources: Any
 ) -> None:
-    index, direction, head, column = _place(problem, problem.config.dv + problem.config.dk)
+    columns = problem.config.dv + problem.config.dk
+    index, direction, head, column = _place(problem, _directions(problem), columns)
     split = (index + 1) * problem.split_spacing
     whole = problem.holding(split)
     if whole.is_split_at(split):
         segment = problem.back_to_split(whole, split)
         forwards = kind(problem, tensors, sources, segment, head, column, True)
         backwards = replace(forwards, segment=problem.up_to_split(whole, split), reverse=True)
-        _either(problem, direction, forwards.summarize, backwards.summarize)
+        _either(_directions(problem), direction, forwards.summarize, backwards.summarize)
 
 
 @cute.kernel
 def delta_scan(
     kind: Constexpr[type[ChunkScan]],
+    directions: Constexpr[Directions],
     problem: DeltaProblem,
     tensors: ScanTensors,
     sources: Any,
     states: BoundaryStates,
 ) -> None:
-    index, direction, head, column = _place(problem, problem.config.dv)
+    index, direction, head, column = _place(problem, directions, problem.config.dv)
     # The segments that begin at a split point come first, then those that begin a sequence.
     from_split = index < problem.split_count
     split = select(from_split, index + 1, 0) * problem.split_spacing
@@ -110,18 +137,21 @@ def delta_scan(
     if whole.is_split_at(split) | (index >= problem.split_count):
         forwards = kind(problem, tensors, sources, segment, head, column, False)
         backwards = replace(forwards, reverse=True)
-        _either(problem, direction, partial(forwards.scan, states), partial(backwards.scan, states))
+        scans = partial(forwards.scan, states), partial(backwards.scan, states)
+        _either(directions, direction, *scans)
 
 
 @cute.jit
 def _either(
-    problem: DeltaProblem,
+    directions: Constexpr[Directions],
     direction: Int32,
     forwards: Callable[[], None],
     backwards: Callable[[], None],
 ) -> None:
-    if cutlass.const_expr(not problem.config.backward):
+    if cutlass.const_expr(directions == FORWARDS):
         forwards()
+    elif cutlass.const_expr(directions == IN_REVERSE):
+        backwards()
     else:
         if direction == 0:
             forwards()

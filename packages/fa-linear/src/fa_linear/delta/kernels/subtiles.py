@@ -104,13 +104,16 @@ class SubtileMath:
     dtype: Any
 
     def multiply(self, accumulator: cute.Tensor, subtile: int, a: Words, b: Words) -> None:
-        """Add the product of a left and a right operand to a subtile of a fragment."""
+        """Add the product of a left and a right operand to a subtile of a fragment.
+
+        Two words of `b` are its first 8 columns.
+        """
         code = (
             f"mma.sync.aligned.m16n8k16.row.col.f32.{self._name}.{self._name}.f32 "
             "{{$w0}, {$w1}, {$w2}, {$w3}}, {{$r0}, {$r1}, {$r2}, {$r3}}, {{$r4}, {$r5}}, "
             "{{$r6}, {$r7}, {$r8}, {$r9}};"
         )
-        for half in range(2):
+        for half in range(len(b) // 2):
             places = range(8 * subtile + 4 * half, 8 * subtile + 4 * half + 4)
             operands = (*a, *b[2 * half : 2 * half + 2], *(accumulator[i] for i in places))
             for i, value in zip(places, ptx(code, *operands, results=(Float32,) * 4), strict=True):
@@ -136,6 +139,17 @@ class SubtileMath:
             code = "{ .reg .b16 a, b; mov.b32 {a, b}, {$r0}; "
             code += "cvt.f32.f16 {$w0}, a; cvt.f32.f16 {$w1}, b; }"
         return [value for word in words for value in ptx(code, word, results=(Float32,) * 2)]
+
+    def rounded_sums(self, a: Words, b: Words) -> Words:
+        """Of 16-bit values, two at a time. In bf16 this needs Hopper."""
+        return self._packed("add", a, b)
+
+    def rounded_products(self, a: Words, b: Words) -> Words:
+        return self._packed("mul", a, b)
+
+    def _packed(self, operation: str, a: Words, b: Words) -> Words:
+        code = f"{operation}.rn.{self._name}x2 {{$w0}}, {{$r0}}, {{$r1}};"
+        return [ptx(code, x, y, results=(Int32,)) for x, y in zip(a, b, strict=True)]
 
     @property
     def _name(self) -> str:

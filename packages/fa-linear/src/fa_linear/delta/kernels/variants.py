@@ -3,9 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fa_linear.delta.kernels.config import DeltaConfig
+from fa_linear.delta.kernels.splits import split_spacing
+
+
+class DeltaSizes(NamedTuple):
+    chunks: int
+    batch: int
+    sequences: int
+    v_heads: int
+    multiprocessors: int
+
+
+class DeltaSchedule(NamedTuple):
+    """`DeltaProblem` explains both."""
+
+    split_spacing: int
+    scan_solves: bool = False
 
 
 @dataclass(frozen=True)
@@ -19,6 +35,10 @@ class DeltaVariant(DeltaConfig):
         direction = "backward" if self.backward else "forward"
         packing = "-packed" if self.packed else ""
         return f"delta-{direction}-{self.dtype}-{self.dk}x{self.dv}{packing}"
+
+    def schedule(self, sizes: DeltaSizes) -> DeltaSchedule:
+        chunks, batch, _, v_heads, multiprocessors = sizes
+        return DeltaSchedule(split_spacing(self, chunks, batch, v_heads, multiprocessors))
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_linear.delta.kernels.programs import backward_program, forward_program

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -21,6 +21,7 @@ from fa_linear.delta.kernels.chunk_scan import ChunkScan, ScanTensors
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SUBCHUNKS,
+    SUBTILE,
     TRIANGLE_BYTES,
     ChunkCheckpoint,
     ChunkRecord,
@@ -45,10 +46,17 @@ class ScanTmaSources(NamedTuple):
 
 @dataclass(frozen=True)
 class WarpgroupScan(ChunkScan):
-    @cute.jit
+    @staticmethod
+    def sources_of(problem: DeltaProblem, tensors: ScanTensors, *more: Any) -> Any:
+        return ScanTmaSources.of(problem, tensors)
+
     def _scan_chunks(self, state: cute.Tensor) -> None:
+        open_channels((self._channel,))
+        self._consume(state)
+
+    @cute.jit
+    def _consume(self, state: cute.Tensor) -> None:
         channel, key_head = self._channel, self._key_head
-        open_channels((channel,))
         for item in cutlass.range(channel.stages - 1, unroll=1):
             self._load(state, key_head, item)
         for done in cutlass.range(self.segment.end - self.segment.first, unroll=1):
@@ -58,13 +66,16 @@ class WarpgroupScan(ChunkScan):
         channel = self._channel
         mma = self._mma(state, channel.buffer(done))
         rounded = mma.rounded_state()
-        channel.wait(done)
+        self._wait_for(done)
         advance = self._advance_gradient if self.reverse else self._advance_state
         # Its branch also keeps ptxas from hoisting the first wait above the work that hides it.
         load_ahead = partial(self._load, state, key_head, done + channel.stages - 1)
         advance(mma, rounded, self._chunk(done), load_ahead)
         wgmma.wait()
         channel.release(done)
+
+    def _wait_for(self, item: Int32) -> None:
+        self._channel.wait(item)
 
     def _advance_state(
         self,
@@ -76,24 +87,24 @@ class WarpgroupScan(ChunkScan):
         k_state = mma.start_projection(state, mma.k)
         q_state = mma.start_projection(state, mma.q) if self._needs_queries else None
         checkpoint = self._save_checkpoint(state, chunk, ChunkCheckpoint.STATE)
-        mma.decay()
-        values, read = mma.own_values(), mma.factors("read")
+        values, read = mma.own_values(), self._factors(mma, "read")
         load_ahead()
-        wgmma.wait(pending=int(q_state is not None))
-        residuals = _combined(mma, map(mma.arithmetic.widen, values), k_state, _negated(read))
+        wgmma.wait(pending=int(q_state is not None and not self._is_frugal))
+        mma.decay()
+        residuals = _combined(mma, map(mma.arithmetic.widen, values), k_state, _negated(read()))
         v_new = mma.start_triangle(residuals, ChunkRecord.INVERSE, to_later=True)
-        write = mma.factors("write")
+        write = self._factors(mma, "write")
         wgmma.wait()
-        update, rounded = mma.scaled_operand(_subtiles(v_new), write), mma.rounded(v_new)
+        update, rounded = mma.scaled_operand(_subtiles(v_new), write()), mma.rounded(v_new)
         if q_state is not None:
             intra = mma.start_triangle(rounded, ChunkRecord.SCORES, to_later=True)
-        mma.start_adding(update, mma.k)
+        mma.start_adding(update, mma.written)
         if q_state is not None:
             query = mma.factors("query")
             wgmma.wait(pending=1)
             self._store(self._result(chunk), _combined(mma, _subtiles(intra), q_state, query))
         elif checkpoint is not None:
-            address = checkpoint + ChunkCheckpoint(self.problem.config.dk).v_new
+            address = checkpoint + self.problem.config.checkpoint.v_new
             subtiles.store_subtiles(address, rounded)
 
     def _advance_gradient(
@@ -103,16 +114,18 @@ class WarpgroupScan(ChunkScan):
         chunk: DeltaChunk,
         load_ahead: Callable[[], None],
     ) -> None:
-        k_dstate = mma.start_projection(state, mma.k)
+        k_dstate = mma.start_projection(state, mma.written)
         dout = mma.own_values()
+        if self._is_frugal:
+            wgmma.wait()
         intra = mma.start_triangle(dout, ChunkRecord.SCORES, to_later=False)
-        self._save_checkpoint(state, chunk, ChunkCheckpoint(self.problem.config.dk).state_gradient)
-        mma.decay()
+        self._save_checkpoint(state, chunk, self.problem.config.checkpoint.state_gradient)
         scaled_dout = mma.scaled_operand(map(mma.arithmetic.widen, dout), mma.factors("query"))
-        write = mma.factors("write")
+        write = self._factors(mma, "write")
         load_ahead()
         wgmma.wait()
-        dv_new = _combined(mma, _subtiles(intra), k_dstate, write)
+        mma.decay()
+        dv_new = _combined(mma, _subtiles(intra), k_dstate, write())
         dv = mma.start_triangle(dv_new, ChunkRecord.INVERSE, to_later=False)
         mma.start_adding(scaled_dout, mma.q)
         read = mma.factors("read")
@@ -120,6 +133,18 @@ class WarpgroupScan(ChunkScan):
         mma.start_adding(mma.scaled_operand(_subtiles(dv), _negated(read)), mma.k)
         if not self.summary:
             self._store(self._result(chunk), mma.rounded(dv))
+
+    @property
+    def _is_frugal(self) -> bool:
+        """Whether to overlap less, because another warpgroup has some of the registers."""
+        return False
+
+    def _factors(self, mma: WarpgroupChunkMma, name: str) -> Callable[[], Factors]:
+        """Read while a product runs, if there are registers for them."""
+        if self._is_frugal:
+            return partial(mma.factors, name)
+        factors = mma.factors(name)
+        return lambda: factors
 
     def _save_checkpoint(self, state: list[Words], chunk: DeltaChunk, offset: int) -> Int64 | None:
         checkpoint = self._checkpoint(chunk, offset)
@@ -135,9 +160,8 @@ class WarpgroupScan(ChunkScan):
     def _mma(self, state: cute.Tensor, stage: Int32) -> WarpgroupChunkMma:
         offsets, dtype = self.problem.config.scan_stage.offsets, self.problem.k.element_type
         k, q, values = (Tile(stage + offsets[name], CHUNK, dtype) for name in ("k", "q", "values"))
-        return WarpgroupChunkMma(
-            self.problem.arithmetic, state, k, q, stage + offsets["record"], values
-        )
+        record = stage + offsets["record"]
+        return WarpgroupChunkMma(self.problem.arithmetic, state, k, q, record, values, k)
 
     @cute.jit
     def _load(self, state: cute.Tensor, key_head: Int32, item: Int32) -> None:
@@ -145,25 +169,37 @@ class WarpgroupScan(ChunkScan):
             self._load_chunk(self._mma(state, self._channel.acquire(item)), key_head, item)
 
     def _load_chunk(self, mma: WarpgroupChunkMma, key_head: Int32, item: Int32) -> None:
-        channel, sources, chunk = self._channel, self.sources, self._chunk(item)
-        barrier, (span, row) = channel.full(item), self._rows(chunk)
+        channel, chunk = self._channel, self._chunk(item)
         unused = 0 if self._needs_queries else 2 * CHUNK * self.problem.config.dk + TRIANGLE_BYTES
         channel.expect(item, channel.stage_bytes - unused)
-        sources.k.load(mma.k, span, key_head, row, barrier)
-        if self._needs_queries:
-            sources.q.load(mma.q, span, key_head, row, barrier)
-        # A summary's columns past dv lie outside the tensor, and read as 0.
-        values = sources.dout if self.reverse else sources.v
-        for panel in range(panel_count(self.problem.config.scan_columns)):
-            target, number = mma.values.view(panel=panel), (self.column >> 6) + panel
-            values.load_panel(target, span, self.head, row, number, barrier)
+        barrier, queries = channel.full(item), mma.q if self._needs_queries else None
+        self._load_keys(mma.k, queries, key_head, chunk, barrier)
+        self._load_values(mma.values, chunk, barrier)
         first = ChunkRecord.SCORES if self._needs_queries else ChunkRecord.INVERSE
         record = self.problem.record(chunk.number, self.head)
         tma.load_bytes(mma.record + first, record + first, ChunkRecord.SCAN_BYTES - first, barrier)
 
-    def _rows(self, chunk: DeltaChunk) -> tuple[Span, Int32]:
-        """A chunk as `RowSource` takes it."""
-        return chunk.inputs, Int32(0) if self.problem.config.packed else chunk.inputs.start
+    def _load_keys(
+        self, k: Tile, q: Tile | None, key_head: Int32, chunk: DeltaChunk, barrier: cute.Pointer
+    ) -> None:
+        span, row = self._rows(chunk.inputs)
+        self.sources.k.load(k, span, key_head, row, barrier)
+        if q is not None:
+            self.sources.q.load(q, span, key_head, row, barrier)
+
+    def _load_values(self, target: Tile, chunk: DeltaChunk, barrier: cute.Pointer) -> None:
+        """A summary's columns past dv lie outside the tensor, and read as 0."""
+        values = self.sources.dout if self.reverse else self.sources.v
+        span, row = self._rows(chunk.inputs)
+        first = (self.column - SUBTILE * warp_index()) >> 6
+        for panel in range(panel_count(self.problem.config.scan_columns)):
+            values.load_panel(
+                target.view(panel=panel), span, self.head, row, first + panel, barrier
+            )
+
+    def _rows(self, span: Span) -> tuple[Span, Int32]:
+        """A chunk's rows as TMA takes them."""
+        return span, Int32(0) if self.problem.config.packed else span.start
 
 
 def _subtiles(accumulator: cute.Tensor) -> list[list[Float32]]:

@@ -1,0 +1,105 @@
+"""The reverse scan with all gradients, for one decay a token."""
+
+from dataclasses import dataclass
+
+from cutlass import Int32, cute
+
+from fa_linear._toolkit.primitives import fragment, tma
+from fa_linear._toolkit.primitives.channel import Channel
+from fa_linear._toolkit.primitives.memory import registers
+from fa_linear._toolkit.primitives.scalar import divide, warp_index
+from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear.delta.fused.config import DIM, OPERANDS
+from fa_linear.delta.fused.key_gradients import KeyGradients
+from fa_linear.delta.fused.reverse_scan import ResidentSlices, ReverseScan
+from fa_linear.delta.kda.config import TILE_BYTES
+from fa_linear.delta.kernels.gradients import GradientBlock
+from fa_linear.delta.kernels.head_gradients import HeadGradients
+from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkRecord
+from fa_linear.delta.kernels.problem import DeltaChunk
+from fa_linear.delta.kernels.slice_products import ValueProducts
+from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
+
+_GATE_WARP = 1
+_IN_OPERANDS = OPERANDS.offsets | {"vectors": OPERANDS.offsets["record"] + ChunkRecord.VECTORS}
+
+
+@dataclass(frozen=True)
+class _ResidentHead(ResidentSlices, HeadGradients):
+    operands: Int32
+
+    def shared(self, name: str) -> Int32:
+        return self.operands + _IN_OPERANDS[name] if name in _IN_OPERANDS else super().shared(name)
+
+
+@dataclass(frozen=True)
+class DeltaReverseScan(ReverseScan):
+    def _scan_chunks(self, state: cute.Tensor) -> None:
+        super()._scan_chunks(state)
+        cute.arch.sync_threads()
+        self._keys.publish(self.segment.end - self.segment.first)
+
+    def _differentiate(self, state: cute.Tensor, item: Int32) -> None:
+        problem, chunk, keys, warp = self.problem, self._chunk(item), self._keys, warp_index()
+        operands = self._channel.buffer(item)
+        mma = self._mma(state, operands)
+        rounded = mma.rounded_state()
+        cute.arch.sync_threads()
+        self._step(mma, rounded, item)
+
+        sums = (fragment.accumulator(DIM // 2, 0.0) for _ in range(2))
+        place = (problem.config, problem.arithmetic, warp & 3, warp >> 2)
+        own, products = _ResidentHead(*place, *sums, operands), ValueProducts.zeros(DIM)
+        self._multiply(own, products, item)
+        own.apply_decay(products)
+        keys.publish(item)
+        keys.await_earlier_heads(item + 1)
+        cute.arch.sync_threads()
+
+        self._as_loader(self._load_slices, item + 1)
+        earlier = keys.of_earlier_heads(chunk.results)
+        self._store_gate_gradients(own, chunk)
+        own.add_pair_terms()
+        parts = self._shared("state_gradient")
+        for i, gradient in enumerate((own.dk, own.dq)):
+            words = registers(cute.size(gradient), problem.k.element_type)
+            fragment.narrow(gradient, words)
+            tile = Tile(parts + i * TILE_BYTES, CHUNK, problem.k.element_type)
+            tile.view(SUBTILE * own.rows, own.side).store_fragment(words)
+        cute.arch.sync_threads()
+        keys.store(chunk.results, parts, operands, earlier)
+
+    @cute.jit
+    def _store_gate_gradients(self, own: HeadGradients, chunk: DeltaChunk) -> None:
+        if warp_index() == _GATE_WARP:
+            head, member = divide(self.head, self.problem.group)
+            block = GradientBlock(self.problem, self.tensors, self.sources.results, chunk, head)
+            block.add_gate_gradients(own, Int32(0), member)
+
+    @property
+    def _keys(self) -> KeyGradients:
+        place = divide(self.head, self.problem.group)
+        return KeyGradients(self.problem, self.sources.results, self.sources.progress, *place)
+
+    @property
+    def _channel(self) -> Channel:
+        return self._ring("operands")
+
+    def _mma(self, state: cute.Tensor, stage: Int32) -> WarpgroupChunkMma:
+        k, q, record = (stage + offset for offset in OPERANDS.offsets.values())
+        k, q = (Tile(address, CHUNK, self.problem.k.element_type) for address in (k, q))
+        return WarpgroupChunkMma(
+            self.problem.arithmetic, state, k, q, record, self._tile("dout"), k
+        )
+
+    def _load_ahead(self, item: Int32) -> None:
+        self._load_operands(item)
+        super()._load_ahead(item)
+
+    def _load_operands(self, item: Int32) -> None:
+        channel, chunk = self._channel, self._chunk(item)
+        mma, record = self._mma(None, channel.buffer(item)), self.problem.record
+        channel.expect(item, 2 * TILE_BYTES + ChunkRecord.BYTES)
+        barrier = channel.full(item)
+        self._load_keys(mma.k, mma.q, self._key_head, chunk, barrier)
+        tma.load_bytes(mma.record, record(chunk.number, self.head), ChunkRecord.BYTES, barrier)

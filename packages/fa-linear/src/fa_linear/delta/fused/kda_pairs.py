@@ -1,0 +1,143 @@
+"""KDA's decayed products of keys with later keys and queries, on their way to the solver.
+
+At each level of `kda/decays.py`, 8 tokens of a subchunk are later than their cut and 8 are
+earlier. So the later keys and queries together are one left operand of `mma.sync`, and the earlier
+keys are its 8 columns.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, cute
+
+from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.memory import load, store, store_if
+from fa_linear._toolkit.primitives.scalar import lane_index, select
+from fa_linear._toolkit.primitives.shared_memory import PANEL_COLUMNS
+from fa_linear.delta.fused.config import (
+    BETWEEN_BYTES,
+    DIM,
+    PAIR_PRODUCTS,
+    WITHIN_BYTES,
+    WITHIN_PITCH,
+)
+from fa_linear.delta.fused.kda_tiles import (
+    KdaTiles,
+    LaneTokens,
+    own_panel,
+    own_rows,
+    own_subchunk,
+)
+from fa_linear.delta.kda.config import CHANNELS_BYTES
+from fa_linear.delta.kda.decays import halves
+from fa_linear.delta.kda.problem import store_words
+from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.factors import Floats
+from fa_linear.delta.kernels.layouts import SUBCHUNKS, SUBTILE, SUBTILE_BYTES
+from fa_linear.delta.kernels.subtiles import SubtileMath, subtile_of, times
+
+
+@dataclass(frozen=True)
+class PairProducts:
+    arithmetic: Constexpr[SubtileMath]
+    buffer: Int32
+
+    def write_level(self, tokens: LaneTokens, tiles: KdaTiles, level: int) -> None:
+        """The operands pass through this warp's rows of the tiles, two levels' side by side."""
+        cuts = list(halves(level))
+        k, q = zip(*(tokens.readers(later) for _, later in cuts), strict=True)
+        left, right = own_rows(tiles[level & 1]), own_rows(tiles.written).view(8 * (level & 1))
+        store_words(left, [word for words in (*k, *q) for word in words])
+        store_words(right, [x for earlier, _ in cuts for x in tokens.writers(earlier)], range(8))
+        cute.arch.sync_warp()
+
+        products, lane = fragment.accumulator(8, 0.0), lane_index()
+        for first in range(0, PANEL_COLUMNS, 2 * SUBTILE):
+            columns = right.from_column(first + 8 * (lane >> 3))
+            keys = columns.load_matrices(lane & 7, 4, transposed=False)
+            for i in range(2):
+                readers = subtiles.left(left.from_column(first + SUBTILE * i))
+                self.arithmetic.multiply(products, 0, readers, keys[2 * i : 2 * i + 2])
+
+        def token(index: Int32) -> Int32:
+            """Of the 8 earlier ones. Its partner across the cut follows it by `1 << level`."""
+            return index + ((index >> level) << level)
+
+        row, square = fragment.own_row(0), self._square(own_subchunk(), own_panel())
+        for i in range(2):
+            column = fragment.own_column() + i
+            address = square + WITHIN_PITCH * token(column) + 8 * (token(row) + (1 << level))
+            store_if(row >> level == column >> level, address, [products[i], products[2 + i]])
+
+    @cute.jit
+    def write_between(self, tiles: Constexpr[KdaTiles], totals: Int32, pair: Int32) -> None:
+        """One warp takes a pair of subchunks. The tiles start and end with their subchunks."""
+        later = 1 + Int32(pair > 0) + Int32(pair > 2)
+        earlier = pair - _first_pair(later)
+        products = fragment.accumulator(2 * SUBTILE, 0.0)
+        for term in cutlass.range(DIM // SUBTILE, unroll=4):
+            self._add_between(products, tiles, totals, earlier, later, term)
+        for i in cutlass.range_constexpr(4):
+            values = [
+                products[4 * i],
+                products[4 * i + 1],
+                products[4 * i + 2],
+                products[4 * i + 3],
+            ]
+            store(self._between(pair, i), values)
+
+    def _add_between(
+        self,
+        products: cute.Tensor,
+        tiles: KdaTiles,
+        totals: Int32,
+        earlier: Int32,
+        later: Int32,
+        term: Int32,
+    ) -> None:
+        passed = (select(earlier + i < later, earlier + i, SUBCHUNKS) for i in (1, 2))
+        decays = times(*(subtiles.by_column(totals + i * CHANNELS_BYTES, term) for i in passed))
+        left, right = self.arithmetic.narrow(decays[:2] + decays[4:6])
+        keys = subtiles.left(subtile_of(tiles.written, earlier, term))
+        keys = self.arithmetic.rounded_products(keys, [left, left, right, right])
+        for i, tile in enumerate((tiles.k, tiles.q)):
+            readers = subtiles.right_transposed(subtile_of(tile, later, term))
+            self.arithmetic.multiply(products, i, keys, readers)
+
+    @cute.jit
+    def read(self, earlier: Int32, diagonal: Floats, later: Constexpr[int]) -> cute.Tensor:
+        """Two subtiles: with keys and with queries. `diagonal` has the undecayed queries'."""
+        products = fragment.accumulator(2 * SUBTILE, 0.0)
+        if earlier == later:
+            self._read_within(products, earlier, diagonal)
+        else:
+            self._read_between(products, _first_pair(later) + earlier)
+        return products
+
+    def _read_within(self, products: cute.Tensor, subchunk: Int32, diagonal: Floats) -> None:
+        for first in range(0, 8, 2):
+            row = fragment.own_row(fragment.half(first))
+            column = fragment.own_column() + fragment.column(first)
+            own = WITHIN_PITCH * row + 8 * column
+            parts = (load(self._square(subchunk, panel) + own, Float32, 4) for panel in range(2))
+            sums = [x + y for x, y in zip(*parts, strict=True)]
+            for i in range(2):
+                is_written = row < column + i
+                products[first + i] = select(is_written, sums[2 * i], 0.0)
+                products[8 + first + i] = select(is_written, sums[2 * i + 1], diagonal[first + i])
+
+    def _read_between(self, products: cute.Tensor, pair: Int32) -> None:
+        for i in range(4):
+            for j, value in enumerate(load(self._between(pair, i), Float32, 4)):
+                products[4 * i + j] = value
+
+    def _square(self, subchunk: Int32, panel: Int32 | int) -> Int32:
+        return self.buffer + (2 * subchunk + panel) * WITHIN_BYTES
+
+    def _between(self, pair: Int32, quartet: int) -> Int32:
+        start = self.buffer + PAIR_PRODUCTS.offsets["between"] + pair * BETWEEN_BYTES
+        return start + 16 * lane_index() + quartet * SUBTILE_BYTES
+
+
+def _first_pair(later: Int32 | int) -> Int32 | int:
+    return (later * (later - 1)) >> 1

@@ -1,0 +1,186 @@
+"""KDA's scan with its own records. The scan's warps decay one chunk and then scan the one before.
+
+The solver works on a chunk in between, so the scan does not wait for it.
+"""
+
+from dataclasses import dataclass
+
+import cutlass
+from cutlass import Float32, Int32, cute
+
+from fa_linear._toolkit.primitives import tma, wgmma
+from fa_linear._toolkit.primitives.channel import Channel
+from fa_linear._toolkit.primitives.memory import shared_base, store
+from fa_linear._toolkit.primitives.scalar import warp_index
+from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear.delta.fused.config import DIM, SCAN_THREADS, SLICES, SUBCHUNK_PAIRS
+from fa_linear.delta.fused.kda_pairs import PairProducts
+from fa_linear.delta.fused.kda_tiles import (
+    KdaChunkMma,
+    KdaTiles,
+    LaneTokens,
+    own_channel,
+    own_rows,
+    own_subchunk,
+    prefetch_gates,
+    store_own_rows,
+)
+from fa_linear.delta.fused.solving_scan import SolvingScan
+from fa_linear.delta.kda.config import CHANNELS_BYTES, TILE_BYTES
+from fa_linear.delta.kda.decays import LEVELS
+from fa_linear.delta.kda.problem import KdaProblem, load_words
+from fa_linear.delta.kda.scan import KdaTokenByToken
+from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.factors import Floats, read_pair
+from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
+from fa_linear.delta.kernels.token_by_token import TokenByToken
+
+_LOADING_WARP = SLICES - 1  # it has no pair of subchunks
+_BARRIER = 1
+
+
+@dataclass(frozen=True)
+class KdaSolvingScan(SolvingScan):
+    problem: KdaProblem
+
+    @cute.jit
+    def _scan_chunks(self, state: cute.Tensor) -> None:
+        count = self.segment.end - self.segment.first
+        self._load_inputs(Int32(0))
+        store(self._totals + SUBCHUNKS * CHANNELS_BYTES + 4 * own_channel(), 2 * [Float32(1)])
+        for item in cutlass.range(count + 1, unroll=1):
+            _synchronize()  # one stage of tiles has been written, and the other has been read
+            if (item > 0) & (warp_index() == _LOADING_WARP):
+                self._load_chunk_values(item - 1)
+            if item < count:
+                self._decay_chunk(item)
+            if item > 0:
+                self._scan_chunk(state, item - 1)
+
+    def _decay_chunk(self, item: Int32) -> None:
+        problem, tiles, span = self.problem, self._tiles(item), self._chunk(item).inputs
+        decays = problem.decays(span, self.head, own_subchunk(), own_channel(), 2)
+        prefetch_gates(problem, self._chunk(item + 1), self.head)
+        self._inputs.wait(item)
+        k, q = (load_words(own_rows(tile)) for tile in self._input_tiles)
+        self._inputs.release(item)
+        tokens = LaneTokens(problem.arithmetic, q, k, decays)
+
+        products = PairProducts(problem.arithmetic, self._products.acquire(item))
+        for level in LEVELS:
+            products.write_level(tokens, tiles, level)
+        cute.arch.sync_warp()
+        store_own_rows(tiles, tokens.within_subchunk())
+        store(self._totals + own_subchunk() * CHANNELS_BYTES + 4 * own_channel(), tokens.totals())
+        _synchronize()
+        self._load_inputs(item + 1)
+        self._multiply_between(products, item)
+        self._products.publish(item)
+
+        rows = tokens.within_chunk(self._totals, self._solved.buffer(item))
+        _synchronize()
+        store_own_rows(tiles, rows)
+        tma.make_visible_to_async_readers()
+
+    @cute.jit
+    def _multiply_between(self, products: PairProducts, item: Int32) -> None:
+        if warp_index() < SUBCHUNK_PAIRS:
+            products.write_between(self._tiles(item), self._totals, warp_index())
+
+    def _scan_chunk(self, state: cute.Tensor, item: Int32) -> None:
+        (k, q, written), record = self._tiles(item), self._solved.buffer(item)
+        mma = KdaChunkMma(self.problem.arithmetic, state, k, q, record, self._value_tile, written)
+        rounded = mma.rounded_state()
+        self._values.wait(item)
+        self._solved.wait(item)
+        advance = self._advance_gradient if self.reverse else self._advance_state
+        advance(mma, rounded, self._chunk(item), lambda: None)
+        wgmma.wait()
+
+    @cute.jit
+    def _load_inputs(self, item: Int32) -> None:
+        if (warp_index() == _LOADING_WARP) & (item < self.segment.end - self.segment.first):
+            self._load_chunk_inputs(item)
+
+    def _load_chunk_inputs(self, item: Int32) -> None:
+        channel, chunk = self._inputs, self._chunk(item)
+        channel.acquire(item)
+        channel.expect(item)
+        self._load_keys(*self._input_tiles, self.head, chunk, channel.full(item))
+
+    def _load_chunk_values(self, item: Int32) -> None:
+        self._values.expect(item)
+        self._load_values(self._value_tile, self._chunk(item), self._values.full(item))
+
+    def _read_gates(self, item: Int32) -> Floats:
+        """The decay is in the tiles, so the record has none."""
+        beta = read_pair(self.problem, self.problem.beta, self._chunk(item).inputs, self.head)
+        return 2 * [Float32(0)] + beta
+
+    def _solve(self, gates: cute.Tensor, item: Int32) -> None:
+        solver = self._solver(self._solved.buffer(item), item, self._saved_from)
+        self._inputs.wait(item)
+        own = solver.own_products(*self._input_tiles, Int32(DIM // SUBTILE), 3)
+        self._inputs.release(item)
+        solver.factors.store_norms(self.problem, solver.warp, own)
+        self._store_gates(solver, gates, item)
+        products = PairProducts(self.problem.arithmetic, self._products.wait(item))
+
+        def pair_products(later: int) -> tuple[Floats, Floats]:
+            both = products.read(solver.warp, subtiles.elements(own, 2), later)
+            return subtiles.elements(both, 0), subtiles.elements(both, 1)
+
+        solver.write_system(pair_products)
+        self._products.release(item)
+        solver.write_inverse()
+        self._solved.publish(item)
+
+    @property
+    def _saved_from(self) -> int:
+        """The reverse scan reads whole records, and `TokenByToken` their vectors."""
+        if self.summary:
+            return ChunkRecord.BYTES
+        return 0 if self.problem.config.backward else ChunkRecord.VECTORS
+
+    @property
+    def _token_by_token(self) -> type[TokenByToken]:
+        return KdaTokenByToken
+
+    @property
+    def _channels(self) -> tuple[Channel, ...]:
+        return self._inputs, self._values, self._products, self._solved
+
+    @property
+    def _inputs(self) -> Channel:
+        return self._ring("inputs", SLICES + SUBCHUNKS)
+
+    @property
+    def _values(self) -> Channel:
+        return self._ring("values", SLICES)
+
+    @property
+    def _products(self) -> Channel:
+        return self._ring("products", SUBCHUNKS, SLICES)
+
+    @property
+    def _input_tiles(self) -> list[Tile]:
+        """k and q."""
+        return [self._tile(self._inputs.buffers + i * TILE_BYTES) for i in range(2)]
+
+    @property
+    def _value_tile(self) -> Tile:
+        return self._tile(self._values.buffers)
+
+    def _tile(self, address: Int32) -> Tile:
+        return Tile(address, CHUNK, self.problem.k.element_type)
+
+    def _tiles(self, item: Int32) -> KdaTiles:
+        return KdaTiles.at(self._ring("tiles", SLICES).buffer(item), self.problem.k.element_type)
+
+    @property
+    def _totals(self) -> Int32:
+        return shared_base() + self.problem.config.solving_memory.buffers["totals"]
+
+
+def _synchronize() -> None:
+    cute.arch.barrier(barrier_id=_BARRIER, number_of_threads=SCAN_THREADS)

@@ -1,0 +1,157 @@
+"""The reverse scan that finds all gradients of each chunk, so the state's never leaves the chip.
+
+After a chunk's step of the scan, shared memory holds all the slices that the gradient pass would
+stream, and the same warps go on as that pass. Block-wide barriers free the buffers for TMA.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from fa_linear._toolkit.primitives import tma, wgmma
+from fa_linear._toolkit.primitives.channel import Channel, open_channels
+from fa_linear._toolkit.primitives.memory import load, shared_base, store
+from fa_linear._toolkit.primitives.scalar import thread_index, warp_index
+from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear._toolkit.primitives.tma import RowSource, RowTarget
+from fa_linear.delta.fused.config import CHECKPOINT, SCAN_THREADS, SLICES
+from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.chunk_mma import ValueSlice
+from fa_linear.delta.kernels.chunk_scan import ScanTensors
+from fa_linear.delta.kernels.gradients import DeltaGradientTensors
+from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE
+from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem
+from fa_linear.delta.kernels.slice_products import SliceProducts, ValueProducts
+from fa_linear.delta.kernels.subtiles import Words
+from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma, own_octets
+from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources, WarpgroupScan
+
+LOADING_WARP, _STORING_WARP = 0, 2
+
+
+class ReverseSources(NamedTuple):
+    q: RowSource
+    k: RowSource
+    dout: RowSource
+    dv: RowTarget
+    results: DeltaGradientTensors
+    progress: Int64  # see `key_gradients.py`
+
+
+@dataclass(frozen=True)
+class ResidentSlices(SliceProducts):
+    """Each stage is one slice of the chunk."""
+
+    def staged(self, stage: Int32, name: str) -> Int32:
+        if name == "state_gradient":
+            return self.shared(name) + stage * CHECKPOINT.state_gradient
+        offset = CHECKPOINT.v_new if name == "v_new" else CHECKPOINT.STATE
+        return self.shared("checkpoint") + stage * CHECKPOINT.size + offset
+
+    def _tokens(self, stage: Int32, name: str) -> Words:
+        octets = own_octets(self.tile(name).view(SUBTILE * self.rows), stage, SUBTILE)
+        upper, lower = (load(own, Int32, 2) for own in octets)
+        return [upper[0], lower[0], upper[1], lower[1]]
+
+
+@dataclass(frozen=True)
+class ReverseScan(WarpgroupScan):
+    """A subclass supplies the keys and queries, and finishes the gradients."""
+
+    @staticmethod
+    def sources_of(problem: DeltaProblem, tensors: ScanTensors, *more: Any) -> ReverseSources:
+        q, k, _, dout = ScanTmaSources.of(problem, tensors)
+        dv = RowTarget.of(tensors.result, CHUNK, problem.config.packed)
+        return ReverseSources(q, k, dout, dv, *more)
+
+    @staticmethod
+    def resources(config: Any) -> tuple[int, int]:
+        return SCAN_THREADS, config.reverse_memory.size
+
+    @cute.jit
+    def _scan_chunks(self, state: cute.Tensor) -> None:
+        open_channels((self._channel, self._ring("dout"), self._ring("checkpoint")))
+        self._as_loader(self._load_operands, Int32(0))
+        self._as_loader(self._load_slices, Int32(0))
+        for item in cutlass.range(self.segment.end - self.segment.first, unroll=1):
+            self._differentiate(state, item)
+        cute.arch.cp_async_bulk_wait_group(0)
+
+    def _differentiate(self, state: cute.Tensor, item: Int32) -> None:
+        raise NotImplementedError
+
+    def _load_operands(self, item: Int32) -> None:
+        """Those of `_channel`."""
+        raise NotImplementedError
+
+    def _step(self, mma: WarpgroupChunkMma, rounded: list[Words], item: Int32) -> None:
+        """The scan's, which leaves the state's gradient and dv in shared memory."""
+        chunk = self._chunk(item)
+        self._channel.wait(item)
+        self._ring("dout").wait(item)
+        self._advance_gradient(
+            mma, rounded, chunk, lambda: self._as_loader(self._load_ahead, item + 1)
+        )
+        tma.make_visible_to_async_readers()
+        cute.arch.sync_threads()
+        wgmma.wait()
+        self._store_dv(chunk)
+
+    @cute.jit
+    def _multiply(self, own: SliceProducts, products: ValueProducts, item: Int32) -> None:
+        self._ring("checkpoint").wait(item)
+        for part in cutlass.range(SLICES, unroll=1):
+            own.add_slice(products, part)
+            wgmma.wait()
+        cute.arch.cp_async_bulk_wait_group(0, read=True)  # so the next barrier frees dv
+
+    @cute.jit
+    def _store_dv(self, chunk: DeltaChunk) -> None:
+        if warp_index() == _STORING_WARP:
+            span, row = self._rows(chunk.results)
+            self.sources.dv.store(self._tile("dv"), span, self.head, row)
+            cute.arch.cp_async_bulk_commit_group()
+
+    def _save_checkpoint(self, state: list[Words], chunk: DeltaChunk, offset: int) -> None:
+        own = (thread_index() >> 5) * CHECKPOINT.state_gradient
+        subtiles.store_subtiles(self._shared("state_gradient") + own, state)
+
+    def _store(self, target: ValueSlice, results: list[Words]) -> None:
+        words = [subtiles.transposed_quarter(word) for subtile in results for word in subtile]
+        for i, own in enumerate(own_octets(self._tile("dv"), thread_index() >> 5)):
+            store(own, words[2 * i : 2 * i + 2])
+
+    @cute.jit
+    def _as_loader(self, load_item: Callable[[Int32], None], item: Int32) -> None:
+        if (warp_index() == LOADING_WARP) & (item < self.segment.end - self.segment.first):
+            load_item(item)
+
+    def _load_ahead(self, item: Int32) -> None:
+        """The slices' only buffers are still in use, so they come as far as L2."""
+        chunk = self._chunk(item)
+        span, row = self._rows(chunk.inputs)
+        self.sources.dout.prefetch(self._tile("dout"), span, self.head, row)
+        tma.prefetch_bytes(self._saved_slices(chunk), SLICES * CHECKPOINT.size)
+
+    def _load_slices(self, item: Int32) -> None:
+        chunk, dout, saved = self._chunk(item), self._ring("dout"), self._ring("checkpoint")
+        dout.expect(item)
+        self._load_values(self._tile("dout"), chunk, dout.full(item))
+        saved.expect(item)
+        source = self._saved_slices(chunk)
+        tma.load_bytes(saved.buffers, source, saved.stage_bytes, saved.full(item))
+
+    def _saved_slices(self, chunk: DeltaChunk) -> Int64:
+        return self.problem.checkpoint(self.tensors.checkpoints, chunk.number, self.head, Int32(0))
+
+    def _ring(self, name: str) -> Channel:
+        return Channel.of(self.problem.config.reverse_memory, name, SLICES)
+
+    def _shared(self, name: str) -> Int32:
+        return shared_base() + self.problem.config.gradient_memory.offsets[name]
+
+    def _tile(self, name: str) -> Tile:
+        return Tile(self._shared(name), CHUNK, self.problem.k.element_type)

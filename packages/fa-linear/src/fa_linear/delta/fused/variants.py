@@ -1,0 +1,49 @@
+"""Joins the fused configs to their programs, for the compiler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from fa_linear.delta.fused import schedule
+from fa_linear.delta.fused.config import DIM, FusedConfig, FusedKdaConfig
+from fa_linear.delta.kernels.config import DeltaTuning
+from fa_linear.delta.kernels.variants import DeltaSchedule, DeltaSizes, DeltaVariant
+
+_FORWARD_COST, _BACKWARD_COST = 1.2, 5.0  # see `schedule.py`
+
+
+def fuses(tuning: DeltaTuning, dk: int, dv: int) -> bool:
+    return tuning.warpgroups and dk == dv == DIM
+
+
+@dataclass(frozen=True)
+class FusedVariant(FusedConfig, DeltaVariant):
+    @property
+    def name(self) -> str:
+        return f"{super().name}-fused"
+
+    def schedule(self, sizes: DeltaSizes) -> DeltaSchedule:
+        chunks, batch, sequences, *width = sizes
+        cost = _BACKWARD_COST if self.backward else _FORWARD_COST
+        spacing = schedule.split_spacing(chunks, batch, *width, self.directions, cost)
+        return DeltaSchedule(spacing, schedule.scan_solves(chunks, sequences, *width))
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_linear.delta.fused.programs import delta_backward, delta_forward
+
+        return delta_backward(self) if self.backward else delta_forward(self)
+
+
+@dataclass(frozen=True)
+class FusedKdaVariant(FusedKdaConfig, FusedVariant):
+    suite = "kda"
+
+    @property
+    def name(self) -> str:
+        return super().name.replace("delta", "kda", 1)
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_linear.delta.fused.programs import kda_backward, kda_forward
+
+        return kda_backward(self) if self.backward else kda_forward(self)
