@@ -131,9 +131,50 @@ def add_runs_of_squares(terms: Sequence[tuple[cute.Tensor, cute.Tensor, Int32]])
     """Start adding to each result one square times a row of squares, as in a `SquareTerm`."""
     warpgroup.fence()
     for result, left, first in terms:
-        layout = ((8, cute.size(result) // 4), (8, 2)), ((1, 128), (8, 64))
+        layout = _run_of_squares(2 * cute.size(result))
         _unswizzled_step(result, left, first, layout, OperandMajorMode.MN, True)
     warpgroup.commit_group()
+
+
+class SquareRuns(NamedTuple):
+    """An operand that has, for every 16 terms, a row of squares as in a `SquareTerm`."""
+
+    address: Int32
+    pitch: int  # bytes from one row to the next
+
+
+def multiply_runs(
+    result: cute.Tensor, left: Tile | SquareRuns, right: SquareRuns, depth: int, dtype: Any
+) -> None:
+    """`multiply` in which the terms run down the squares."""
+    columns, steps, is_tile = 2 * cute.size(result), depth // PRODUCT_STEP, isinstance(left, Tile)
+    majors = (OperandMajorMode.K if is_tile else OperandMajorMode.MN, OperandMajorMode.MN)
+    size, source = (ROWS, columns, PRODUCT_STEP), warpgroup.OperandSource.SMEM
+    atom = cute.make_mma_atom(warpgroup.MmaF16BF16Op(dtype, Float32, size, source, *majors))
+
+    def stored(operand: Tile | SquareRuns, extent: int) -> cute.Tensor:
+        if isinstance(operand, Tile):
+            return by_step(operand, extent, steps)
+        shape, stride = _run_of_squares(extent)
+        layout = cute.make_layout((shape, 1, steps), stride=(stride, 0, operand.pitch // 2))
+        return cute.make_tensor(_unswizzled(operand.address, dtype), layout)
+
+    a, b = atom.make_fragment_A(stored(left, ROWS)), atom.make_fragment_B(stored(right, columns))
+    c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2, columns // 8), 1, 1)))
+    warpgroup.fence()
+    for step in range(steps):
+        atom.set(warpgroup.Field.ACCUMULATE, step > 0)
+        cute.gemm(atom, c, a[None, None, step], b[None, None, step], c)
+    warpgroup.commit_group()
+
+
+def _run_of_squares(extent: int) -> tuple[Any, Any]:
+    return ((8, extent // 8), (8, 2)), ((1, 128), (8, 64))
+
+
+def _unswizzled(address: Int32, dtype: Any) -> cute.Pointer:
+    plain = cute.make_swizzle(0, 4, 3)
+    return cute.make_ptr(dtype, address, AddressSpace.smem, assumed_align=16, swizzle_=plain)
 
 
 def wait(*, pending: int = 0) -> None:
@@ -162,8 +203,7 @@ def _unswizzled_step(
     size, source = (ROWS, columns, PRODUCT_STEP), warpgroup.OperandSource.RMEM
     op = warpgroup.MmaF16BF16Op(dtype, Float32, size, source, OperandMajorMode.K, major)
     atom = cute.make_mma_atom(op)
-    plain = cute.make_swizzle(0, 4, 3)
-    start = cute.make_ptr(dtype, right, AddressSpace.smem, assumed_align=16, swizzle_=plain)
+    start = _unswizzled(right, dtype)
     stored = cute.make_tensor(start, cute.make_layout((layout[0], 1, 1), stride=(layout[1], 0, 0)))
     a = cute.make_tensor(left.iterator, cute.make_layout(((2, 2, 2), 1)))
     c = cute.make_tensor(result.iterator, cute.make_layout(((2, 2, columns // 8), 1, 1)))

@@ -27,6 +27,18 @@ def sum_across(value: Float32, distances: Iterable[int]) -> Float32:
     return sums_across([value], distances)[0]
 
 
+def scattered_sums(values: list[Float32]) -> Float32:
+    """Of 16 values across the warp. Lanes `2 * i` and `2 * i + 1` get that of value `i`."""
+    while (kept := len(values) // 2) > 0:
+        is_upper = (lane_index() & (2 * kept)) != 0
+        values = [
+            select(is_upper, high, low)
+            + cute.arch.shuffle_sync_bfly(select(is_upper, low, high), 2 * kept)
+            for low, high in zip(values[:kept], values[kept:], strict=True)
+        ]
+    return sum_across(values[0], (1,))
+
+
 def sum_of_lower_lanes(value: Float32) -> Float32:
     return _exclusive_sum(value, -1)
 

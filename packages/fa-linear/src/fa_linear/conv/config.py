@@ -51,8 +51,8 @@ class ConvStepConfig:
 class ConvVectorStepConfig(ConvStepConfig):
     length: int  # of the state
     by_token: bool  # whether its channels are contiguous, or else all of a slot, channel by channel
-    channels: int = 8  # of a thread
-    threads: int = 128
+    channels: int = 4  # of a thread
+    threads: int = 256
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from fa_linear.lanes import among, sums_across
 from fa_linear.step.config import SQUARE, THREAD_ROWS, DeltaStepsConfig
 from fa_linear.streaming import symbolic
 from fa_linear.streaming.grid import launch_blocks
-from fa_linear.streaming.tokens import tokens_of
+from fa_linear.streaming.tokens import PREFETCHED_TOKENS, tokens_of
 from fa_linear.streaming.vectors import (
     Floats,
     advanced,
@@ -38,6 +38,7 @@ from fa_linear.streaming.vectors import (
     load_floats,
     load_floats_if,
     pool_slot,
+    prefetch,
     size_of,
     store_floats_if,
     zeros,
@@ -134,12 +135,22 @@ class _DeltaStepsThread:
 
     @cute.jit
     def run(self, tokens: Span, slot: Int32) -> None:
+        self._prefetch_inputs(tokens)
         state = self._read_state(slot)
         for token in cutlass.range(tokens.start, tokens.end, unroll=1):
             target = self._target(tokens, token, slot)
             self._advance(state, tokens.batch, token)
             if self.is_in_pool(target):
                 self._write_state(state, target)
+
+    def _prefetch_inputs(self, tokens: Span) -> None:
+        """The loop would wait for memory at each token. Eight lanes take one token's lines."""
+        given, (row, line) = self.arguments, divide(lane_index(), 32 // PREFETCHED_TOKENS)
+        key_head = divide(self.head, divide(given.v.shape[2], given.q.shape[2])[0])[0]
+        for tensor, head in zip(given[:5], 2 * [key_head] + 3 * [self.head], strict=True):
+            size = size_of(tensor.element_type) * (tensor.shape[3] if len(tensor.shape) == 4 else 1)
+            address = address_of(tensor, tokens.batch, tokens.start + row, head)
+            prefetch((row < tokens.length) & (128 * line < size), address + Int64(128 * line))
 
     @cute.jit
     def clear_outputs(self, tokens: Span) -> None:

@@ -9,7 +9,6 @@ from fa_linear._toolkit.primitives.sizes import round_up
 from fa_linear.delta.kda.config import CHANNELS_BYTES, DK, GRADIENT_SUMS, TILE_BYTES, KdaRecord
 from fa_linear.delta.kernels.config import (
     GRADIENT_WARPS,
-    SOLVE_PITCH,
     STASH_BYTES,
     DeltaConfig,
     DeltaMemoryMap,
@@ -23,6 +22,8 @@ from fa_linear.delta.kernels.layouts import (
     VECTOR_BYTES,
     ChunkCheckpoint,
     ChunkRecord,
+    SplitPoint,
+    SystemLayout,
 )
 
 DIM = DK  # of keys and of values
@@ -30,7 +31,9 @@ SLICES = DIM // SUBTILE  # a warp of the scan has one
 SCAN_THREADS = 32 * SLICES
 SOLVER_THREADS = 32 * SUBCHUNKS
 CHECKPOINT = ChunkCheckpoint(DIM, has_gradient=False)
+SPLIT_POINT = SplitPoint(DIM, DIM)
 OPERANDS = DeltaMemoryMap(k=TILE_BYTES, q=TILE_BYTES, record=round_up(ChunkRecord.BYTES, 1024))
+PAIRS_BYTES = 2 * CHUNK * CHUNK
 
 # KDA's products of keys with later keys and queries, as floats. Within a subchunk, each panel of
 # channels has a square of pairs. Between two subchunks, they are two fragments.
@@ -40,7 +43,7 @@ BETWEEN_BYTES = 4 * SUBTILE_BYTES
 SUBCHUNK_PAIRS = SUBCHUNKS * (SUBCHUNKS - 1) // 2
 PAIR_PRODUCTS = DeltaMemoryMap(within=SLICES * WITHIN_BYTES, between=SUBCHUNK_PAIRS * BETWEEN_BYTES)
 
-_SOLVER = {"system": (1, CHUNK * SOLVE_PITCH), "factors": (1, 4 * VECTOR_BYTES)}
+_SOLVER = {"system": (1, SystemLayout.BYTES), "factors": (1, 4 * VECTOR_BYTES)}
 _SLICES = {
     "dv": (1, TILE_BYTES),
     "dout": (1, TILE_BYTES),
@@ -52,6 +55,7 @@ _SLICES = {
 @dataclass(frozen=True)
 class FusedConfig(DeltaConfig):
     registers = (200, 104)  # of a thread of the scan, and of the solver
+    permutes_columns = False
 
     @property
     def checkpoint(self) -> ChunkCheckpoint:
@@ -60,7 +64,12 @@ class FusedConfig(DeltaConfig):
     @property
     def solving_memory(self) -> SharedMemory:
         stages = self.tuning.scan_stages
-        return SharedMemory(stages=(stages, self.scan_stage.size), solved=(stages, 0), **_SOLVER)
+        return SharedMemory(
+            stages=(stages, self.scan_stage.size),
+            solved=(stages, 0),
+            products=(1, 4 * TRIANGLE_BYTES),
+            **_SOLVER,
+        )
 
     @property
     def reverse_memory(self) -> SharedMemory:
@@ -77,7 +86,7 @@ class FusedConfig(DeltaConfig):
     @property
     def _sums(self) -> DeltaMemoryMap:
         return DeltaMemoryMap(
-            **dict.fromkeys(("dscores", "dsystem"), TRIANGLE_BYTES),
+            **dict.fromkeys(("dscores", "dsystem"), PAIRS_BYTES),
             **dict.fromkeys(("arriving", "written", "diagonal"), 2 * VECTOR_BYTES),
             leaving=SUBCHUNKS * VECTOR_BYTES,
             carried=4 * GRADIENT_WARPS,

@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from cutlass import Int32, cute
+from cutlass import Float32, Int32, cute
 
-from fa_linear._toolkit.primitives import fragment, tma
+from fa_linear._toolkit.primitives import fragment, tma, wgmma
 from fa_linear._toolkit.primitives.channel import Channel
-from fa_linear._toolkit.primitives.memory import registers
-from fa_linear._toolkit.primitives.scalar import divide, warp_index
-from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.fused.config import DIM, OPERANDS
+from fa_linear._toolkit.primitives.memory import registers, store
+from fa_linear._toolkit.primitives.scalar import divide, thread_index, warp_index
+from fa_linear._toolkit.primitives.tile import Tile, Transposed
+from fa_linear.delta.fused.config import DIM, OPERANDS, PAIRS_BYTES, SCAN_THREADS
 from fa_linear.delta.fused.key_gradients import KeyGradients
 from fa_linear.delta.fused.reverse_scan import ResidentSlices, ReverseScan
 from fa_linear.delta.kda.config import TILE_BYTES
@@ -17,7 +17,7 @@ from fa_linear.delta.kernels.gradients import GradientBlock
 from fa_linear.delta.kernels.head_gradients import HeadGradients
 from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkRecord
 from fa_linear.delta.kernels.problem import DeltaChunk
-from fa_linear.delta.kernels.slice_products import ValueProducts
+from fa_linear.delta.kernels.subtiles import subtile_of
 from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
 
 _GATE_WARP = 1
@@ -31,10 +31,38 @@ class _ResidentHead(ResidentSlices, HeadGradients):
     def shared(self, name: str) -> Int32:
         return self.operands + _IN_OPERANDS[name] if name in _IN_OPERANDS else super().shared(name)
 
+    def add_pair_terms(self) -> None:
+        """They are there after a wait."""
+        dscores, dsystem = self.tile("dscores"), self.tile("dsystem")
+        q, k = (Transposed(self.tile(name).view(panel=self.side)) for name in ("q", "k"))
+        for result, left, right in (
+            (self.dq, dscores, k),
+            (self.dk, dsystem, k),
+            (self.dk, Transposed(dscores), q),
+            (self.dk, Transposed(dsystem), k),
+        ):
+            wgmma.multiply(result, left, right, CHUNK, accumulate=True)
+
+    def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
+        keys = self.tile("k").view(row=CHUNK // 2 * self.side)
+        results = [fragment.accumulator(CHUNK // 2) for _ in range(2)]
+        for result, name in zip(results, ("q", "k"), strict=True):
+            wgmma.multiply(result, self.tile(name), keys, DIM)
+        wgmma.wait()
+        return results[0], results[1]
+
+    def _store_pairs(self, earlier: Int32, *gradients: list[Float32]) -> None:
+        for name, values in zip(("dscores", "dsystem"), gradients, strict=True):
+            words = self.arithmetic.operand([self.arithmetic.narrow(values)])
+            subtile_of(self.tile(name), self.rows, earlier).store_fragment(words)
+
 
 @dataclass(frozen=True)
 class DeltaReverseScan(ReverseScan):
     def _scan_chunks(self, state: cute.Tensor) -> None:
+        # The subtiles above the diagonal of dscores and dsystem stay 0.
+        for offset in range(0, 2 * PAIRS_BYTES, 16 * SCAN_THREADS):
+            store(self._shared("dscores") + offset + 16 * thread_index(), 4 * [Int32(0)])
         super()._scan_chunks(state)
         cute.arch.sync_threads()
         self._keys.publish(self.segment.end - self.segment.first)
@@ -49,17 +77,21 @@ class DeltaReverseScan(ReverseScan):
 
         sums = (fragment.accumulator(DIM // 2, 0.0) for _ in range(2))
         place = (problem.config, problem.arithmetic, warp & 3, warp >> 2)
-        own, products = _ResidentHead(*place, *sums, operands), ValueProducts.zeros(DIM)
-        self._multiply(own, products, item)
-        own.apply_decay(products)
+        own = _ResidentHead(*place, *sums, operands)
+        products = own.start_products(registers(1, Float32, 0.0))
         keys.publish(item)
+        own.add_carried(products)
+        wgmma.wait(pending=2)
+        own.apply_decay(products)
+        tma.make_visible_to_async_readers()
         keys.await_earlier_heads(item + 1)
-        cute.arch.sync_threads()
+        self._free_slices()
 
-        self._as_loader(self._load_slices, item + 1)
-        earlier = keys.of_earlier_heads(chunk.results)
-        self._store_gate_gradients(own, chunk)
         own.add_pair_terms()
+        earlier = keys.of_earlier_heads(chunk.results)
+        self._as_loader(self._load_slices, item + 1)
+        self._store_gate_gradients(own, chunk)
+        wgmma.wait()
         parts = self._shared("state_gradient")
         for i, gradient in enumerate((own.dk, own.dq)):
             words = registers(cute.size(gradient), problem.k.element_type)
@@ -88,9 +120,7 @@ class DeltaReverseScan(ReverseScan):
     def _mma(self, state: cute.Tensor, stage: Int32) -> WarpgroupChunkMma:
         k, q, record = (stage + offset for offset in OPERANDS.offsets.values())
         k, q = (Tile(address, CHUNK, self.problem.k.element_type) for address in (k, q))
-        return WarpgroupChunkMma(
-            self.problem.arithmetic, state, k, q, record, self._tile("dout"), k
-        )
+        return self._mma_kind(self.problem.arithmetic, state, k, q, record, self._tile("dout"), k)
 
     def _load_ahead(self, item: Int32) -> None:
         self._load_operands(item)

@@ -28,6 +28,7 @@ from fa_linear.delta.fused.kda_tiles import (
     own_rows,
     own_subchunk,
 )
+from fa_linear.delta.fused.solver import Products, subchunks_of
 from fa_linear.delta.kda.config import CHANNELS_BYTES
 from fa_linear.delta.kda.decays import halves
 from fa_linear.delta.kda.problem import store_words
@@ -72,10 +73,9 @@ class PairProducts:
     @cute.jit
     def write_between(self, tiles: Constexpr[KdaTiles], totals: Int32, pair: Int32) -> None:
         """One warp takes a pair of subchunks. The tiles start and end with their subchunks."""
-        later = 1 + Int32(pair > 0) + Int32(pair > 2)
-        earlier = pair - _first_pair(later)
+        earlier, later = subchunks_of(pair)
         products = fragment.accumulator(2 * SUBTILE, 0.0)
-        for term in cutlass.range(DIM // SUBTILE, unroll=4):
+        for term in cutlass.range(DIM // SUBTILE, unroll_full=True):
             self._add_between(products, tiles, totals, earlier, later, term)
         for i in cutlass.range_constexpr(4):
             values = [
@@ -104,17 +104,9 @@ class PairProducts:
             readers = subtiles.right_transposed(subtile_of(tile, later, term))
             self.arithmetic.multiply(products, i, keys, readers)
 
-    @cute.jit
-    def read(self, earlier: Int32, diagonal: Floats, later: Constexpr[int]) -> cute.Tensor:
-        """Two subtiles: with keys and with queries. `diagonal` has the undecayed queries'."""
-        products = fragment.accumulator(2 * SUBTILE, 0.0)
-        if earlier == later:
-            self._read_within(products, earlier, diagonal)
-        else:
-            self._read_between(products, _first_pair(later) + earlier)
-        return products
-
-    def _read_within(self, products: cute.Tensor, subchunk: Int32, diagonal: Floats) -> None:
+    def read_within(self, subchunk: Int32, undecayed: Floats) -> Products:
+        """Of the keys' `undecayed` products with the queries, those on the diagonal are used."""
+        with_keys, with_queries = [], []
         for first in range(0, 8, 2):
             row = fragment.own_row(fragment.half(first))
             column = fragment.own_column() + fragment.column(first)
@@ -123,13 +115,13 @@ class PairProducts:
             sums = [x + y for x, y in zip(*parts, strict=True)]
             for i in range(2):
                 is_written = row < column + i
-                products[first + i] = select(is_written, sums[2 * i], 0.0)
-                products[8 + first + i] = select(is_written, sums[2 * i + 1], diagonal[first + i])
+                with_keys.append(select(is_written, sums[2 * i], 0.0))
+                with_queries.append(select(is_written, sums[2 * i + 1], undecayed[first + i]))
+        return with_keys, with_queries
 
-    def _read_between(self, products: cute.Tensor, pair: Int32) -> None:
-        for i in range(4):
-            for j, value in enumerate(load(self._between(pair, i), Float32, 4)):
-                products[4 * i + j] = value
+    def read_between(self, pair: Int32) -> Products:
+        values = [x for i in range(4) for x in load(self._between(pair, i), Float32, 4)]
+        return values[:8], values[8:]
 
     def _square(self, subchunk: Int32, panel: Int32 | int) -> Int32:
         return self.buffer + (2 * subchunk + panel) * WITHIN_BYTES
@@ -137,7 +129,3 @@ class PairProducts:
     def _between(self, pair: Int32, quartet: int) -> Int32:
         start = self.buffer + PAIR_PRODUCTS.offsets["between"] + pair * BETWEEN_BYTES
         return start + 16 * lane_index() + quartet * SUBTILE_BYTES
-
-
-def _first_pair(later: Int32 | int) -> Int32 | int:
-    return (later * (later - 1)) >> 1

@@ -1,23 +1,27 @@
 """The reverse scan with all gradients, for a decay in each channel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
-from cutlass import Boolean, Int32, cute
+from cutlass import Float32, Int32, cute
 
-from fa_linear._toolkit.primitives import async_copy, fragment, tma
+from fa_linear._toolkit.primitives import fragment, tma, wgmma
 from fa_linear._toolkit.primitives.channel import Channel
-from fa_linear._toolkit.primitives.scalar import warp_index
+from fa_linear._toolkit.primitives.memory import load, registers, store
+from fa_linear._toolkit.primitives.scalar import thread_index, warp_index
 from fa_linear.delta.fused.kda_tiles import (
     KdaChunkMma,
     KdaTiles,
     LaneTokens,
+    own_channel,
     own_panel,
+    own_subchunk,
     prefetch_gates,
     store_own_rows,
 )
 from fa_linear.delta.fused.reverse_scan import ResidentSlices, ReverseScan
 from fa_linear.delta.kda.config import TILE_BYTES
-from fa_linear.delta.kda.gradients import KdaGradientBlock
+from fa_linear.delta.kda.gradients import KdaGradientBlock, LaneInputs, store_tiles
 from fa_linear.delta.kda.problem import KdaProblem
 from fa_linear.delta.kda.subchunk_sums import SubchunkSums
 from fa_linear.delta.kernels.layouts import ChunkRecord
@@ -32,14 +36,27 @@ class _ResidentSums(ResidentSlices, SubchunkSums):
 class KdaReverseScan(ReverseScan):
     problem: KdaProblem
 
+    inputs: Any = None  # the next chunk's `LaneInputs`
+
+    def _scan_chunks(self, state: cute.Tensor) -> None:
+        scan = replace(self, inputs=LaneInputs.of(2))
+        scan._fetch(Int32(0))
+        ReverseScan._scan_chunks(scan, state)
+
+    def _fetch(self, item: Int32) -> None:
+        span = self._chunk(item).inputs
+        self.inputs.fetch(self.problem, span, self.head, own_subchunk(), own_channel())
+
     def _differentiate(self, state: cute.Tensor, item: Int32) -> None:
         problem, chunk, warp = self.problem, self._chunk(item), warp_index()
         block = KdaGradientBlock(problem, self.tensors, self.sources.results, chunk, self.head)
         own = _ResidentSums(problem.config, problem.arithmetic, warp & 3, warp >> 2)
+        self._channel.wait(item)
         block.stash()
-        block.load_vectors(own, Int32(0), Boolean(True))
-        async_copy.commit()
-        tokens = LaneTokens(problem.arithmetic, *block.store_tiles(own, pending=0))
+        self._keep_vectors()
+        cute.arch.sync_threads()
+        tokens = LaneTokens(problem.arithmetic, *self.inputs.take())
+        store_tiles(own, tokens.q, tokens.k, tokens.decays)
         cute.arch.sync_threads()
 
         record = self._shared("record")
@@ -51,9 +68,10 @@ class KdaReverseScan(ReverseScan):
         cute.arch.sync_threads()
         self._step(mma, rounded, item)
 
-        products = own.zeros()
-        self._multiply(own, products, item)
-        cute.arch.sync_threads()
+        products = own.start_products(registers(4, Float32, 0.0))
+        own.add_carried(products)
+        wgmma.wait()
+        self._free_slices()
         self._as_loader(self._load_operands, item + 1)
         self._as_loader(self._load_slices, item + 1)
         prefetch_gates(problem, self._chunk(item + 1), self.head)
@@ -61,7 +79,16 @@ class KdaReverseScan(ReverseScan):
         parked = self._shared("tiles") + own_panel() * (2 * TILE_BYTES)
         fragment.to_shared(state, parked)
         block.finish(own, products)
+        self._fetch(item + 1)
         fragment.from_shared(state, parked)
+
+    @cute.jit
+    def _keep_vectors(self) -> None:
+        """The next record will arrive while they are still needed."""
+        offset = 16 * thread_index()
+        if offset < ChunkRecord.BYTES - ChunkRecord.VECTORS:
+            words = load(self._shared("record") + ChunkRecord.VECTORS + offset, Int32, 4)
+            store(self._shared("vectors") + offset, words)
 
     @property
     def _channel(self) -> Channel:
@@ -75,5 +102,5 @@ class KdaReverseScan(ReverseScan):
 
     def _load_operands(self, item: Int32) -> None:
         channel, record = self._channel, self.problem.record(self._chunk(item).number, self.head)
-        channel.expect(item, ChunkRecord.SCAN_BYTES)
-        tma.load_bytes(channel.buffers, record, ChunkRecord.SCAN_BYTES, channel.full(item))
+        channel.expect(item, ChunkRecord.BYTES)
+        tma.load_bytes(channel.buffers, record, ChunkRecord.BYTES, channel.full(item))

@@ -4,11 +4,12 @@ The solver works on a chunk in between, so the scan does not wait for it.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 from cutlass import Float32, Int32, cute
 
-from fa_linear._toolkit.primitives import tma, wgmma
+from fa_linear._toolkit.primitives import fragment, tma, wgmma
 from fa_linear._toolkit.primitives.channel import Channel
 from fa_linear._toolkit.primitives.memory import shared_base, store
 from fa_linear._toolkit.primitives.scalar import warp_index
@@ -25,15 +26,17 @@ from fa_linear.delta.fused.kda_tiles import (
     prefetch_gates,
     store_own_rows,
 )
+from fa_linear.delta.fused.solver import Solver
 from fa_linear.delta.fused.solving_scan import SolvingScan
 from fa_linear.delta.kda.config import CHANNELS_BYTES, TILE_BYTES
 from fa_linear.delta.kda.decays import LEVELS
-from fa_linear.delta.kda.problem import KdaProblem, load_words
+from fa_linear.delta.kda.problem import KdaProblem, decays_of, load_words
 from fa_linear.delta.kda.scan import KdaTokenByToken
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.factors import Floats, read_pair
 from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
 from fa_linear.delta.kernels.token_by_token import TokenByToken
+from fa_linear.streaming.vectors import assign, values_of, zeros
 
 _LOADING_WARP = SLICES - 1  # it has no pair of subchunks
 _BARRIER = 1
@@ -48,23 +51,29 @@ class KdaSolvingScan(SolvingScan):
         count = self.segment.end - self.segment.first
         self._load_inputs(Int32(0))
         store(self._totals + SUBCHUNKS * CHANNELS_BYTES + 4 * own_channel(), 2 * [Float32(1)])
+        gates = zeros(2 * SUBTILE)
+        self._fetch_gates(gates, Int32(0))
         for item in cutlass.range(count + 1, unroll=1):
             _synchronize()  # one stage of tiles has been written, and the other has been read
             if (item > 0) & (warp_index() == _LOADING_WARP):
                 self._load_chunk_values(item - 1)
             if item < count:
-                self._decay_chunk(item)
+                self._decay_chunk(gates, item)
             if item > 0:
                 self._scan_chunk(state, item - 1)
+            self._fetch_gates(gates, item + 1)
 
-    def _decay_chunk(self, item: Int32) -> None:
-        problem, tiles, span = self.problem, self._tiles(item), self._chunk(item).inputs
-        decays = problem.decays(span, self.head, own_subchunk(), own_channel(), 2)
+    def _fetch_gates(self, gates: cute.Tensor, item: Int32) -> None:
+        span = self._chunk(item).inputs
+        assign(gates, self.problem.gates(span, self.head, own_subchunk(), own_channel(), 2))
+
+    def _decay_chunk(self, gates: cute.Tensor, item: Int32) -> None:
+        problem, tiles = self.problem, self._tiles(item)
         prefetch_gates(problem, self._chunk(item + 1), self.head)
         self._inputs.wait(item)
         k, q = (load_words(own_rows(tile)) for tile in self._input_tiles)
         self._inputs.release(item)
-        tokens = LaneTokens(problem.arithmetic, q, k, decays)
+        tokens = LaneTokens(problem.arithmetic, q, k, decays_of(values_of(gates)))
 
         products = PairProducts(problem.arithmetic, self._products.acquire(item))
         for level in LEVELS:
@@ -117,23 +126,30 @@ class KdaSolvingScan(SolvingScan):
         beta = read_pair(self.problem, self.problem.beta, self._chunk(item).inputs, self.head)
         return 2 * [Float32(0)] + beta
 
-    def _solve(self, gates: cute.Tensor, item: Int32) -> None:
+    def _write_system(self, item: Int32) -> Solver:
         solver = self._solver(self._solved.buffer(item), item, self._saved_from)
+        own = fragment.accumulator(3 * SUBTILE, 0.0)
         self._inputs.wait(item)
-        own = solver.own_products(*self._input_tiles, Int32(DIM // SUBTILE), 3)
+        self._multiply_undecayed(own, solver.warp)
         self._inputs.release(item)
-        solver.factors.store_norms(self.problem, solver.warp, own)
-        self._store_gates(solver, gates, item)
+        *squares, undecayed = (subtiles.elements(own, i) for i in range(3))
+        solver.factors.store_norms(self.problem, solver.warp, *squares)
         products = PairProducts(self.problem.arithmetic, self._products.wait(item))
-
-        def pair_products(later: int) -> tuple[Floats, Floats]:
-            both = products.read(solver.warp, subtiles.elements(own, 2), later)
-            return subtiles.elements(both, 0), subtiles.elements(both, 1)
-
-        solver.write_system(pair_products)
+        within = partial(products.read_within, solver.warp, undecayed)
+        solver.write_system(within, products.read_between)
         self._products.release(item)
-        solver.write_inverse()
-        self._solved.publish(item)
+        return solver
+
+    def _multiply_undecayed(self, products: cute.Tensor, subchunk: Int32) -> None:
+        """A subchunk's k with k, q with q, and k with q."""
+        for term in range(DIM // SUBTILE):
+            k, q = (
+                subtiles.left(subtiles.subtile_of(x, subchunk, term)) for x in self._input_tiles
+            )
+            for i, (left, right) in enumerate(((k, k), (q, q), (k, q))):
+                self.problem.arithmetic.multiply(
+                    products, i, left, [right[j] for j in (0, 2, 1, 3)]
+                )
 
     @property
     def _saved_from(self) -> int:

@@ -14,13 +14,13 @@ from fa_linear._toolkit.primitives.memory import load, store_if
 from fa_linear._toolkit.primitives.scalar import lane_index, select, thread_index
 from fa_linear._toolkit.primitives.shared_memory import PANEL_COLUMNS
 from fa_linear._toolkit.primitives.tile import Tile
+from fa_linear.delta.fused.scan import FusedChunkMma
 from fa_linear.delta.kda.config import CHANNELS_BYTES, TILE_BYTES, KdaRecord
 from fa_linear.delta.kda.decays import TOKENS, since_start, until_end
 from fa_linear.delta.kda.problem import ByChannel, KdaProblem, store_words
 from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE
 from fa_linear.delta.kernels.problem import DeltaChunk
 from fa_linear.delta.kernels.subtiles import SubtileMath, Words, times
-from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
 from fa_linear.streaming.vectors import prefetch
 
 _LINE_CHANNELS = 32  # of g, in 128 bytes
@@ -61,7 +61,7 @@ class KdaTiles(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KdaChunkMma(WarpgroupChunkMma):
+class KdaChunkMma(FusedChunkMma):
     def decay(self) -> None:
         self.decay_channels(self.record + KdaRecord.DECAY)
 

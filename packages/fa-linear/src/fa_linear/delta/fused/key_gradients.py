@@ -25,8 +25,7 @@ from fa_linear.delta.kernels.subtiles import Words
 
 _LANES = 8
 _PANELS = range(2)
-# In warps that have no pairs of tokens to decay, and so have time to spare.
-_PUBLISHING_THREAD, _AWAITING_THREAD = 4 * 32, 5 * 32
+_THREAD = 4 * 32  # its warp has no pairs of tokens to decay, and so has time to spare
 
 
 @dataclass(frozen=True)
@@ -40,13 +39,13 @@ class KeyGradients:
     @cute.jit
     def publish(self, chunks: Int32) -> None:
         """A barrier has passed since so many were stored."""
-        if (thread_index() == _PUBLISHING_THREAD) & (self.member + 1 < self.problem.group):
+        if (thread_index() == _THREAD) & (self.member + 1 < self.problem.group):
             store_release(self._progress(0), chunks)
 
     @cute.jit
     def await_earlier_heads(self, chunks: Int32) -> None:
         """A barrier must follow."""
-        if (thread_index() == _AWAITING_THREAD) & (self.member > 0):
+        if (thread_index() == _THREAD) & (self.member > 0):
             while load_acquire(self._progress(-1)) < chunks:
                 pass
 

@@ -9,7 +9,9 @@ from fa_linear.delta.fused.config import FusedConfig
 from fa_linear.delta.fused.delta_reverse_scan import DeltaReverseScan
 from fa_linear.delta.fused.kda_reverse_scan import KdaReverseScan
 from fa_linear.delta.fused.kda_scan import KdaSolvingScan
+from fa_linear.delta.fused.scan import FusedScan
 from fa_linear.delta.fused.solving_scan import DeltaSolvingScan
+from fa_linear.delta.fused.summaries import find_split_states
 from fa_linear.delta.kda.problem import KdaProblem
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ScanTensors
 from fa_linear.delta.kernels.prepare import prepare
@@ -25,11 +27,8 @@ from fa_linear.delta.kernels.programs import (
 from fa_linear.delta.kernels.scan import (
     FORWARDS,
     IN_REVERSE,
-    find_split_states,
     scan,
-    scan_sequences,
 )
-from fa_linear.delta.kernels.warpgroup_scan import WarpgroupScan
 
 
 def delta_forward(config: FusedConfig) -> Program:
@@ -46,9 +45,9 @@ def _delta_forward(
 ) -> None:
     if (problem.scan_solves == 0) | (problem.split_count > 0):
         prepare(problem, stream)
-    find_split_states(WarpgroupScan, problem, tensors, states, stream)
+    find_split_states(FusedScan, problem, tensors, states, stream)
     if problem.scan_solves == 0:
-        scan(WarpgroupScan, FORWARDS, problem, tensors, states, stream)
+        scan(FusedScan, FORWARDS, problem, tensors, states, stream)
     else:
         scan(DeltaSolvingScan, FORWARDS, problem, tensors, states, stream)
 
@@ -58,8 +57,8 @@ def delta_backward(config: FusedConfig) -> Program:
     def backward(*arguments: Any) -> None:
         problem, tensors, states, results = begin_backward(config, arguments)
         progress, stream = arguments[-2:]
-        find_split_states(WarpgroupScan, problem, tensors, states, stream)
-        scan(WarpgroupScan, FORWARDS, problem, tensors, states, stream)
+        find_split_states(FusedScan, problem, tensors, states, stream)
+        scan(FusedScan, FORWARDS, problem, tensors, states, stream)
         scan(DeltaReverseScan, IN_REVERSE, problem, tensors, states, stream, results, progress)
 
     return backward, (*backward_arguments(config), Int64(0), current_stream())
@@ -68,7 +67,9 @@ def delta_backward(config: FusedConfig) -> Program:
 def kda_forward(config: FusedConfig) -> Program:
     @cute.jit
     def forward(*arguments: Any) -> None:
-        scan_sequences(KdaSolvingScan, *begin_forward(config, KdaProblem, arguments), arguments[-1])
+        common = (*begin_forward(config, KdaProblem, arguments), arguments[-1])
+        find_split_states(KdaSolvingScan, *common)
+        scan(KdaSolvingScan, FORWARDS, *common)
 
     return forward, forward_arguments(config)
 

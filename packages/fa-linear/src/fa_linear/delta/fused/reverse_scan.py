@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Int32, Int64, cute
 
-from fa_linear._toolkit.primitives import tma, wgmma
+from fa_linear._toolkit.primitives import fragment, tma, wgmma
 from fa_linear._toolkit.primitives.channel import Channel, open_channels
-from fa_linear._toolkit.primitives.memory import load, shared_base, store
+from fa_linear._toolkit.primitives.memory import shared_base
 from fa_linear._toolkit.primitives.scalar import thread_index, warp_index
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear._toolkit.primitives.tma import RowSource, RowTarget
-from fa_linear.delta.fused.config import CHECKPOINT, SCAN_THREADS, SLICES
+from fa_linear.delta.fused.config import CHECKPOINT, DIM, SCAN_THREADS, SLICES
+from fa_linear.delta.fused.scan import FusedScan
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.chunk_mma import ValueSlice
 from fa_linear.delta.kernels.chunk_scan import ScanTensors
 from fa_linear.delta.kernels.gradients import DeltaGradientTensors
-from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE
+from fa_linear.delta.kernels.layouts import CHUNK
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem
 from fa_linear.delta.kernels.slice_products import SliceProducts, ValueProducts
 from fa_linear.delta.kernels.subtiles import Words
-from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma, own_octets
-from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources, WarpgroupScan
+from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
+from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources
 
 LOADING_WARP, _STORING_WARP = 0, 2
 
@@ -51,14 +51,30 @@ class ResidentSlices(SliceProducts):
         offset = CHECKPOINT.v_new if name == "v_new" else CHECKPOINT.STATE
         return self.shared("checkpoint") + stage * CHECKPOINT.size + offset
 
-    def _tokens(self, stage: Int32, name: str) -> Words:
-        octets = own_octets(self.tile(name).view(SUBTILE * self.rows), stage, SUBTILE)
-        upper, lower = (load(own, Int32, 2) for own in octets)
-        return [upper[0], lower[0], upper[1], lower[1]]
+    def start_products(self, state_dstate: cute.Tensor) -> ValueProducts:
+        """Those over pairs of tokens are the last two."""
+        dout, dv = self.tile("dout"), self.tile("dv")
+        own, earlier = self._own_subtiles[0], self._earlier_subtiles[0]
+        v_new, state = self._runs("v_new", 0), self._runs("state", own)
+        operands = [(dout, state), (dv, state), (v_new, self._runs("state_gradient", own))]
+        operands += [(left, self._runs("v_new", earlier)) for left in (dout, dv)]
+        widths = 3 * [DIM // 2] + 2 * [CHUNK // 2]
+        products = ValueProducts._make([*map(fragment.accumulator, widths), state_dstate])
+        for result, (left, right) in zip(products, operands, strict=False):
+            wgmma.multiply_runs(result, left, right, DIM, self.arithmetic.dtype)
+        return products
+
+    def add_carried(self, products: ValueProducts) -> None:
+        for part in range(SLICES):
+            self._add_carried(products, Int32(part))
+
+    def _runs(self, name: str, first: Int32 | int) -> wgmma.SquareRuns:
+        pitch = CHECKPOINT.state_gradient if name == "state_gradient" else CHECKPOINT.size
+        return wgmma.SquareRuns(self._subtile(Int32(0), name, first), pitch)
 
 
 @dataclass(frozen=True)
-class ReverseScan(WarpgroupScan):
+class ReverseScan(FusedScan):
     """A subclass supplies the keys and queries, and finishes the gradients."""
 
     @staticmethod
@@ -99,14 +115,12 @@ class ReverseScan(WarpgroupScan):
         cute.arch.sync_threads()
         wgmma.wait()
         self._store_dv(chunk)
-
-    @cute.jit
-    def _multiply(self, own: SliceProducts, products: ValueProducts, item: Int32) -> None:
         self._ring("checkpoint").wait(item)
-        for part in cutlass.range(SLICES, unroll=1):
-            own.add_slice(products, part)
-            wgmma.wait()
-        cute.arch.cp_async_bulk_wait_group(0, read=True)  # so the next barrier frees dv
+
+    @staticmethod
+    def _free_slices() -> None:
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        cute.arch.sync_threads()
 
     @cute.jit
     def _store_dv(self, chunk: DeltaChunk) -> None:
@@ -119,10 +133,8 @@ class ReverseScan(WarpgroupScan):
         own = (thread_index() >> 5) * CHECKPOINT.state_gradient
         subtiles.store_subtiles(self._shared("state_gradient") + own, state)
 
-    def _store(self, target: ValueSlice, results: list[Words]) -> None:
-        words = [subtiles.transposed_quarter(word) for subtile in results for word in subtile]
-        for i, own in enumerate(own_octets(self._tile("dv"), thread_index() >> 5)):
-            store(own, words[2 * i : 2 * i + 2])
+    def _store_results(self, mma: Any, chunk: DeltaChunk, results: list[Words]) -> None:
+        mma.put_values(self._tile("dv"), results)
 
     @cute.jit
     def _as_loader(self, load_item: Callable[[Int32], None], item: Int32) -> None:

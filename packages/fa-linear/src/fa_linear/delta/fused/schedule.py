@@ -1,38 +1,48 @@
 """How the fused kernels divide a call. This looks at sizes only.
 
-A block fills a multiprocessor, so time goes by waves of blocks. Its unit here is the time in which
-a block summarizes one chunk.
+A block fills a multiprocessor, so time goes by waves of blocks. Costs are in microseconds.
 """
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+from fa_linear.delta.kernels.variants import DeltaSizes
 from fa_linear.host import ceil_div
 
 _SHORTEST_SEGMENT = 4  # chunks
-_SPLIT_COST = 6  # two more launches
-_COMBINE_COST = 0.6  # for each segment of a sequence
-_START_COST = 1.5  # of a block, until its pipeline is full
 _MOST_WAVES = 3
+_START_CHUNKS = 1.5  # the time until a block's pipeline is full
+_SPLIT_COST = 6  # two more launches
+_COMBINE_COST = 0.7  # for each segment of a sequence
 
 
-def split_spacing(
-    chunks: int, batch: int, heads: int, multiprocessors: int, directions: int, scan_cost: float
-) -> int:
-    """A packed batch counts as one sequence, as it may be. `scan_cost` is that of one chunk."""
-    length = chunks // batch
+class ChunkCosts(NamedTuple):
+    """Of one chunk in one block."""
+
+    summary: float  # in each direction
+    scans: float
+
+
+def split_spacing(sizes: DeltaSizes, directions: int, costs: ChunkCosts) -> int:
+    """A packed batch counts as one sequence, as it may be."""
+    length, blocks = sizes.chunks // sizes.batch, sizes.batch * sizes.v_heads
 
     def cost(segments: int) -> float:
-        spacing = ceil_div(length, segments)
-        scans = ceil_div(batch * heads * segments, multiprocessors) * scan_cost
-        summaries = ceil_div(batch * heads * (segments - 1) * 2 * directions, multiprocessors)
+        scans, summaries = (
+            ceil_div(blocks * count, sizes.multiprocessors)
+            for count in (segments, (segments - 1) * directions)
+        )
+        chunks = ceil_div(length, segments) + _START_CHUNKS
         fixed = _SPLIT_COST + _COMBINE_COST * segments if segments > 1 else 0
-        return (scans + summaries) * (spacing + _START_COST) + fixed
+        return (scans * costs.scans + summaries * costs.summary) * chunks + fixed
 
-    most = min(length // _SHORTEST_SEGMENT, _MOST_WAVES * multiprocessors // (batch * heads))
+    most = min(length // _SHORTEST_SEGMENT, _MOST_WAVES * sizes.multiprocessors // blocks)
     segments = min(range(1, max(most, 1) + 1), key=cost)
-    return ceil_div(length, segments) if segments > 1 else chunks
+    return ceil_div(length, segments) if segments > 1 else sizes.chunks
 
 
-def scan_solves(chunks: int, sequences: int, heads: int, multiprocessors: int) -> bool:
-    """Solving lengthens each step, which pays if memory is the bound and the pipeline fills."""
-    return 4 * sequences * heads >= 3 * multiprocessors and chunks >= 4 * sequences
+def scan_solves(sizes: DeltaSizes) -> bool:
+    """Solving lengthens each step, which pays if the GPU is full and so are the pipelines."""
+    is_full = 4 * sizes.sequences * sizes.v_heads >= 3 * sizes.multiprocessors
+    return is_full and sizes.chunks >= 4 * sizes.sequences

@@ -6,27 +6,28 @@ from functools import partial
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Boolean, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import fragment, wgmma
 from fa_linear._toolkit.primitives.channel import Channel, open_channels
 from fa_linear._toolkit.primitives.memory import store
 from fa_linear._toolkit.primitives.scalar import select, thread_index, warp_index
 from fa_linear._toolkit.primitives.sequences import KEYS
+from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.fused.config import DIM, SCAN_THREADS, SLICES, SOLVER_THREADS
-from fa_linear.delta.fused.solver import GATE_WARP, Solver
+from fa_linear.delta.fused.scan import FusedScan
+from fa_linear.delta.fused.solver import GATE_WARP, Solver, subchunks_of
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates
-from fa_linear.delta.kernels.factors import Floats, read_pair
-from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
+from fa_linear.delta.kernels.factors import Floats, KeyProducts, read_pair
+from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, ChunkRecord
 from fa_linear.delta.kernels.problem import GatedProblem
 from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
-from fa_linear.delta.kernels.warpgroup_scan import WarpgroupScan
 from fa_linear.streaming.vectors import assign, values_of, zeros
 
 
 @dataclass(frozen=True)
-class SolvingScan(WarpgroupScan):
+class SolvingScan(FusedScan):
     """The two roles. A subclass says where the solver's products come from."""
 
     problem: GatedProblem
@@ -35,8 +36,8 @@ class SolvingScan(WarpgroupScan):
     def resources(config: Any) -> tuple[int, int]:
         return SCAN_THREADS + SOLVER_THREADS, config.solving_memory.size
 
-    def summarize(self) -> None:
-        self._take_role(super().summarize)
+    def _run(self, action: Callable[[FusedScan], None]) -> None:
+        self._take_role(partial(action, self))
 
     def scan(self, states: BoundaryStates) -> None:
         self._take_role(partial(super().scan, states))
@@ -63,14 +64,18 @@ class SolvingScan(WarpgroupScan):
         gates = zeros(4)
         if warp_index() == SLICES + GATE_WARP:
             assign(gates, self._read_gates(Int32(0)))
+        self._store_gates(gates, Int32(0))
         for item in cutlass.range(self.segment.end - self.segment.first, unroll=1):
-            self._solve(gates, item)
+            self._write_system(item).write_inverse()
+            self._solved.publish(item)
+            self._store_gates(gates, item + 1)
 
     @cute.jit
-    def _store_gates(self, solver: Solver, gates: cute.Tensor, item: Int32) -> None:
-        """The next chunk's are on their way while this one is solved."""
-        if solver.warp == GATE_WARP:
-            solver.factors.store_gates(values_of(gates)[:2], values_of(gates)[2:])
+    def _store_gates(self, gates: cute.Tensor, item: Int32) -> None:
+        """And start reading the next chunk's."""
+        if warp_index() == SLICES + GATE_WARP:
+            factors = self._solver(Int32(0), item, 0).factors
+            factors.store_gates(values_of(gates)[:2], values_of(gates)[2:])
             assign(gates, self._read_gates(item + 1))
 
     def _solver(self, record: Int32, item: Int32, saved_from: int) -> Solver:
@@ -93,7 +98,7 @@ class SolvingScan(WarpgroupScan):
         """g and then beta, of this lane's two tokens."""
         raise NotImplementedError
 
-    def _solve(self, gates: cute.Tensor, item: Int32) -> None:
+    def _write_system(self, item: Int32) -> Solver:
         raise NotImplementedError
 
 
@@ -129,20 +134,23 @@ class DeltaSolvingScan(SolvingScan):
         g, beta = (read_pair(problem, x, span, self.head) for x in (problem.g, problem.beta))
         return g + beta
 
-    def _solve(self, gates: cute.Tensor, item: Int32) -> None:
+    def _write_system(self, item: Int32) -> Solver:
         mma = self._mma(None, self._channel.wait(item))
         solver = self._solver(mma.record, item, saved_from=0)
-        terms = select(self.problem.normalize != 0, Int32(DIM // SUBTILE), 0)
-        squares = solver.own_products(mma.k, mma.q, terms, 2)
-        solver.factors.store_norms(self.problem, solver.warp, squares)
-        products = [fragment.accumulator(CHUNK) for _ in range(2)]
-        for result, tile in zip(products, (mma.k, mma.q), strict=True):
+        query_squares = zeros(8)
+        _if(self.problem.normalize != 0, partial(_square, mma.q, solver.warp, query_squares))
+        fragments = [fragment.accumulator(CHUNK) for _ in range(2)]
+        for result, tile in zip(fragments, (mma.k, mma.q), strict=True):
             wgmma.multiply(result, mma.k, tile, DIM)
-        self._store_gates(solver, gates, item)
         wgmma.wait()
-        solver.write_system(lambda later: tuple(subtiles.elements(x, later) for x in products))
-        solver.write_inverse()
-        self._solved.publish(item)
+        products, own = KeyProducts(solver.shared("products")), solver.warp
+        products.store_row(own, fragments)
+        key_squares = products.load(own, own)[0]
+        solver.factors.store_norms(self.problem, own, key_squares, values_of(query_squares))
+        solver.write_system(
+            lambda: products.load(own, own), lambda pair: products.load(*subchunks_of(pair))
+        )
+        return solver
 
     @cute.jit
     def _clear_spare_record(self) -> None:
@@ -152,3 +160,19 @@ class DeltaSolvingScan(SolvingScan):
         first, record = 16 * (thread_index() - SCAN_THREADS), self.problem.record(number, self.head)
         for offset in cutlass.range(first, end, 16 * SOLVER_THREADS, unroll=1):
             store(record + Int64(offset), 4 * [Float32(0)])
+
+
+def _square(tile: Tile, warp: Int32, result: cute.Tensor) -> None:
+    """This warp's rows of the tile times themselves."""
+    products = fragment.accumulator(CHUNK)
+    wgmma.multiply(products, tile, tile, DIM)
+    wgmma.wait()
+    for other in range(SUBCHUNKS):
+        for i, value in enumerate(subtiles.elements(products, other)):
+            result[i] = select(warp == other, value, result[i])
+
+
+@cute.jit
+def _if(condition: Boolean, action: Callable[[], None]) -> None:
+    if condition:
+        action()

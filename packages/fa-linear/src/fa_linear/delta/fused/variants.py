@@ -7,10 +7,9 @@ from typing import Any
 
 from fa_linear.delta.fused import schedule
 from fa_linear.delta.fused.config import DIM, FusedConfig, FusedKdaConfig
+from fa_linear.delta.fused.schedule import ChunkCosts
 from fa_linear.delta.kernels.config import DeltaTuning
 from fa_linear.delta.kernels.variants import DeltaSchedule, DeltaSizes, DeltaVariant
-
-_FORWARD_COST, _BACKWARD_COST = 1.2, 5.0  # see `schedule.py`
 
 
 def fuses(tuning: DeltaTuning, dk: int, dv: int) -> bool:
@@ -19,15 +18,15 @@ def fuses(tuning: DeltaTuning, dk: int, dv: int) -> bool:
 
 @dataclass(frozen=True)
 class FusedVariant(FusedConfig, DeltaVariant):
+    costs = (ChunkCosts(1.4, 2.6), ChunkCosts(1.7, 10.7))  # forward and backward
+
     @property
     def name(self) -> str:
         return f"{super().name}-fused"
 
     def schedule(self, sizes: DeltaSizes) -> DeltaSchedule:
-        chunks, batch, sequences, *width = sizes
-        cost = _BACKWARD_COST if self.backward else _FORWARD_COST
-        spacing = schedule.split_spacing(chunks, batch, *width, self.directions, cost)
-        return DeltaSchedule(spacing, schedule.scan_solves(chunks, sequences, *width))
+        spacing = schedule.split_spacing(sizes, self.directions, self.costs[self.backward])
+        return DeltaSchedule(spacing, schedule.scan_solves(sizes))
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_linear.delta.fused.programs import delta_backward, delta_forward
@@ -38,6 +37,7 @@ class FusedVariant(FusedConfig, DeltaVariant):
 @dataclass(frozen=True)
 class FusedKdaVariant(FusedKdaConfig, FusedVariant):
     suite = "kda"
+    costs = (ChunkCosts(6.3, 6.5), ChunkCosts(6.5, 25))
 
     @property
     def name(self) -> str:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from fa_linear._toolkit.primitives.shared_memory import PANEL_COLUMNS, tile_bytes
 from fa_linear.delta.kernels.config import (
     GRADIENT_WARPS,
-    SOLVE_PITCH,
     STASH_BYTES,
     DeltaConfig,
     DeltaMemoryMap,
@@ -20,6 +19,7 @@ from fa_linear.delta.kernels.layouts import (
     TRIANGLE_BYTES,
     VECTOR_BYTES,
     ChunkRecord,
+    SystemLayout,
 )
 
 DK = 128  # a smaller one is padded. At 256, a scan's three tiles would not fit in 99 KB
@@ -61,7 +61,7 @@ class KdaConfig(DeltaConfig):
     @property
     def prepare_memory(self) -> DeltaMemoryMap:
         """Decayed tiles hold one panel. In the end, the system takes the place of k and q."""
-        assert 2 * TILE_BYTES >= CHUNK * SOLVE_PITCH
+        assert 2 * TILE_BYTES >= SystemLayout.BYTES
         decayed = ("since_k", "since_q", "own_k", "own_q")
         return DeltaMemoryMap(
             k=TILE_BYTES,

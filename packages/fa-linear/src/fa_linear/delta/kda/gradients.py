@@ -7,7 +7,7 @@ tensor cores. Then each lane takes one channel of a subchunk, and finishes it in
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import cutlass
 from cutlass import Boolean, Float32, Int32, Int64, cute
@@ -28,6 +28,7 @@ from fa_linear.delta.kda.problem import (
     ByChannel,
     KdaProblem,
     decayed,
+    decays_of,
     read_words,
     store_words,
     token_addresses,
@@ -42,7 +43,7 @@ from fa_linear.delta.kernels.problem import row_address, row_bytes
 from fa_linear.delta.kernels.slice_products import ValueProducts
 from fa_linear.delta.kernels.stash import unstash
 from fa_linear.delta.kernels.subtiles import Words, times
-from fa_linear.lanes import WHOLE_WARP, sums_across
+from fa_linear.lanes import scattered_sums
 from fa_linear.streaming.vectors import assign, load_floats, values_of, zeros
 
 _LANES = 32
@@ -72,6 +73,28 @@ def kda_gradients(problem: KdaProblem, tensors: ScanTensors, results: DeltaGradi
         KdaGradientBlock(problem, tensors, results, chunk, head).run(own)
 
 
+class LaneInputs(NamedTuple):
+    """A lane's part of a subchunk, which may be on its way to these registers."""
+
+    q: cute.Tensor
+    k: cute.Tensor
+    g: cute.Tensor
+
+    @staticmethod
+    def of(channels: int) -> "LaneInputs":
+        q, k = (registers(SUBTILE, Int32, 0) for _ in range(2))
+        return LaneInputs(q, k, zeros(channels * SUBTILE))
+
+    def fetch(self, problem: KdaProblem, *place: Any) -> None:
+        """From a span, a head, a subchunk and a channel."""
+        assign(self.g, problem.gates(*place, cute.size(self.g) // SUBTILE))
+        assign(self.q, read_words(problem.q, *place))
+        assign(self.k, read_words(problem.k, *place))
+
+    def take(self) -> tuple[Words, Words, ByChannel]:
+        return values_of(self.q), values_of(self.k), decays_of(values_of(self.g))
+
+
 @dataclass(frozen=True)
 class KdaGradientBlock(GradientBlock):
     problem: KdaProblem
@@ -94,13 +117,15 @@ class KdaGradientBlock(GradientBlock):
         own.share(products)
         cute.arch.sync_threads()
         own.add_other_subchunks(products)
+        inputs = LaneInputs.of(1)
+        self.unstashed()._fetch(inputs, own, _channel(own, Int32(0)))
         cute.arch.sync_threads()
         by_lane = registers(3 * SUBTILE, Float32)
         _hand_over(own, products, 0)
         _take_over(own, by_lane)
         _hand_over(own, products, 1)  # now, which frees its registers
         for part in cutlass.range(2, unroll=1):
-            self.unstashed()._finish_part(self._unstashed_sums(own), by_lane, part)
+            self.unstashed()._finish_part(self._unstashed_sums(own), inputs, by_lane, part)
             _take_over(self._unstashed_sums(own), by_lane)
         cute.arch.sync_threads()
         if thread_index() < self.chunk.results.length:
@@ -119,34 +144,28 @@ class KdaGradientBlock(GradientBlock):
     def _begin(self, own: SubchunkSums) -> None:
         """Start the slices, and put the three tiles and the subchunks' decays in shared memory."""
         stages = self.problem.config.gradient_stages
-        self.load_vectors(own, Int32(0), Boolean(True))
+        self._load_vectors(own, Int32(0), Boolean(True))
         for item in range(stages - 1):
             self._load_slice(own, Int32(0), Int32(item))
-        self.store_tiles(own, pending=stages - 2)
+        inputs = LaneInputs.of(2)
+        self._fetch(inputs, own, PANEL_COLUMNS * own.side + 2 * lane_index())
+        async_copy.wait(pending=stages - 2)
+        store_tiles(own, *inputs.take())
 
-    def store_tiles(self, own: SubchunkSums, *, pending: int) -> tuple[Words, Words, ByChannel]:
-        """Wait for the vectors, and return this lane's q, k and decays."""
-        channel = PANEL_COLUMNS * own.side + 2 * lane_index()
-        q, k, decays = self._subchunk(own, channel, 2)
-        async_copy.wait(pending=pending)
+    def _fetch(self, inputs: LaneInputs, own: SubchunkSums, channel: Int32) -> None:
+        inputs.fetch(self.problem, self.chunk.inputs, self.head, own.rows, channel)
 
-        since, write = [since_start(x) for x in decays], own.write_factors()
-        until = [times(until_end(x), write) for x in decays]
-        for name, words, factors in (
-            ("q", q, since),
-            ("k", k, since),
-            ("written", k, until),
-        ):
-            rows = own.tile(name).view(SUBTILE * own.rows, own.side)
-            store_words(rows, decayed(own.arithmetic, words, factors))
-        total = own.shared("totals") + own.rows * CHANNELS_BYTES + 4 * channel
-        store(total, [factors[-1] for factors in since])
-        return q, k, decays
+    def _fetch_second_part(self, inputs: LaneInputs, own: SubchunkSums, part: Int32) -> None:
+        """After that part this reads nothing, and yet ends the life of the registers."""
+        span = self.chunk.inputs._replace(length=select(part == 0, self.chunk.inputs.length, 0))
+        inputs.fetch(self.problem, span, self.head, own.rows, _channel(own, Int32(1)))
 
-    def _finish_part(self, own: SubchunkSums, by_lane: cute.Tensor, part: Int32) -> None:
+    def _finish_part(
+        self, own: SubchunkSums, inputs: LaneInputs, by_lane: cute.Tensor, part: Int32
+    ) -> None:
         channel = _channel(own, part)
         is_odd = (channel & 1) != 0
-        *rows, (decays,) = self._subchunk(own, channel, 1)
+        *rows, (decays,) = inputs.take()
         q, k = (
             [select(is_odd, *reversed(own.arithmetic.widen([word]))) for word in words]
             for words in rows
@@ -169,11 +188,12 @@ class KdaGradientBlock(GradientBlock):
         sums.add_own_scores(pair_gradients)
         for level in LEVELS:
             _run_apart(self._stashed_zero, partial(sums.add_level, level, pair_gradients))
-        dwrite = sums_across(times(k, values_of(sums.dwritten)), WHOLE_WARP)
+        dwrite = scattered_sums(times(k, values_of(sums.dwritten)))
         target = own.shared("dbeta") + (2 * own.side + part) * VECTOR_BYTES + 4 * SUBTILE * own.rows
-        for t in range(0, SUBTILE, 4):
-            store_if(lane_index() == 0, target + 4 * t, dwrite[t : t + 4])
-        self.unstashed()._store_channel(self._unstashed_sums(own), sums, part)
+        store(target + 4 * (lane_index() >> 1), [dwrite])
+        here, own = self.unstashed(), self._unstashed_sums(own)
+        here._fetch_second_part(inputs, own, part)
+        here._store_channel(own, sums, part)
 
     def _store_channel(self, own: SubchunkSums, sums: ChannelGradients, part: Int32) -> None:
         channel = _channel(own, part)
@@ -197,12 +217,17 @@ class KdaGradientBlock(GradientBlock):
         address = self.problem.token_float(self.results.dbeta, self.chunk.results, row, self.head)
         store(address, [norm * sum(load(part, Float32)[0] for part in parts)])
 
-    def _subchunk(
-        self, own: SubchunkSums, channel: Int32, count: int
-    ) -> tuple[Words, Words, ByChannel]:
-        problem, place = self.problem, (self.chunk.inputs, self.head, own.rows, channel)
-        decays = problem.decays(*place, count)
-        return read_words(problem.q, *place), read_words(problem.k, *place), decays
+
+def store_tiles(own: SubchunkSums, q: Words, k: Words, decays: ByChannel) -> None:
+    """A lane has two channels. The chunk's vectors are in shared memory."""
+    since, write = [since_start(x) for x in decays], own.write_factors()
+    until = [times(until_end(x), write) for x in decays]
+    for name, words, factors in (("q", q, since), ("k", k, since), ("written", k, until)):
+        rows = own.tile(name).view(SUBTILE * own.rows, own.side)
+        store_words(rows, decayed(own.arithmetic, words, factors))
+    channel = PANEL_COLUMNS * own.side + 2 * lane_index()
+    total = own.shared("totals") + own.rows * CHANNELS_BYTES + 4 * channel
+    store(total, [factors[-1] for factors in since])
 
 
 @cute.jit

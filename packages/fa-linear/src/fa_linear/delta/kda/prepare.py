@@ -25,9 +25,17 @@ from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.call import NORM_EPSILON
 from fa_linear.delta.kda.config import DK, KdaRecord
 from fa_linear.delta.kda.decays import LEVELS, TOKENS, halves, since_start, until_end
-from fa_linear.delta.kda.problem import ByChannel, KdaProblem, decayed, load_words, store_words
+from fa_linear.delta.kda.problem import (
+    ByChannel,
+    KdaProblem,
+    decayed,
+    decays_of,
+    load_words,
+    store_words,
+)
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse, store_system
+from fa_linear.delta.kernels.factors import causal
+from fa_linear.delta.kernels.inversion import System
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SUBCHUNKS,
@@ -100,7 +108,7 @@ class _KdaPrepareBlock:
             self._write_pairs(later)
         cute.arch.sync_threads()
         if self.warp < 2:
-            invert_diagonal(self._system, thread_index() >> 4)
+            self._system.invert_diagonal(thread_index() >> 4)
         cute.arch.sync_threads()
         for earlier in cutlass.range_constexpr(SUBCHUNKS):
             if self.warp == earlier:
@@ -118,7 +126,7 @@ class _KdaPrepareBlock:
 
     def _add_panel(self, query_squares: cute.Tensor, panel: Int32) -> None:
         channel = PANEL_COLUMNS * panel + 2 * lane_index()
-        decays = self.problem.decays(self.chunk.inputs, self.head, self.warp, channel, 2)
+        decays = decays_of(self.problem.gates(self.chunk.inputs, self.head, self.warp, channel, 2))
         async_copy.wait()  # also keeps this panel's tiles from the last one's readers
         k, q = (self._own_rows(name).view(panel=panel) for name in ("k", "q"))
         sums = self._products(self.warp)
@@ -264,16 +272,14 @@ class _KdaPrepareBlock:
             values = times(subtiles.elements(products, 0), norms)
             return [value * write[fragment.half(i)] for i, value in enumerate(values)]
 
-        # The substitution reads only what lies above the diagonal, so the system needs no mask.
         system, scores = map(scaled, self._products(later), ("key_norm", "query_norm"))
-        store_system(self._system, self.warp, later, system)
-        pairs, ahead = zip(map(_pair, range(8)), scores, strict=True), SUBTILE * (later - self.warp)
-        scores = [select(row <= ahead + column, score, 0.0) for (row, column), score in pairs]
+        self._system.store(self.warp, later, system)
+        scores = causal(scores, later - self.warp)
         address = self._record + Int64(ChunkRecord.SCORES + triangle_offset(self.warp, later))
         subtiles.store_subtile(address, self.problem.arithmetic.narrow(scores))
 
     def _write_inverse(self, earlier: int) -> None:
-        for later, values in row_of_inverse(self._system, earlier):
+        for later, values in self._system.row_of_inverse(earlier):
             address = self._record + ChunkRecord.INVERSE + triangle_offset(earlier, later)
             subtiles.store_subtile(address, self.problem.arithmetic.narrow(values))
 
@@ -282,8 +288,8 @@ class _KdaPrepareBlock:
         return self.problem.record(self.chunk.number, self.head)
 
     @property
-    def _system(self) -> Int32:
-        return self.memory
+    def _system(self) -> System:
+        return System(self.memory)
 
     @property
     def _dtype(self) -> Any:

@@ -37,14 +37,19 @@ class KdaProblem(GatedProblem):
         """The bytes from one token's g to the next one's."""
         return Int64(self.v_heads) * (4 * DK)
 
-    def decays(
+    def gates(
         self, span: Span, head: Int32, subchunk: Int32, channel: Int32, count: int
-    ) -> ByChannel:
-        """Of `count` channels from `channel` on. Past the chunk's end they are 1."""
+    ) -> list[Float32]:
+        """Of `count` channels from `channel` on, by token. Past the chunk's end they are 0."""
         first = SUBTILE * subchunk
         start = self.channel_float(self.g, span, first, head, channel)
         g = _read_tokens(start, self.gate_pitch, span.length - first, Float32, count)
-        return [[exp2(gates[i] * LOG2_E) for gates in g] for i in range(count)]
+        return [gate for gates in g for gate in gates]
+
+
+def decays_of(gates: list[Float32]) -> ByChannel:
+    count = len(gates) // SUBTILE
+    return [[exp2(gate * LOG2_E) for gate in gates[i::count]] for i in range(count)]
 
 
 def read_words(x: cute.Tensor, span: Span, head: Int32, subchunk: Int32, channel: Int32) -> Words:

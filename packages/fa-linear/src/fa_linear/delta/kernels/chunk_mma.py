@@ -14,6 +14,7 @@ from fa_linear._toolkit.primitives.memory import load, registers, store_if
 from fa_linear._toolkit.primitives.scalar import exp2, lane_index, ptx, select
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import subtiles
+from fa_linear.delta.kernels.config import DeltaConfig
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SLICE_ROW_BYTES,
@@ -31,11 +32,13 @@ _TOKENS = range(SUBCHUNKS)
 Factors = list[list[Float32]]  # for each element of each subtile of tokens
 
 
-def value_column(half: int) -> Int32:
+def value_column(config: DeltaConfig, half: int) -> Int32:
     """Which of the warp's value columns a row of its fragment stands for.
 
-    In this order, a thread's part of a token is 8 contiguous bytes.
+    Permuted, a thread's part of a token is 8 contiguous bytes.
     """
+    if not config.permutes_columns:
+        return fragment.own_row(half)
     row = fragment.own_row(0)
     return 4 * (row >> 1) + 2 * half + (row & 1)
 

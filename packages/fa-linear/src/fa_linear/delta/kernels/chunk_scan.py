@@ -47,7 +47,7 @@ class ScanTensors(NamedTuple):
 
 
 @cute.jit
-def _if_present(address: Int64, action: Callable[[Int64], None]) -> None:
+def if_present(address: Int64, action: Callable[[Int64], None]) -> None:
     if address != 0:
         action(address)
 
@@ -78,13 +78,13 @@ class ChunkScan:
         dk, dv = self.problem.config.dk, self.problem.config.dv
         state = fragment.accumulator(dk)
         for i in range(dk // 2):
-            one_at = self.column + value_column(fragment.half(i)) - dv - fragment.own_column()
+            one_at = self.column + self._value_column(i) - dv - fragment.own_column()
             state[i] = select(one_at == fragment.column(i), Float32(1), 0.0)
         self._scan_chunks(state)
         after = self._unstashed()
         target = after._split(after._stop) + SplitPoint(dk, dv).constant
         for i in range(0, dk // 2, 2):
-            own = (after.column + value_column(fragment.half(i))) * dk + fragment.own_column()
+            own = (after.column + self._value_column(i)) * dk + fragment.own_column()
             store(target + Int64(4 * own) + 4 * fragment.column(i), [state[i], state[i + 1]])
 
     def scan(self, states: BoundaryStates) -> None:
@@ -93,7 +93,7 @@ class ChunkScan:
         if self.reverse == self.problem.config.backward:
             after = self._unstashed()
             target = after._state_at(after._stop, states.result, Int64(0))
-            _if_present(target, partial(after._store_state, state))
+            if_present(target, partial(after._store_state, state))
             if not self.problem.config.backward:
                 after._redo_unless_finite(state, states)
 
@@ -101,7 +101,7 @@ class ChunkScan:
         given = states.dfinal if self.reverse else states.initial
         state = fragment.accumulator(self.problem.config.dk, 0.0)
         source = self._state_at(self._start, given, self._split(self._start) + SplitPoint.STATE)
-        _if_present(source, partial(self._load_state, state))
+        if_present(source, partial(self._load_state, state))
         return state
 
     @cute.jit
@@ -160,7 +160,8 @@ class ChunkScan:
         address = row_address(tensor, span, Int32(0), self.head) + Int64(2 * self.column)
         return ValueSlice(address, row_bytes(tensor), span.length)
 
-    def _store(self, target: ValueSlice, results: list[Words]) -> None:
+    @staticmethod
+    def _store(target: ValueSlice, results: list[Words]) -> None:
         for subtile, words in enumerate(results):
             target.store(subtile, words)
 
@@ -179,6 +180,10 @@ class ChunkScan:
             store(self._element(target, i), [state[i]])
 
     def _element(self, state: Int64, i: int) -> Int64:
-        dv = self.problem.config.dv
-        own = fragment.own_column() * dv + self.column + value_column(0)
-        return state + Int64(4 * own) + 4 * (fragment.column(i) * dv + 2 * fragment.half(i))
+        config = self.problem.config
+        own = fragment.own_column() * config.dv + self.column + value_column(config, 0)
+        second = fragment.half(i) * (2 if config.permutes_columns else 8)
+        return state + Int64(4 * own) + 4 * (fragment.column(i) * config.dv + second)
+
+    def _value_column(self, i: int) -> Int32:
+        return value_column(self.problem.config, fragment.half(i))

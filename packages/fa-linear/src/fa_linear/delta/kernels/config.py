@@ -15,9 +15,9 @@ from fa_linear.delta.kernels.layouts import (
     VECTOR_BYTES,
     ChunkCheckpoint,
     ChunkRecord,
+    SystemLayout,
 )
 
-SOLVE_PITCH = 4 * (CHUNK + 8)  # the padding spreads a fragment's rows over the banks
 GRADIENT_WARPS = 2 * SUBCHUNKS
 STASH_BYTES = 48  # for each warp
 
@@ -73,6 +73,8 @@ class DeltaConfig:
     packed: bool
     tuning: DeltaTuning
 
+    permutes_columns = True  # see `value_column`
+
     @property
     def directions(self) -> int:
         """The backward scans the state forwards and its gradient in reverse."""
@@ -98,9 +100,8 @@ class DeltaConfig:
     def prepare_memory(self) -> DeltaMemoryMap:
         """The systems of two heads take the place of q and k."""
         return DeltaMemoryMap(
-            operands=max(2 * tile_bytes(CHUNK, self.dk), 2 * CHUNK * SOLVE_PITCH),
-            with_keys=2 * TRIANGLE_BYTES,
-            with_queries=2 * TRIANGLE_BYTES,
+            operands=max(2 * tile_bytes(CHUNK, self.dk), 2 * SystemLayout.BYTES),
+            products=4 * TRIANGLE_BYTES,
             key_norm=VECTOR_BYTES,
             query_norm=VECTOR_BYTES,
             gate=2 * VECTOR_BYTES,

@@ -10,7 +10,7 @@ from fa_linear._toolkit.primitives.scalar import LOG2_E, exp2, lane_index, selec
 from fa_linear._toolkit.primitives.sequences import Span
 from fa_linear.delta.call import NORM_EPSILON
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.layouts import SUBTILE
+from fa_linear.delta.kernels.layouts import SUBCHUNKS, SUBTILE, SUBTILE_BYTES, triangle_offset
 from fa_linear.delta.kernels.predicated import load_or_zero
 from fa_linear.delta.kernels.problem import GatedProblem
 from fa_linear.delta.kernels.subtiles import times
@@ -37,12 +37,12 @@ class ChunkFactors:
     key_norm: Int32
     query_norm: Int32  # with the scale
 
-    def store_norms(self, problem: GatedProblem, subchunk: Int32, squares: cute.Tensor) -> None:
+    def store_norms(self, problem: GatedProblem, subchunk: Int32, *squares: Floats) -> None:
         """Given the subtiles of a subchunk's keys, and of its queries, times themselves."""
         lane = lane_index()
         on_diagonal = (lane & 3) == (lane >> 3)
-        for i, (vector, scale) in enumerate(((self.key_norm, 1), (self.query_norm, problem.scale))):
-            products = subtiles.elements(squares, i)
+        vectors, scales = (self.key_norm, self.query_norm), (1, problem.scale)
+        for products, vector, scale in zip(squares, vectors, scales, strict=True):
             for half in range(2):
                 total = select((lane & 4) == 0, products[6 * half], products[6 * half + 1])
                 factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
@@ -89,9 +89,34 @@ class ChunkFactors:
             times(products, times(decay, subtiles.by_column(norm, later)))
             for products, norm in ((with_keys, self.key_norm), (with_queries, self.query_norm))
         )
-        # The substitution reads only what lies above the diagonal, so the system needs no mask.
-        gap = SUBTILE * (earlier - later) + fragment.own_row(0) - fragment.own_column()
-        return system, [
-            select(gap <= fragment.column(i) - 8 * fragment.half(i), score, 0.0)
-            for i, score in enumerate(scores)
-        ]
+        return system, scores
+
+
+def causal(scores: Floats, subchunks_apart: Int32 | int) -> Floats:
+    """The system needs no such mask: the substitution reads only what lies above the diagonal."""
+    gap = fragment.own_row(0) - fragment.own_column() - SUBTILE * subchunks_apart
+    return [
+        select(gap <= fragment.column(i) - 8 * fragment.half(i), score, 0.0)
+        for i, score in enumerate(scores)
+    ]
+
+
+@dataclass(frozen=True)
+class KeyProducts:
+    """Two triangles of floats in shared memory: earlier keys times later keys, and queries."""
+
+    address: Int32
+
+    def store_row(self, earlier: Int32, fragments: list[cute.Tensor]) -> None:
+        for later in range(SUBCHUNKS):
+            values = [x for products in fragments for x in subtiles.elements(products, later)]
+            for i, address in enumerate(self._quartets(earlier, later)):
+                store_if(earlier <= later, address, values[4 * i : 4 * i + 4])
+
+    def load(self, earlier: Int32, later: Int32) -> tuple[Floats, Floats]:
+        values = [x for at in self._quartets(earlier, later) for x in load(at, Float32, 4)]
+        return values[:8], values[8:]
+
+    def _quartets(self, earlier: Int32, later: Int32 | int) -> list[Int32]:
+        own = self.address + 4 * triangle_offset(earlier, later) + 16 * lane_index()
+        return [own + i * SUBTILE_BYTES for i in range(4)]

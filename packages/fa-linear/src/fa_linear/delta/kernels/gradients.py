@@ -145,7 +145,7 @@ class GradientBlock:
             own.add_slice(products, divide(item, stages)[1])
         here = self.unstashed() if config.dk > 128 else self  # or the addresses would spill
         # A head has at least as many slices as there are stages, so these arrive in time.
-        here.load_vectors(own, member, item == member * (config.dv // SUBTILE))
+        here._load_vectors(own, member, item == member * (config.dv // SUBTILE))
         here._load_slice(own, panel, item + (stages - 1))
         if is_async:
             wgmma.wait()
@@ -165,7 +165,7 @@ class GradientBlock:
             self._load_slice(own, panel, Int32(item))
         return own
 
-    def load_vectors(self, own: SliceProducts, member: Int32, wanted: Boolean) -> None:
+    def _load_vectors(self, own: SliceProducts, member: Int32, wanted: Boolean) -> None:
         offset = 16 * thread_index()
         source = self.problem.record(self.chunk.number, self._v_head(member)) + ChunkRecord.VECTORS
         wanted &= offset < ChunkRecord.BYTES - ChunkRecord.VECTORS

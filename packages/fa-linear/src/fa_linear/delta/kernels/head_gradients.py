@@ -157,7 +157,8 @@ class HeadGradients(SliceProducts):
             dsystem.append(dentry * beta[j])
         for j in range(4):
             leaving[j] = sum_across(leaving[j], ALONG_COLUMN)
-        for subtile, values in zip(
-            self._pairs(earlier, self.rows), (dscores, dsystem), strict=True
-        ):
+        self._store_pairs(earlier, dscores, dsystem)
+
+    def _store_pairs(self, earlier: Int32, *gradients: list[Float32]) -> None:
+        for subtile, values in zip(self._pairs(earlier, self.rows), gradients, strict=True):
             subtiles.store_subtile(subtile.address, self.arithmetic.narrow(values))

@@ -21,6 +21,19 @@ def triangle_offset(earlier: Count, later: Count) -> Count:
     return (((later * (later + 1)) >> 1) + earlier) * SUBTILE_BYTES
 
 
+class SystemLayout:
+    """A chunk's triangular system in shared memory.
+
+    First two triangles, subtile by subtile: the two terms of what lies above the diagonal, and of
+    the inverses on it. Then the floats of the subtiles on the diagonal.
+    """
+
+    SQUARES = 2 * TRIANGLE_BYTES
+    PITCH = 4 * SUBTILE + 32  # the padding spreads rows and squares over the banks
+    SQUARE_BYTES = SUBTILE * PITCH + 32
+    BYTES = SQUARES + SUBCHUNKS * SQUARE_BYTES
+
+
 class ChunkRecord:
     """What the scans need to know of one chunk of one value head, apart from q, k and v.
 

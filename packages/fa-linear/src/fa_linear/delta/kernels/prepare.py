@@ -9,24 +9,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import async_copy, fragment
-from fa_linear._toolkit.primitives.memory import load, shared_base, store, store_if
+from fa_linear._toolkit.primitives.memory import shared_base, store
 from fa_linear._toolkit.primitives.scalar import divide, lane_index, select, smaller, warp_index
 from fa_linear._toolkit.primitives.shared_memory import tile_bytes
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.config import SOLVE_PITCH
-from fa_linear.delta.kernels.factors import ChunkFactors, read_pair
-from fa_linear.delta.kernels.inversion import invert_diagonal, row_of_inverse, store_system
+from fa_linear.delta.kernels.factors import ChunkFactors, KeyProducts, causal, read_pair
+from fa_linear.delta.kernels.inversion import System
 from fa_linear.delta.kernels.layouts import (
     CHUNK,
     SUBCHUNKS,
     SUBTILE,
-    SUBTILE_BYTES,
     VECTOR_BYTES,
     ChunkRecord,
+    SystemLayout,
     triangle_offset,
 )
 from fa_linear.delta.kernels.problem import DeltaChunk, GatedProblem
@@ -81,7 +80,7 @@ class _PrepareBlock:
             cute.arch.sync_threads()
             self._apply_decay(own, slot)
             cute.arch.sync_threads()
-            invert_diagonal(self._system(slot), (self.warp & 2) + (lane_index() >> 4))
+            self._system(slot).invert_diagonal((self.warp & 2) + (lane_index() >> 4))
             cute.arch.sync_threads()
             if self.warp < 2:
                 self._write_inverse(own, slot, (0, 3))
@@ -111,17 +110,9 @@ class _PrepareBlock:
                     multiply(result, later, own[0], other)
 
         _repeat(dk // SUBTILE, add)
-        self._factors(0).store_norms(problem, self.warp, with_self)
-        for name, products in (("with_keys", with_keys), ("with_queries", with_queries)):
-            for later in range(SUBCHUNKS):
-                values = subtiles.elements(products, later)
-                for i, address in enumerate(self._products(name, self.warp, Int32(later))):
-                    store_if(self.warp <= later, address, values[4 * i : 4 * i + 4])
-
-    def _products(self, name: str, earlier: Int32, later: Int32) -> list[Int32]:
-        """Where this thread's elements of a subtile of floats are, four at a time."""
-        own = self._shared(name) + 2 * triangle_offset(earlier, later) + 16 * lane_index()
-        return [own, own + SUBTILE_BYTES]
+        squares = (subtiles.elements(with_self, i) for i in range(2))
+        self._factors(0).store_norms(problem, self.warp, *squares)
+        KeyProducts(self._shared("products")).store_row(self.warp, [with_keys, with_queries])
 
     def _write_vectors(self, head: Int32, slot: Int32) -> None:
         problem, factors = self.problem, self._factors(slot)
@@ -143,20 +134,19 @@ class _PrepareBlock:
 
     def _decay_subtile(self, head: Int32, slot: Int32, earlier: Int32, later: Int32) -> None:
         """Write a subtile of the system to shared memory, and one of the scores to the record."""
-        products = (
-            [x for at in self._products(name, earlier, later) for x in load(at, Float32, 4)]
-            for name in ("with_keys", "with_queries")
-        )
+        products = KeyProducts(self._shared("products")).load(earlier, later)
         system, scores = self._factors(slot).system_and_scores(earlier, later, *products)
-        store_system(self._system(slot), earlier, later, system)
+        self._system(slot).store(earlier, later, system)
         address = self.problem.record(self.chunk.number, head) + ChunkRecord.SCORES
         address += Int64(triangle_offset(earlier, later))
-        subtiles.store_subtile(address, self.problem.arithmetic.narrow(scores))
+        subtiles.store_subtile(
+            address, self.problem.arithmetic.narrow(causal(scores, later - earlier))
+        )
 
     def _write_inverse(self, head: Int32, slot: Int32, rows: tuple[int, int]) -> None:
         address = self.problem.record(self.chunk.number, head) + ChunkRecord.INVERSE
         for earlier in rows:
-            for later, values in row_of_inverse(self._system(slot), earlier):
+            for later, values in self._system(slot).row_of_inverse(earlier):
                 words = self.problem.arithmetic.narrow(values)
                 subtiles.store_subtile(address + triangle_offset(earlier, later), words)
 
@@ -164,8 +154,8 @@ class _PrepareBlock:
         gates = (self._shared(name, slot) for name in ("gate", "beta"))
         return ChunkFactors(*gates, self._shared("key_norm"), self._shared("query_norm"))
 
-    def _system(self, slot: Int32 | int) -> Int32:
-        return self._shared("operands") + slot * (CHUNK * SOLVE_PITCH)
+    def _system(self, slot: Int32 | int) -> System:
+        return System(self._shared("operands") + slot * SystemLayout.BYTES)
 
     def _shared(self, name: str, slot: Int32 | int = 0) -> Int32:
         offset = self.problem.config.prepare_memory.offsets[name]

@@ -29,12 +29,12 @@ def scan_sequences(
     states: BoundaryStates,
     stream: Any,
 ) -> None:
-    find_split_states(kind, problem, tensors, states, stream)
-    scan(kind, _directions(problem), problem, tensors, states, stream)
+    _find_split_states(kind, problem, tensors, states, stream)
+    scan(kind, directions_of(problem), problem, tensors, states, stream)
 
 
 @cute.jit
-def find_split_states(
+def _find_split_states(
     kind: Constexpr[type[ChunkScan]],
     problem: DeltaProblem,
     tensors: ScanTensors,
@@ -88,7 +88,7 @@ def _launch(
     )
 
 
-def _directions(problem: DeltaProblem) -> Directions:
+def directions_of(problem: DeltaProblem) -> Directions:
     return FORWARDS + IN_REVERSE if problem.config.backward else FORWARDS
 
 
@@ -108,14 +108,14 @@ def delta_summarize(
     kind: Constexpr[type[ChunkScan]], problem: DeltaProblem, tensors: ScanTensors, sources: Any
 ) -> None:
     columns = problem.config.dv + problem.config.dk
-    index, direction, head, column = _place(problem, _directions(problem), columns)
+    index, direction, head, column = _place(problem, directions_of(problem), columns)
     split = (index + 1) * problem.split_spacing
     whole = problem.holding(split)
     if whole.is_split_at(split):
         segment = problem.back_to_split(whole, split)
         forwards = kind(problem, tensors, sources, segment, head, column, True)
         backwards = replace(forwards, segment=problem.up_to_split(whole, split), reverse=True)
-        _either(_directions(problem), direction, forwards.summarize, backwards.summarize)
+        either(directions_of(problem), direction, forwards.summarize, backwards.summarize)
 
 
 @cute.kernel
@@ -138,11 +138,11 @@ def delta_scan(
         forwards = kind(problem, tensors, sources, segment, head, column, False)
         backwards = replace(forwards, reverse=True)
         scans = partial(forwards.scan, states), partial(backwards.scan, states)
-        _either(directions, direction, *scans)
+        either(directions, direction, *scans)
 
 
 @cute.jit
-def _either(
+def either(
     directions: Constexpr[Directions],
     direction: Int32,
     forwards: Callable[[], None],

@@ -62,7 +62,7 @@ def store_subtile(address: Int32 | Int64, words: Words) -> None:
         store(own + quarter * QUARTER_BYTES, [word])
 
 
-def store_subtiles(address: Int64, operand: list[Words]) -> None:
+def store_subtiles(address: Int32 | Int64, operand: list[Words]) -> None:
     for index, words in enumerate(operand):
         store_subtile(address + index * SUBTILE_BYTES, words)
 

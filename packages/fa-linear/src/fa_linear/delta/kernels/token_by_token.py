@@ -53,7 +53,9 @@ class TokenByToken:
         )
         q, k = (row_address(t, chunk.inputs, row, self.key_head) for t in (problem.q, problem.k))
         v, out = (row_address(t, chunk.inputs, row, self.head) for t in (problem.v, self.out))
-        columns = [Int64(2 * (self.column + value_column(half))) for half in range(2)]
+        columns = [
+            Int64(2 * (self.column + value_column(problem.config, half))) for half in range(2)
+        ]
 
         self._decay(exp2(gate - last_gate))
         v_new = [

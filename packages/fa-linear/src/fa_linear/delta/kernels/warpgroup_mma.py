@@ -16,13 +16,6 @@ from fa_linear.delta.kernels.subtiles import Words
 _TOKENS = range(SUBCHUNKS)
 
 
-def own_octets(values: Tile, part: Int32, tokens: int = CHUNK) -> list[Int32]:
-    """For each 8 tokens, where this thread's 8 bytes of a slice of the tile are."""
-    columns = values.from_column(SUBTILE * part)
-    own = columns.chunk(fragment.own_row(0), (lane_index() >> 1) & 1) + 8 * (lane_index() & 1)
-    return [own + 1024 * octet for octet in range(tokens // 8)]
-
-
 @dataclass(frozen=True)
 class WarpgroupChunkMma(ChunkMma):
     """What a `start` method returns or adds is there after `wgmma.wait`."""
@@ -31,7 +24,9 @@ class WarpgroupChunkMma(ChunkMma):
     written: Tile  # the keys that write to the state. Those in `k` read it
 
     def own_values(self) -> list[Words]:
-        octets = (load(own, Int32, 2) for own in own_octets(self.values, thread_index() >> 5))
+        columns = self.values.from_column(SUBTILE * (thread_index() >> 5))
+        own = columns.chunk(fragment.own_row(0), (lane_index() >> 1) & 1) + 8 * (lane_index() & 1)
+        octets = (load(own + 1024 * octet, Int32, 2) for octet in range(CHUNK // 8))
         return operands([word for words in octets for word in words])
 
     def rounded_state(self) -> list[Words]:

@@ -46,6 +46,8 @@ class ScanTmaSources(NamedTuple):
 
 @dataclass(frozen=True)
 class WarpgroupScan(ChunkScan):
+    _mma_kind = WarpgroupChunkMma
+
     @staticmethod
     def sources_of(problem: DeltaProblem, tensors: ScanTensors, *more: Any) -> Any:
         return ScanTmaSources.of(problem, tensors)
@@ -91,18 +93,18 @@ class WarpgroupScan(ChunkScan):
         load_ahead()
         wgmma.wait(pending=int(q_state is not None and not self._is_frugal))
         mma.decay()
-        residuals = _combined(mma, map(mma.arithmetic.widen, values), k_state, _negated(read()))
+        residuals = _combined(mma, map(mma.arithmetic.widen, values), k_state, negated(read()))
         v_new = mma.start_triangle(residuals, ChunkRecord.INVERSE, to_later=True)
         write = self._factors(mma, "write")
         wgmma.wait()
-        update, rounded = mma.scaled_operand(_subtiles(v_new), write()), mma.rounded(v_new)
+        update, rounded = mma.scaled_operand(by_subtile(v_new), write()), mma.rounded(v_new)
         if q_state is not None:
             intra = mma.start_triangle(rounded, ChunkRecord.SCORES, to_later=True)
         mma.start_adding(update, mma.written)
         if q_state is not None:
             query = mma.factors("query")
             wgmma.wait(pending=1)
-            self._store(self._result(chunk), _combined(mma, _subtiles(intra), q_state, query))
+            self._store_results(mma, chunk, _combined(mma, by_subtile(intra), q_state, query))
         elif checkpoint is not None:
             address = checkpoint + self.problem.config.checkpoint.v_new
             subtiles.store_subtiles(address, rounded)
@@ -125,14 +127,14 @@ class WarpgroupScan(ChunkScan):
         load_ahead()
         wgmma.wait()
         mma.decay()
-        dv_new = _combined(mma, _subtiles(intra), k_dstate, write())
+        dv_new = _combined(mma, by_subtile(intra), k_dstate, write())
         dv = mma.start_triangle(dv_new, ChunkRecord.INVERSE, to_later=False)
         mma.start_adding(scaled_dout, mma.q)
         read = mma.factors("read")
         wgmma.wait(pending=1)
-        mma.start_adding(mma.scaled_operand(_subtiles(dv), _negated(read)), mma.k)
+        mma.start_adding(mma.scaled_operand(by_subtile(dv), negated(read)), mma.k)
         if not self.summary:
-            self._store(self._result(chunk), mma.rounded(dv))
+            self._store_results(mma, chunk, mma.rounded(dv))
 
     @property
     def _is_frugal(self) -> bool:
@@ -145,6 +147,13 @@ class WarpgroupScan(ChunkScan):
             return partial(mma.factors, name)
         factors = mma.factors(name)
         return lambda: factors
+
+    @property
+    def _value_source(self) -> RowSource:
+        return self.sources.dout if self.reverse else self.sources.v
+
+    def _store_results(self, mma: Any, chunk: DeltaChunk, results: list[Words]) -> None:
+        self._store(self._result(chunk), results)
 
     def _save_checkpoint(self, state: list[Words], chunk: DeltaChunk, offset: int) -> Int64 | None:
         checkpoint = self._checkpoint(chunk, offset)
@@ -161,7 +170,7 @@ class WarpgroupScan(ChunkScan):
         offsets, dtype = self.problem.config.scan_stage.offsets, self.problem.k.element_type
         k, q, values = (Tile(stage + offsets[name], CHUNK, dtype) for name in ("k", "q", "values"))
         record = stage + offsets["record"]
-        return WarpgroupChunkMma(self.problem.arithmetic, state, k, q, record, values, k)
+        return self._mma_kind(self.problem.arithmetic, state, k, q, record, values, k)
 
     @cute.jit
     def _load(self, state: cute.Tensor, key_head: Int32, item: Int32) -> None:
@@ -189,11 +198,10 @@ class WarpgroupScan(ChunkScan):
 
     def _load_values(self, target: Tile, chunk: DeltaChunk, barrier: cute.Pointer) -> None:
         """A summary's columns past dv lie outside the tensor, and read as 0."""
-        values = self.sources.dout if self.reverse else self.sources.v
         span, row = self._rows(chunk.inputs)
         first = (self.column - SUBTILE * warp_index()) >> 6
         for panel in range(panel_count(self.problem.config.scan_columns)):
-            values.load_panel(
+            self._value_source.load_panel(
                 target.view(panel=panel), span, self.head, row, first + panel, barrier
             )
 
@@ -202,11 +210,11 @@ class WarpgroupScan(ChunkScan):
         return span, Int32(0) if self.problem.config.packed else span.start
 
 
-def _subtiles(accumulator: cute.Tensor) -> list[list[Float32]]:
+def by_subtile(accumulator: cute.Tensor) -> list[list[Float32]]:
     return [subtiles.elements(accumulator, t) for t in range(SUBCHUNKS)]
 
 
-def _negated(factors: Factors) -> Factors:
+def negated(factors: Factors) -> Factors:
     return [[-factor for factor in subtile] for subtile in factors]
 
 
@@ -217,7 +225,7 @@ def _combined(
     factors: Factors,
 ) -> list[Words]:
     """`base + accumulator * factors`, rounded."""
-    products = map(subtiles.times, _subtiles(accumulator), factors)
+    products = map(subtiles.times, by_subtile(accumulator), factors)
     return [
         mma.arithmetic.narrow([a + b for a, b in zip(*pair, strict=True)])
         for pair in zip(base, products, strict=True)
