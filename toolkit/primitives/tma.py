@@ -196,12 +196,6 @@ def load_bytes(target: Int32, source: Int64, size: int, barrier: cute.Pointer) -
         )
 
 
-def prefetch_bytes(source: Int64, size: int) -> None:
-    """Bring a contiguous block into L2. A whole warp calls this."""
-    with cute.arch.elect_one():
-        ptx(f"cp.async.bulk.prefetch.L2.global [{{$r0}}], {size};", source)
-
-
 def store_bytes(target: Int64, source: Int32, size: Int32) -> None:
     """Start copying a block of shared memory to global memory, in this thread's bulk group."""
     ptx(

@@ -11,7 +11,7 @@ from cutlass import Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store
-from fa_linear._toolkit.primitives.scalar import divide, lane_index, select, thread_index
+from fa_linear._toolkit.primitives.scalar import divide, lane_index, ptx, select, thread_index
 from fa_linear.delta.fused.config import DIM, SCAN_THREADS, SLICES, SPLIT_POINT
 from fa_linear.delta.kernels import subtiles, two_terms
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates
@@ -64,9 +64,17 @@ def fused_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
         while whole.is_split_at(split):
             following = select(whole.is_split_at(split + ahead), split + ahead, split)
             here = problem.split(split, head, reverse)
+            later = select(whole.is_split_at(following + ahead), following + ahead, following)
+            _prefetch_map(problem.split(later, head, reverse))
             block.apply(stage, here, problem.split(following, head, reverse))
             split += ahead
             stage ^= 1
+
+
+def _prefetch_map(split: Int64) -> None:
+    own = split + Int64(SPLIT_POINT.matrix + 128 * thread_index())
+    for i in range(2):
+        ptx("prefetch.global.L1 [{$r0}];", own + 128 * SCAN_THREADS * i)
 
 
 @dataclass(frozen=True)

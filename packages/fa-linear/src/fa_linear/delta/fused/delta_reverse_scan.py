@@ -124,7 +124,6 @@ class DeltaReverseScan(ReverseScan):
 
     def _load_ahead(self, item: Int32) -> None:
         self._load_operands(item)
-        super()._load_ahead(item)
 
     def _load_operands(self, item: Int32) -> None:
         channel, chunk = self._channel, self._chunk(item)

@@ -137,7 +137,6 @@ class KdaSolvingScan(SolvingScan):
         products = PairProducts(self.problem.arithmetic, self._products.wait(item))
         within = partial(products.read_within, solver.warp, undecayed)
         solver.write_system(within, products.read_between)
-        self._products.release(item)
         return solver
 
     def _multiply_undecayed(self, products: cute.Tensor, subchunk: Int32) -> None:
@@ -173,10 +172,6 @@ class KdaSolvingScan(SolvingScan):
     @property
     def _values(self) -> Channel:
         return self._ring("values", SLICES)
-
-    @property
-    def _products(self) -> Channel:
-        return self._ring("products", SUBCHUNKS, SLICES)
 
     @property
     def _input_tiles(self) -> list[Tile]:

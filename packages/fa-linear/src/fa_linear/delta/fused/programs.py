@@ -7,10 +7,10 @@ from cutlass import Int64, cute
 from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.delta.fused.config import FusedConfig
 from fa_linear.delta.fused.delta_reverse_scan import DeltaReverseScan
+from fa_linear.delta.fused.delta_scan import DeltaSolvingScan
 from fa_linear.delta.fused.kda_reverse_scan import KdaReverseScan
 from fa_linear.delta.fused.kda_scan import KdaSolvingScan
 from fa_linear.delta.fused.scan import FusedScan
-from fa_linear.delta.fused.solving_scan import DeltaSolvingScan
 from fa_linear.delta.fused.summaries import find_split_states
 from fa_linear.delta.kda.problem import KdaProblem
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ScanTensors

@@ -142,11 +142,8 @@ class ReverseScan(FusedScan):
             load_item(item)
 
     def _load_ahead(self, item: Int32) -> None:
-        """The slices' only buffers are still in use, so they come as far as L2."""
-        chunk = self._chunk(item)
-        span, row = self._rows(chunk.inputs)
-        self.sources.dout.prefetch(self._tile("dout"), span, self.head, row)
-        tma.prefetch_bytes(self._saved_slices(chunk), SLICES * CHECKPOINT.size)
+        """Called in the step of the chunk before."""
+        raise NotImplementedError
 
     def _load_slices(self, item: Int32) -> None:
         chunk, dout, saved = self._chunk(item), self._ring("dout"), self._ring("checkpoint")

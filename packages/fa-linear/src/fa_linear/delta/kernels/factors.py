@@ -28,6 +28,18 @@ def read_pair(problem: GatedProblem, base: Int64, span: Span, head: Int32) -> Fl
     return [load_or_zero(*place, Float32)[0] for place in places]
 
 
+def store_norms(
+    problem: GatedProblem, vector: Int32, subchunk: Int32, squares: Floats, scale: Float32
+) -> None:
+    lane = lane_index()
+    for half in range(2):
+        total = select((lane & 4) == 0, squares[6 * half], squares[6 * half + 1])
+        factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
+        factor = select(problem.normalize != 0, factor, 1.0) * scale
+        row = SUBTILE * subchunk + fragment.own_row(half)
+        store_if((lane & 3) == (lane >> 3), vector + 4 * row, [factor])
+
+
 @dataclass(frozen=True)
 class ChunkFactors:
     """The addresses of vectors that have a float for each token."""
@@ -39,16 +51,8 @@ class ChunkFactors:
 
     def store_norms(self, problem: GatedProblem, subchunk: Int32, *squares: Floats) -> None:
         """Given the subtiles of a subchunk's keys, and of its queries, times themselves."""
-        lane = lane_index()
-        on_diagonal = (lane & 3) == (lane >> 3)
-        vectors, scales = (self.key_norm, self.query_norm), (1, problem.scale)
-        for products, vector, scale in zip(squares, vectors, scales, strict=True):
-            for half in range(2):
-                total = select((lane & 4) == 0, products[6 * half], products[6 * half + 1])
-                factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
-                factor = select(problem.normalize != 0, factor, 1.0) * scale
-                row = SUBTILE * subchunk + fragment.own_row(half)
-                store_if(on_diagonal, vector + 4 * row, [factor])
+        store_norms(problem, self.key_norm, subchunk, squares[0], Float32(1))
+        store_norms(problem, self.query_norm, subchunk, squares[1], problem.scale)
 
     def store_gates(self, g: Floats, beta: Floats) -> None:
         """One warp calls this, and each lane has two tokens."""
@@ -107,10 +111,11 @@ class KeyProducts:
 
     address: Int32
 
-    def store_row(self, earlier: Int32, fragments: list[cute.Tensor]) -> None:
+    def store_row(self, earlier: Int32, products: cute.Tensor, of_queries: Int32 | int) -> None:
         for later in range(SUBCHUNKS):
-            values = [x for products in fragments for x in subtiles.elements(products, later)]
-            for i, address in enumerate(self._quartets(earlier, later)):
+            values = subtiles.elements(products, later)
+            for i, address in enumerate(self._quartets(earlier, later)[:2]):
+                address += 2 * SUBTILE_BYTES * of_queries
                 store_if(earlier <= later, address, values[4 * i : 4 * i + 4])
 
     def load(self, earlier: Int32, later: Int32) -> tuple[Floats, Floats]:

@@ -13,7 +13,14 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import async_copy, fragment
 from fa_linear._toolkit.primitives.memory import shared_base, store
-from fa_linear._toolkit.primitives.scalar import divide, lane_index, select, smaller, warp_index
+from fa_linear._toolkit.primitives.scalar import (
+    divide,
+    lane_index,
+    select,
+    smaller,
+    thread_index,
+    warp_index,
+)
 from fa_linear._toolkit.primitives.shared_memory import tile_bytes
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.kernels import subtiles
@@ -30,8 +37,10 @@ from fa_linear.delta.kernels.layouts import (
 )
 from fa_linear.delta.kernels.problem import DeltaChunk, GatedProblem
 from fa_linear.delta.kernels.subtiles import subtile_of
+from fa_linear.streaming.vectors import prefetch
 
 _THREADS = 32 * SUBCHUNKS
+_BLOCKS = 3
 
 
 def prepare(problem: GatedProblem, stream: Any) -> None:
@@ -39,7 +48,7 @@ def prepare(problem: GatedProblem, stream: Any) -> None:
         grid=problem.chunks * problem.heads,
         block=_THREADS,
         smem=problem.config.prepare_memory.size,
-        min_blocks_per_mp=3 if problem.config.dk <= 128 else 2,
+        min_blocks_per_mp=_BLOCKS if problem.config.dk <= 128 else 2,
         preferred_smem_carveout=100,  # or the DSL asks a GPU for it while compiling
         stream=stream,
     )
@@ -95,6 +104,7 @@ class _PrepareBlock:
         for tile, tensor in ((k, problem.k), (q, problem.q)):
             async_copy.load_rows(tile, tensor, self.chunk.inputs, head, Int32(0), _THREADS)
         async_copy.commit()
+        self._prefetch_gates(head)
         async_copy.wait()
 
         with_keys, with_queries = (fragment.accumulator(CHUNK, 0.0) for _ in range(2))
@@ -112,7 +122,13 @@ class _PrepareBlock:
         _repeat(dk // SUBTILE, add)
         squares = (subtiles.elements(with_self, i) for i in range(2))
         self._factors(0).store_norms(problem, self.warp, *squares)
-        KeyProducts(self._shared("products")).store_row(self.warp, [with_keys, with_queries])
+        for i, products in enumerate((with_keys, with_queries)):
+            KeyProducts(self._shared("products")).store_row(self.warp, products, i)
+
+    def _prefetch_gates(self, head: Int32) -> None:
+        problem, (is_beta, row) = self.problem, divide(thread_index(), CHUNK)
+        base, span = select(is_beta != 0, problem.beta, problem.g), self.chunk.inputs
+        prefetch(row < span.length, problem.token_float(base, span, row, head * problem.group))
 
     def _write_vectors(self, head: Int32, slot: Int32) -> None:
         problem, factors = self.problem, self._factors(slot)
