@@ -11,14 +11,14 @@ from cutlass import Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store
-from fa_linear._toolkit.primitives.scalar import divide, lane_index, ptx, select, thread_index
+from fa_linear._toolkit.primitives.scalar import divide, lane_index, select, thread_index
 from fa_linear.delta.fused.config import DIM, SCAN_THREADS, SLICES, SPLIT_POINT
 from fa_linear.delta.kernels import subtiles, two_terms
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates
 from fa_linear.delta.kernels.layouts import SUBTILE, SUBTILE_BYTES
 from fa_linear.delta.kernels.predicated import load_or_zero
 from fa_linear.delta.kernels.problem import DeltaProblem
-from fa_linear.streaming.vectors import values_of
+from fa_linear.streaming.vectors import assign, values_of, zeros
 
 _OPERAND_BYTES = 2 * SUBTILE_BYTES
 _STATE_BYTES = SLICES * _OPERAND_BYTES
@@ -56,7 +56,7 @@ def fused_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
         given = problem.state(states.initial, whole.sequence, head)
         given = select(reverse == 0, given, problem.split(first, head, 1) + SPLIT_POINT.STATE)
         split = first + reverse * ahead
-        block = _CombineBlock(SUBTILE * part, registers(8 * SLICES, Int32))
+        block = _CombineBlock(SUBTILE * part, registers(8 * SLICES, Int32), zeros(8))
         block.begin(
             given, problem.split(select(whole.is_split_at(split), split, first), head, reverse)
         )
@@ -64,33 +64,28 @@ def fused_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
         while whole.is_split_at(split):
             following = select(whole.is_split_at(split + ahead), split + ahead, split)
             here = problem.split(split, head, reverse)
-            later = select(whole.is_split_at(following + ahead), following + ahead, following)
-            _prefetch_map(problem.split(later, head, reverse))
             block.apply(stage, here, problem.split(following, head, reverse))
             split += ahead
             stage ^= 1
 
 
-def _prefetch_map(split: Int64) -> None:
-    own = split + Int64(SPLIT_POINT.matrix + 128 * thread_index())
-    for i in range(2):
-        ptx("prefetch.global.L1 [{$r0}];", own + 128 * SCAN_THREADS * i)
-
-
 @dataclass(frozen=True)
 class _CombineBlock:
     column: Int32  # the first
-    matrix: cute.Tensor  # this warp's rows of the next one
+    # This warp's rows of the next map.
+    matrix: cute.Tensor
+    constant: cute.Tensor
 
     def begin(self, state: Int64, split: Int64) -> None:
         for term in range(SLICES):
             self._fetch(split, term)
+        self._fetch_constant(split)
         pairs = (load_or_zero(state != 0, place, Float32, 2) for place in self._places(state))
         self._share(Int32(0), [value for pair in pairs for value in pair])
 
     def apply(self, stage: Int32, split: Int64, following: Int64) -> None:
-        places = self._places(split + SPLIT_POINT.constant)
-        constant = [value for place in places for value in load(place, Float32, 2)]
+        constant = values_of(self.constant)
+        self._fetch_constant(following)
         sums = fragment.accumulator(3 * SUBTILE, 0.0)
         for term in range(SLICES):
             words = values_of(self.matrix)[8 * term : 8 * term + 8]
@@ -108,6 +103,10 @@ class _CombineBlock:
             place = matrix_place(split, thread_index() >> 5, term, part)
             for i, word in enumerate(load(place, Int32, 4)):
                 self.matrix[8 * term + 4 * part + i] = word
+
+    def _fetch_constant(self, split: Int64) -> None:
+        places = self._places(split + SPLIT_POINT.constant)
+        assign(self.constant, [value for place in places for value in load(place, Float32, 2)])
 
     def _share(self, stage: Int32, values: list[Float32]) -> None:
         two_terms.store(self._state(stage, thread_index() >> 5), two_terms.split(values))

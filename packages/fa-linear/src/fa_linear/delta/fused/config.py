@@ -112,6 +112,7 @@ class FusedKdaConfig(FusedConfig):
             solved=(2, KdaRecord.READ_KEYS),
             products=(1, PAIR_PRODUCTS.size),
             totals=(1, (SUBCHUNKS + 1) * CHANNELS_BYTES),  # and a row of ones
+            own_scores=(1, VECTOR_BYTES),
             **_SOLVER,
         )
 

@@ -97,7 +97,7 @@ class DeltaSolvingScan(SolvingScan):
         record = self._mma(None, self._channel.buffer(item)).record
         solver, products = self._solver(record, item, 0), KeyProducts(self._products.wait(item))
         solver.write_system(
-            lambda: products.load(solver.warp, solver.warp),
+            lambda own: products.load(own, own),
             lambda pair: products.load(*subchunks_of(pair)),
         )
         return solver

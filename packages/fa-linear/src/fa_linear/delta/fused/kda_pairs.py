@@ -33,7 +33,6 @@ from fa_linear.delta.kda.config import CHANNELS_BYTES
 from fa_linear.delta.kda.decays import halves
 from fa_linear.delta.kda.problem import store_words
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.factors import Floats
 from fa_linear.delta.kernels.layouts import SUBCHUNKS, SUBTILE, SUBTILE_BYTES
 from fa_linear.delta.kernels.subtiles import SubtileMath, subtile_of, times
 
@@ -104,8 +103,9 @@ class PairProducts:
             readers = subtiles.right_transposed(subtile_of(tile, later, term))
             self.arithmetic.multiply(products, i, keys, readers)
 
-    def read_within(self, subchunk: Int32, undecayed: Floats) -> Products:
-        """Of the keys' `undecayed` products with the queries, those on the diagonal are used."""
+    def read_within(self, own_scores: Int32, subchunk: Int32) -> Products:
+        """`own_scores` is the vector of each token's key times its query."""
+        diagonal = subtiles.by_row(own_scores, subchunk)
         with_keys, with_queries = [], []
         for first in range(0, 8, 2):
             row = fragment.own_row(fragment.half(first))
@@ -116,7 +116,9 @@ class PairProducts:
             for i in range(2):
                 is_written = row < column + i
                 with_keys.append(select(is_written, sums[2 * i], 0.0))
-                with_queries.append(select(is_written, sums[2 * i + 1], undecayed[first + i]))
+                with_queries.append(
+                    select(is_written, sums[2 * i + 1], diagonal[fragment.half(first)])
+                )
         return with_keys, with_queries
 
     def read_between(self, pair: Int32) -> Products:

@@ -68,7 +68,8 @@ class KdaReverseScan(ReverseScan):
         cute.arch.sync_threads()
         self._step(mma, rounded, item)
 
-        products = own.start_products(registers(4, Float32, 0.0))
+        products = own.start_state_products(registers(4, Float32, 0.0))
+        own.start_pair_products(products)
         own.add_carried(products)
         wgmma.wait()
         self._free_slices()

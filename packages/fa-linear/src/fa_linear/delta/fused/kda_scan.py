@@ -33,7 +33,7 @@ from fa_linear.delta.kda.decays import LEVELS
 from fa_linear.delta.kda.problem import KdaProblem, decays_of, load_words
 from fa_linear.delta.kda.scan import KdaTokenByToken
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.factors import Floats, read_pair
+from fa_linear.delta.kernels.factors import Floats, diagonal_of, read_pair, store_diagonal
 from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
 from fa_linear.delta.kernels.token_by_token import TokenByToken
 from fa_linear.streaming.vectors import assign, values_of, zeros
@@ -60,8 +60,9 @@ class KdaSolvingScan(SolvingScan):
             if item < count:
                 self._decay_chunk(gates, item)
             if item > 0:
-                self._scan_chunk(state, item - 1)
-            self._fetch_gates(gates, item + 1)
+                self._scan_chunk(state, gates, item - 1)
+            else:
+                self._fetch_gates(gates, item + 1)
 
     def _fetch_gates(self, gates: cute.Tensor, item: Int32) -> None:
         span = self._chunk(item).inputs
@@ -96,14 +97,21 @@ class KdaSolvingScan(SolvingScan):
         if warp_index() < SUBCHUNK_PAIRS:
             products.write_between(self._tiles(item), self._totals, warp_index())
 
-    def _scan_chunk(self, state: cute.Tensor, item: Int32) -> None:
+    def _scan_chunk(self, state: cute.Tensor, gates: cute.Tensor, item: Int32) -> None:
         (k, q, written), record = self._tiles(item), self._solved.buffer(item)
         mma = KdaChunkMma(self.problem.arithmetic, state, k, q, record, self._value_tile, written)
         rounded = mma.rounded_state()
         self._values.wait(item)
         self._solved.wait(item)
         advance = self._advance_gradient if self.reverse else self._advance_state
-        advance(mma, rounded, self._chunk(item), lambda: None)
+        # The next gates are read as early as there are registers for them.
+        chunk, fetch = self._chunk(item), partial(self._fetch_gates, gates, item + 2)
+        is_early = not (self._needs_queries or self.maps)
+        results = advance(mma, rounded, chunk, fetch if is_early else lambda: None)
+        if not is_early:
+            fetch()
+        if results:
+            self._store_results(mma, chunk, results)
         wgmma.wait()
 
     @cute.jit
@@ -134,8 +142,9 @@ class KdaSolvingScan(SolvingScan):
         self._inputs.release(item)
         *squares, undecayed = (subtiles.elements(own, i) for i in range(3))
         solver.factors.store_norms(self.problem, solver.warp, *squares)
+        store_diagonal(solver.shared("own_scores"), solver.warp, diagonal_of(undecayed))
         products = PairProducts(self.problem.arithmetic, self._products.wait(item))
-        within = partial(products.read_within, solver.warp, undecayed)
+        within = partial(products.read_within, solver.shared("own_scores"))
         solver.write_system(within, products.read_between)
         return solver
 

@@ -6,6 +6,7 @@ stream, and the same warps go on as that pass. Block-wide barriers free the buff
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -18,7 +19,7 @@ from fa_linear._toolkit.primitives.scalar import thread_index, warp_index
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear._toolkit.primitives.tma import RowSource, RowTarget
 from fa_linear.delta.fused.config import CHECKPOINT, DIM, SCAN_THREADS, SLICES
-from fa_linear.delta.fused.scan import FusedScan
+from fa_linear.delta.fused.scan import FusedChunkMma, FusedScan
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.chunk_scan import ScanTensors
 from fa_linear.delta.kernels.gradients import DeltaGradientTensors
@@ -26,7 +27,6 @@ from fa_linear.delta.kernels.layouts import CHUNK
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaProblem
 from fa_linear.delta.kernels.slice_products import SliceProducts, ValueProducts
 from fa_linear.delta.kernels.subtiles import Words
-from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
 from fa_linear.delta.kernels.warpgroup_scan import ScanTmaSources
 
 LOADING_WARP, _STORING_WARP = 0, 2
@@ -51,18 +51,25 @@ class ResidentSlices(SliceProducts):
         offset = CHECKPOINT.v_new if name == "v_new" else CHECKPOINT.STATE
         return self.shared("checkpoint") + stage * CHECKPOINT.size + offset
 
-    def start_products(self, state_dstate: cute.Tensor) -> ValueProducts:
-        """Those over pairs of tokens are the last two."""
-        dout, dv = self.tile("dout"), self.tile("dv")
-        own, earlier = self._own_subtiles[0], self._earlier_subtiles[0]
-        v_new, state = self._runs("v_new", 0), self._runs("state", own)
-        operands = [(dout, state), (dv, state), (v_new, self._runs("state_gradient", own))]
-        operands += [(left, self._runs("v_new", earlier)) for left in (dout, dv)]
+    def start_state_products(self, state_dstate: cute.Tensor) -> ValueProducts:
         widths = 3 * [DIM // 2] + 2 * [CHUNK // 2]
         products = ValueProducts._make([*map(fragment.accumulator, widths), state_dstate])
-        for result, (left, right) in zip(products, operands, strict=False):
-            wgmma.multiply_runs(result, left, right, DIM, self.arithmetic.dtype)
+        own = self._own_subtiles[0]
+        state, dstate = self._runs("state", own), self._runs("state_gradient", own)
+        self._start(products.dout_state, self.tile("dout"), state)
+        self._start(products.dv_state, self.tile("dv"), state)
+        self._start(products.vnew_dstate, self._runs("v_new", 0), dstate)
         return products
+
+    def start_pair_products(self, products: ValueProducts) -> None:
+        earlier = self._runs("v_new", self._earlier_subtiles[0])
+        self._start(products.dout_vnew, self.tile("dout"), earlier)
+        self._start(products.dv_vnew, self.tile("dv"), earlier)
+
+    def _start(
+        self, result: cute.Tensor, left: Tile | wgmma.SquareRuns, right: wgmma.SquareRuns
+    ) -> None:
+        wgmma.multiply_runs(result, left, right, DIM, self.arithmetic.dtype)
 
     def add_carried(self, products: ValueProducts) -> None:
         for part in range(SLICES):
@@ -103,14 +110,13 @@ class ReverseScan(FusedScan):
         """Those of `_channel`."""
         raise NotImplementedError
 
-    def _step(self, mma: WarpgroupChunkMma, rounded: list[Words], item: Int32) -> None:
+    def _step(self, mma: FusedChunkMma, rounded: list[Words], item: Int32) -> None:
         """The scan's, which leaves the state's gradient and dv in shared memory."""
         chunk = self._chunk(item)
         self._channel.wait(item)
         self._ring("dout").wait(item)
-        self._advance_gradient(
-            mma, rounded, chunk, lambda: self._as_loader(self._load_ahead, item + 1)
-        )
+        load_ahead = partial(self._as_loader, self._load_ahead, item + 1)
+        mma.put_values(self._tile("dv"), self._advance_gradient(mma, rounded, chunk, load_ahead))
         tma.make_visible_to_async_readers()
         cute.arch.sync_threads()
         wgmma.wait()
@@ -132,9 +138,6 @@ class ReverseScan(FusedScan):
     def _save_checkpoint(self, state: list[Words], chunk: DeltaChunk, offset: int) -> None:
         own = (thread_index() >> 5) * CHECKPOINT.state_gradient
         subtiles.store_subtiles(self._shared("state_gradient") + own, state)
-
-    def _store_results(self, mma: Any, chunk: DeltaChunk, results: list[Words]) -> None:
-        mma.put_values(self._tile("dv"), results)
 
     @cute.jit
     def _as_loader(self, load_item: Callable[[Int32], None], item: Int32) -> None:

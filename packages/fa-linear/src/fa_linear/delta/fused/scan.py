@@ -103,10 +103,9 @@ class FusedScan(WarpgroupScan):
         state: list[Words],
         chunk: DeltaChunk,
         load_ahead: Callable[[], None],
-    ) -> None:
+    ) -> list[Words]:
         if not self.maps:
-            super()._advance_gradient(mma, state, chunk, load_ahead)
-            return
+            return super()._advance_gradient(mma, state, chunk, load_ahead)
         k_matrix = mma.start_projection(state, mma.written)
         write = self._factors(mma, "write")
         load_ahead()
@@ -119,6 +118,7 @@ class FusedScan(WarpgroupScan):
         mma.start_adding(mma.scaled_operand(by_subtile(shares), negated(read())), mma.k)
         left = mma.arithmetic.operand(mma.rounded(shares))
         wgmma.multiply(self.constant, left, Transposed(mma.values), CHUNK, accumulate=True)
+        return []
 
     def _store_results(self, mma: Any, chunk: DeltaChunk, results: list[Words]) -> None:
         """They take the place of this warp's values, and leave 16 bytes to a lane."""
@@ -129,10 +129,14 @@ class FusedScan(WarpgroupScan):
         row, side = (lane & 6) + ((lane >> 3) & 1) + ((lane >> 4) << 3), lane & 1
         blocks = (subtile_of(mma.values, t, thread_index() >> 5) for t in range(SUBCHUNKS))
         pieces = [load(block.chunk(row, side), Int32, 4) for block in blocks]
-        tma.make_visible_to_async_readers()  # the next values must not overtake the results
         own = target.address + Int64(row) * target.pitch + Int64(16 * side)
         for t, words in enumerate(pieces):
             store_if(target.length - row > SUBTILE * t, own + SUBTILE * t * target.pitch, words)
+
+    def _load_values(self, target: Tile, chunk: DeltaChunk, barrier: cute.Pointer) -> None:
+        if self._needs_queries and not self.reverse:
+            tma.make_visible_to_async_readers()  # they must not overtake the results there
+        super()._load_values(target, chunk, barrier)
 
     @property
     def _needs_queries(self) -> bool:

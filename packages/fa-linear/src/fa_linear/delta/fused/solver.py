@@ -18,8 +18,10 @@ from fa_linear.delta.kernels.problem import GatedProblem
 
 GATE_WARP = SUBCHUNKS - 1  # it has the least else to do
 _BARRIER = 2
+_UNROLL = 3
 
 Products = tuple[Floats, Floats]  # a subchunk's keys times one's keys, and times its queries
+ReadProducts = Callable[[Int32], Products]
 
 
 def subchunks_of(pair: Int32) -> tuple[Int32, Int32]:
@@ -41,14 +43,17 @@ class Solver:
         return ChunkFactors(*(self.shared("factors") + i * VECTOR_BYTES for i in range(4)))
 
     @cute.jit
-    def write_system(
-        self, within: Callable[[], Products], between: Callable[[Int32], Products]
-    ) -> None:
-        """The callers read the products within this warp's subchunk, and those of a pair."""
+    def write_system(self, within: ReadProducts, between: ReadProducts) -> None:
+        """Given readers of the products within a subchunk, and between those of a pair.
+
+        Two warps take three pairs each. The others take two subchunks, and invert both at once.
+        """
         _synchronize()
-        self._write_diagonal(*within())
-        for pair in cutlass.range(self.warp, SUBCHUNK_PAIRS, SUBCHUNKS, unroll=1):
-            self._write_pair(pair, between)
+        if self.warp < 2:
+            for i in cutlass.range(SUBCHUNK_PAIRS // 2, unroll=_UNROLL):
+                self._write_pair(2 * i + self.warp, between)
+        else:
+            self._write_diagonals(self.warp - 2, within)
         if self.warp == GATE_WARP:
             self._write_vectors()
         _synchronize()
@@ -63,15 +68,15 @@ class Solver:
     def shared(self, name: str) -> Int32:
         return shared_base() + self.problem.config.solving_memory.buffers[name]
 
-    def _write_diagonal(self, *products: Floats) -> None:
-        own = self.warp
-        system, scores = self.factors.system_and_scores(own, own, *products)
-        self._system.store_diagonal(own, system)
-        self._write_subtile(ChunkRecord.SCORES, triangle_offset(own, own), causal(scores, 0))
+    def _write_diagonals(self, first: Int32, within: ReadProducts) -> None:
+        for own in (first, first + 2):
+            system, scores = self.factors.system_and_scores(own, own, *within(own))
+            self._system.store_diagonal(own, system)
+            self._write_subtile(ChunkRecord.SCORES, triangle_offset(own, own), causal(scores, 0))
         cute.arch.sync_warp()
-        self._system.invert_diagonal(own)
+        self._system.invert_diagonal(first + 2 * (lane_index() >> 4))
 
-    def _write_pair(self, pair: Int32, between: Callable[[Int32], Products]) -> None:
+    def _write_pair(self, pair: Int32, between: ReadProducts) -> None:
         earlier, later = subchunks_of(pair)
         system, scores = self.factors.system_and_scores(earlier, later, *between(pair))
         self._system.store_above_diagonal(earlier, later, system)

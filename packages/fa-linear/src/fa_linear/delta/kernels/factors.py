@@ -31,13 +31,20 @@ def read_pair(problem: GatedProblem, base: Int64, span: Span, head: Int32) -> Fl
 def store_norms(
     problem: GatedProblem, vector: Int32, subchunk: Int32, squares: Floats, scale: Float32
 ) -> None:
-    lane = lane_index()
-    for half in range(2):
-        total = select((lane & 4) == 0, squares[6 * half], squares[6 * half + 1])
-        factor = Float32(cute.math.rsqrt(total + NORM_EPSILON))
-        factor = select(problem.normalize != 0, factor, 1.0) * scale
+    norms = (Float32(cute.math.rsqrt(total + NORM_EPSILON)) for total in diagonal_of(squares))
+    factors = [select(problem.normalize != 0, norm, 1.0) * scale for norm in norms]
+    store_diagonal(vector, subchunk, factors)
+
+
+def diagonal_of(subtile: Floats) -> Floats:
+    """For each of its two rows, this thread's element that may lie on the diagonal."""
+    return [select((lane_index() & 4) == 0, subtile[i], subtile[i + 1]) for i in (0, 6)]
+
+
+def store_diagonal(vector: Int32, subchunk: Int32, diagonal: Floats) -> None:
+    for half, value in enumerate(diagonal):
         row = SUBTILE * subchunk + fragment.own_row(half)
-        store_if((lane & 3) == (lane >> 3), vector + 4 * row, [factor])
+        store_if((lane_index() & 3) == (lane_index() >> 3), vector + 4 * row, [value])
 
 
 @dataclass(frozen=True)

@@ -61,18 +61,25 @@ class System:
 
     def row_of_inverse(self, earlier: int) -> Iterator[tuple[int, list[Float32]]]:
         """After `invert_diagonal`, a warp finds one row's subtiles. Each comes with its column."""
-        found = [two_terms.load(self._terms(earlier, earlier), subtiles.left)]
-        yield earlier, two_terms.joined(found[0])
-        for later in range(earlier + 1, SUBCHUNKS):
-            *rights, diagonal = (
-                two_terms.load(self._terms(between, later), subtiles.right)
-                for between in range(earlier, later + 1)
-            )
-            total = two_terms.sum_of_products(list(zip(found, rights, strict=True)))
-            values = two_terms.sum_of_products([(two_terms.split([-x for x in total]), diagonal)])
-            yield later, values
-            if later + 1 < SUBCHUNKS:
-                found.append(two_terms.split(values))
+        found = two_terms.load(self._terms(earlier, earlier), subtiles.left)
+        yield earlier, two_terms.joined(found)
+        # Each subtile goes into all later sums at once, which keeps the chain of products short.
+        sums = {
+            later: fragment.accumulator(SUBTILE, 0.0) for later in range(earlier + 1, SUBCHUNKS)
+        }
+        for column in sums:
+            for later in range(column, SUBCHUNKS):
+                two_terms.add_product(sums[later], found, self._right(column - 1, later))
+            total = two_terms.split([-x for x in subtiles.elements(sums[column], 0)])
+            product = fragment.accumulator(SUBTILE, 0.0)
+            two_terms.add_product(product, total, self._right(column, column))
+            values = subtiles.elements(product, 0)
+            yield column, values
+            if column + 1 < SUBCHUNKS:
+                found = two_terms.split(values)
+
+    def _right(self, earlier: int, later: int) -> two_terms.Operand:
+        return two_terms.load(self._terms(earlier, later), subtiles.right)
 
     def _square(self, subtile: Int32) -> Int32:
         return self.address + SystemLayout.SQUARES + subtile * SystemLayout.SQUARE_BYTES

@@ -40,15 +40,15 @@ from fa_linear.delta.kernels.subtiles import subtile_of
 from fa_linear.streaming.vectors import prefetch
 
 _THREADS = 32 * SUBCHUNKS
-_BLOCKS = 3
 
 
 def prepare(problem: GatedProblem, stream: Any) -> None:
+    config = problem.config
     delta_prepare(problem).launch(
         grid=problem.chunks * problem.heads,
         block=_THREADS,
-        smem=problem.config.prepare_memory.size,
-        min_blocks_per_mp=_BLOCKS if problem.config.dk <= 128 else 2,
+        smem=config.prepare_memory.size,
+        min_blocks_per_mp=4 if config.tuning.warpgroups else 3 if config.dk <= 128 else 2,
         preferred_smem_carveout=100,  # or the DSL asks a GPU for it while compiling
         stream=stream,
     )
@@ -65,7 +65,7 @@ def delta_prepare(problem: GatedProblem) -> None:
 
 @cute.jit
 def _repeat(count: Constexpr[int], body: Callable[[Int32], None]) -> None:
-    """Unrolled, the loop would load so far ahead that three blocks no longer fit the registers."""
+    """Unrolled, the loop would load so far ahead that the blocks no longer fit the registers."""
     for i in cutlass.range(count, unroll=1):
         body(i)
 

@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 
 from cutlass import BFloat16, Float32, Int32, cute
 
-from fa_linear._toolkit.primitives import fragment
 from fa_linear.delta.kernels import subtiles
-from fa_linear.delta.kernels.layouts import SUBTILE, SUBTILE_BYTES
+from fa_linear.delta.kernels.layouts import SUBTILE_BYTES
 from fa_linear.delta.kernels.subtiles import SharedSubtile, SubtileMath, Words
 
 _TERMS = SubtileMath(BFloat16)
@@ -32,18 +31,7 @@ def load(address: Int32, side: Callable[[SharedSubtile], Words]) -> Operand:
     return [side(SharedSubtile(address + i * SUBTILE_BYTES)) for i in range(2)]
 
 
-def sum_of_products(pairs: list[tuple[Operand, Operand]]) -> list[Float32]:
-    total = fragment.accumulator(SUBTILE, 0.0)
-    for left_part, right_part in _PARTS:
-        for left, right in pairs:
-            _TERMS.multiply(total, 0, left[left_part], right[right_part])
-    return subtiles.elements(total, 0)
-
-
 def add_product(sums: cute.Tensor, left: Operand, right: Operand) -> None:
-    """Each of its three parts goes to a subtile of its own, so they do not wait for each other."""
-    for i, (left_part, right_part) in enumerate(_PARTS):
-        _TERMS.multiply(sums, i, left[left_part], right[right_part])
-
-
-_PARTS = ((1, 0), (0, 1), (0, 0))  # the small ones first
+    """Its three parts are spread over the subtiles of `sums`. With more, they wait less."""
+    for i, (left_part, right_part) in enumerate(((1, 0), (0, 1), (0, 0))):
+        _TERMS.multiply(sums, i % (cute.size(sums) // 8), left[left_part], right[right_part])

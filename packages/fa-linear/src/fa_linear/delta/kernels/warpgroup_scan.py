@@ -72,7 +72,9 @@ class WarpgroupScan(ChunkScan):
         advance = self._advance_gradient if self.reverse else self._advance_state
         # Its branch also keeps ptxas from hoisting the first wait above the work that hides it.
         load_ahead = partial(self._load, state, key_head, done + channel.stages - 1)
-        advance(mma, rounded, self._chunk(done), load_ahead)
+        chunk = self._chunk(done)
+        if results := advance(mma, rounded, chunk, load_ahead):
+            self._store_results(mma, chunk, results)
         wgmma.wait()
         channel.release(done)
 
@@ -85,7 +87,8 @@ class WarpgroupScan(ChunkScan):
         state: list[Words],
         chunk: DeltaChunk,
         load_ahead: Callable[[], None],
-    ) -> None:
+    ) -> list[Words]:
+        """Return the outputs, if any, while the state's update is still running."""
         k_state = mma.start_projection(state, mma.k)
         q_state = mma.start_projection(state, mma.q) if self._needs_queries else None
         checkpoint = self._save_checkpoint(state, chunk, ChunkCheckpoint.STATE)
@@ -104,10 +107,11 @@ class WarpgroupScan(ChunkScan):
         if q_state is not None:
             query = mma.factors("query")
             wgmma.wait(pending=1)
-            self._store_results(mma, chunk, _combined(mma, by_subtile(intra), q_state, query))
-        elif checkpoint is not None:
+            return _combined(mma, by_subtile(intra), q_state, query)
+        if checkpoint is not None:
             address = checkpoint + self.problem.config.checkpoint.v_new
             subtiles.store_subtiles(address, rounded)
+        return []
 
     def _advance_gradient(
         self,
@@ -115,7 +119,7 @@ class WarpgroupScan(ChunkScan):
         state: list[Words],
         chunk: DeltaChunk,
         load_ahead: Callable[[], None],
-    ) -> None:
+    ) -> list[Words]:
         k_dstate = mma.start_projection(state, mma.written)
         dout = mma.own_values()
         if self._is_frugal:
@@ -133,8 +137,7 @@ class WarpgroupScan(ChunkScan):
         read = mma.factors("read")
         wgmma.wait(pending=1)
         mma.start_adding(mma.scaled_operand(by_subtile(dv), negated(read)), mma.k)
-        if not self.summary:
-            self._store_results(mma, chunk, mma.rounded(dv))
+        return [] if self.summary else mma.rounded(dv)
 
     @property
     def _is_frugal(self) -> bool:
