@@ -54,7 +54,6 @@ _SLICES = {
 
 @dataclass(frozen=True)
 class FusedConfig(DeltaConfig):
-    registers = (200, 104)  # of a thread of the scan, and of the solver
     permutes_columns = False
 
     @property
@@ -100,8 +99,6 @@ class FusedConfig(DeltaConfig):
 @dataclass(frozen=True)
 class FusedKdaConfig(FusedConfig):
     """A record in shared memory ends with the chunk's decay, as a `KdaRecord` does."""
-
-    registers = (216, 72)
 
     @property
     def solving_memory(self) -> SharedMemory:

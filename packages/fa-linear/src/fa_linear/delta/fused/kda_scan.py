@@ -73,6 +73,7 @@ class KdaSolvingScan(SolvingScan):
         prefetch_gates(problem, self._chunk(item + 1), self.head)
         self._inputs.wait(item)
         k, q = (load_words(own_rows(tile)) for tile in self._input_tiles)
+        q = k if self.maps else q  # a map has no use for them, and no registers
         self._inputs.release(item)
         tokens = LaneTokens(problem.arithmetic, q, k, decays_of(values_of(gates)))
 
@@ -158,6 +159,10 @@ class KdaSolvingScan(SolvingScan):
                 self.problem.arithmetic.multiply(
                     products, i, left, [right[j] for j in (0, 2, 1, 3)]
                 )
+
+    @property
+    def _registers(self) -> tuple[int, int]:
+        return (224, 56) if self.summary else (216, 72)
 
     @property
     def _saved_from(self) -> int:

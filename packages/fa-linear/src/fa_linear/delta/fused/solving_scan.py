@@ -40,11 +40,16 @@ class SolvingScan(FusedScan):
     def _take_role(self, scan: Callable[[], None]) -> None:
         open_channels(self._channels)
         if warp_index() < SLICES:
-            cute.arch.setmaxregister_increase(self.problem.config.registers[0])
+            cute.arch.setmaxregister_increase(self._registers[0])
             scan()
         else:
-            cute.arch.setmaxregister_decrease(self.problem.config.registers[1])
+            cute.arch.setmaxregister_decrease(self._registers[1])
             self._solve_chunks()
+
+    @property
+    def _registers(self) -> tuple[int, int]:
+        """Of a thread of the scan, and of the solver."""
+        return 200, 104
 
     @property
     def _is_frugal(self) -> bool:
