@@ -17,7 +17,6 @@ from fa_linear.delta.kernels.gradients import GradientBlock
 from fa_linear.delta.kernels.head_gradients import HeadGradients
 from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkRecord
 from fa_linear.delta.kernels.problem import DeltaChunk
-from fa_linear.delta.kernels.slice_products import ValueProducts
 from fa_linear.delta.kernels.subtiles import subtile_of
 from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
 
@@ -44,8 +43,7 @@ class _ResidentHead(ResidentSlices, HeadGradients):
         ):
             wgmma.multiply(result, left, right, CHUNK, accumulate=True)
 
-    def _finish_pair_products(self, products: ValueProducts) -> tuple[cute.Tensor, cute.Tensor]:
-        self.start_pair_products(products)
+    def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
         keys = self.tile("k").view(row=CHUNK // 2 * self.side)
         results = [fragment.accumulator(CHUNK // 2) for _ in range(2)]
         for result, name in zip(results, ("q", "k"), strict=True):
@@ -80,10 +78,10 @@ class DeltaReverseScan(ReverseScan):
         sums = (fragment.accumulator(DIM // 2, -0.0) for _ in range(2))  # adding to it is free
         place = (problem.config, problem.arithmetic, warp & 3, warp >> 2)
         own = _ResidentHead(*place, *sums, operands)
-        products = own.start_state_products(registers(1, Float32, 0.0))
+        products = own.start_products(registers(1, Float32, 0.0))
         keys.publish(item)
         own.add_carried(products)
-        wgmma.wait()
+        wgmma.wait(pending=2)
         own.apply_decay(products)
         tma.make_visible_to_async_readers()
         keys.await_earlier_heads(item + 1)
@@ -113,7 +111,7 @@ class DeltaReverseScan(ReverseScan):
     @property
     def _keys(self) -> KeyGradients:
         place = divide(self.head, self.problem.group)
-        return KeyGradients(self.problem, self.sources.results, self.sources.progress, *place)
+        return KeyGradients(self.problem, self.sources.results, self._progress, *place)
 
     @property
     def _channel(self) -> Channel:

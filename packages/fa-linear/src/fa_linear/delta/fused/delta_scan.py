@@ -5,6 +5,7 @@ with the keys, and the second with the queries. The solver also saves the record
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 from cutlass import Float32, Int32, Int64, cute
@@ -21,7 +22,8 @@ from fa_linear.delta.fused.solving_scan import SolvingScan
 from fa_linear.delta.kda.config import TILE_BYTES
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.factors import Floats, KeyProducts, read_pair, store_norms
-from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, ChunkRecord
+from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
+from fa_linear.delta.kernels.predicated import only_if
 from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
 from fa_linear.streaming.vectors import values_of, zeros
 
@@ -44,13 +46,6 @@ class DeltaSolvingScan(SolvingScan):
         channel.expect(item, channel.stage_bytes - ChunkRecord.SCAN_BYTES)
         self._load_keys(mma.k, mma.q, key_head, chunk, channel.full(item))
         self._load_values(mma.values, chunk, channel.full(item))
-        self._prefetch_keys(mma.k, key_head, item + 1)
-
-    def _prefetch_keys(self, like: Tile, key_head: Int32, item: Int32) -> None:
-        """They are needed one step after their stage is free."""
-        span, row = self._rows(self._chunk(item).inputs)
-        for source in (self.sources.k, self.sources.q):
-            source.prefetch(like, span, key_head, row)
 
     @cute.jit
     def _advance(self, state: cute.Tensor, key_head: Int32, done: Int32) -> None:
@@ -67,8 +62,8 @@ class DeltaSolvingScan(SolvingScan):
         k = self._mma(None, self._channel.wait(item)).k
         own = Tile(k.address + side * TILE_BYTES, CHUNK, k.dtype)
         squares, products = zeros(8), fragment.accumulator(CHUNK)
-        self._square(own, subchunk, squares)
         wgmma.multiply(products, k, own, DIM)
+        only_if(self.problem.normalize != 0, partial(self._square, own, subchunk, squares))
         buffer = self._products.acquire(item)
         factors = self._solver(Int32(0), item, 0).factors
         norms = select(side == 0, factors.key_norm, factors.query_norm)
@@ -78,10 +73,11 @@ class DeltaSolvingScan(SolvingScan):
         KeyProducts(buffer).store_row(subchunk, products, side)
         self._products.publish(item)
 
-    @cute.jit
-    def _square(self, tile: cutlass.Constexpr[Tile], subchunk: Int32, result: cute.Tensor) -> None:
-        if self.problem.normalize != 0:
-            _own_square(tile, subchunk, result)
+    def _square(self, tile: Tile, subchunk: Int32, result: cute.Tensor) -> None:
+        """A subchunk's rows of the tile times themselves."""
+        for term in range(DIM // SUBTILE):
+            rows = subtiles.left(subtiles.subtile_of(tile, subchunk, term))
+            self.problem.arithmetic.multiply(result, 0, rows, subtiles.as_right(rows))
 
     def _solve_chunks(self) -> None:
         super()._solve_chunks()
@@ -110,13 +106,3 @@ class DeltaSolvingScan(SolvingScan):
         first, record = 16 * (thread_index() - SCAN_THREADS), self.problem.record(number, self.head)
         for offset in cutlass.range(first, end, 16 * SOLVER_THREADS, unroll=1):
             store(record + Int64(offset), 4 * [Float32(0)])
-
-
-def _own_square(tile: Tile, subchunk: Int32, result: cute.Tensor) -> None:
-    """A subchunk's rows of the tile times themselves."""
-    products = fragment.accumulator(CHUNK)
-    wgmma.multiply(products, tile, tile, DIM)
-    wgmma.wait()
-    for other in range(SUBCHUNKS):
-        for i, value in enumerate(subtiles.elements(products, other)):
-            result[i] = select(subchunk == other, value, result[i])

@@ -43,11 +43,12 @@ class PairProducts:
     buffer: Int32
 
     def write_level(self, tokens: LaneTokens, tiles: KdaTiles, level: int) -> None:
-        """The operands pass through this warp's rows of the tiles, two levels' side by side."""
+        """The operands pass through this warp's rows of the tiles."""
         cuts = list(halves(level))
         k, q = zip(*(tokens.readers(later) for _, later in cuts), strict=True)
-        left, right = own_rows(tiles[level & 1]), own_rows(tiles.written).view(8 * (level & 1))
-        store_words(left, [word for words in (*k, *q) for word in words])
+        left, right = own_rows(tiles.k), own_rows(tiles.written)
+        readers = [word for words in (*k, *q) for word in words]
+        store_words(left, readers, range(len(readers)))
         store_words(right, [x for earlier, _ in cuts for x in tokens.writers(earlier)], range(8))
         cute.arch.sync_warp()
 
@@ -58,6 +59,7 @@ class PairProducts:
             for i in range(2):
                 readers = subtiles.left(left.from_column(first + SUBTILE * i))
                 self.arithmetic.multiply(products, 0, readers, keys[2 * i : 2 * i + 2])
+        cute.arch.sync_warp()
 
         def token(index: Int32) -> Int32:
             """Of the 8 earlier ones. Its partner across the cut follows it by `1 << level`."""

@@ -68,8 +68,7 @@ class KdaReverseScan(ReverseScan):
         cute.arch.sync_threads()
         self._step(mma, rounded, item)
 
-        products = own.start_state_products(registers(4, Float32, 0.0))
-        own.start_pair_products(products)
+        products = own.start_products(registers(4, Float32, 0.0))
         own.add_carried(products)
         wgmma.wait()
         self._free_slices()

@@ -3,6 +3,7 @@
 The solver works on a chunk in between, so the scan does not wait for it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -11,7 +12,7 @@ from cutlass import Float32, Int32, cute
 
 from fa_linear._toolkit.primitives import fragment, tma, wgmma
 from fa_linear._toolkit.primitives.channel import Channel
-from fa_linear._toolkit.primitives.memory import shared_base, store
+from fa_linear._toolkit.primitives.memory import shared_base, slice_of, store
 from fa_linear._toolkit.primitives.scalar import warp_index
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.fused.config import DIM, SCAN_THREADS, SLICES, SUBCHUNK_PAIRS
@@ -53,6 +54,7 @@ class KdaSolvingScan(SolvingScan):
         store(self._totals + SUBCHUNKS * CHANNELS_BYTES + 4 * own_channel(), 2 * [Float32(1)])
         gates = zeros(2 * SUBTILE)
         self._fetch_gates(gates, Int32(0))
+        self._park(fragment.to_shared)
         for item in cutlass.range(count + 1, unroll=1):
             _synchronize()  # one stage of tiles has been written, and the other has been read
             if (item > 0) & (warp_index() == _LOADING_WARP):
@@ -63,6 +65,18 @@ class KdaSolvingScan(SolvingScan):
                 self._scan_chunk(state, gates, item - 1)
             else:
                 self._fetch_gates(gates, item + 1)
+        self._park(fragment.from_shared)
+
+    def _park(self, move: Callable[[cute.Tensor, Int32], None]) -> None:
+        """A map needs no queries. Most of its constant waits in their tiles, to save registers."""
+        if self.maps:
+            tiles = self._input_tiles[1], *(self._tiles(Int32(stage)).q for stage in range(2))
+            for i, tile in enumerate(tiles):
+                move(slice_of(self.constant, 16 * i, 16), tile.view(panel=own_panel()).address)
+
+    def _constant_in_registers(self) -> cute.Tensor:
+        self._park(fragment.from_shared)
+        return self.constant
 
     def _fetch_gates(self, gates: cute.Tensor, item: Int32) -> None:
         span = self._chunk(item).inputs
@@ -72,15 +86,14 @@ class KdaSolvingScan(SolvingScan):
         problem, tiles = self.problem, self._tiles(item)
         prefetch_gates(problem, self._chunk(item + 1), self.head)
         self._inputs.wait(item)
-        k, q = (load_words(own_rows(tile)) for tile in self._input_tiles)
-        q = k if self.maps else q  # a map has no use for them, and no registers
+        k, q = map(own_rows, self._input_tiles)
+        k, q = load_words(k), [] if self.maps else load_words(q)
         self._inputs.release(item)
         tokens = LaneTokens(problem.arithmetic, q, k, decays_of(values_of(gates)))
 
         products = PairProducts(problem.arithmetic, self._products.acquire(item))
         for level in LEVELS:
             products.write_level(tokens, tiles, level)
-        cute.arch.sync_warp()
         store_own_rows(tiles, tokens.within_subchunk())
         store(self._totals + own_subchunk() * CHANNELS_BYTES + 4 * own_channel(), tokens.totals())
         _synchronize()
@@ -114,6 +127,7 @@ class KdaSolvingScan(SolvingScan):
         if results:
             self._store_results(mma, chunk, results)
         wgmma.wait()
+        self._park(fragment.to_shared)
 
     @cute.jit
     def _load_inputs(self, item: Int32) -> None:
@@ -123,8 +137,9 @@ class KdaSolvingScan(SolvingScan):
     def _load_chunk_inputs(self, item: Int32) -> None:
         channel, chunk = self._inputs, self._chunk(item)
         channel.acquire(item)
-        channel.expect(item)
-        self._load_keys(*self._input_tiles, self.head, chunk, channel.full(item))
+        k, q = self._input_tiles
+        channel.expect(item, TILE_BYTES if self.maps else channel.stage_bytes)
+        self._load_keys(k, None if self.maps else q, self.head, chunk, channel.full(item))
 
     def _load_chunk_values(self, item: Int32) -> None:
         self._values.expect(item)
@@ -156,13 +171,11 @@ class KdaSolvingScan(SolvingScan):
                 subtiles.left(subtiles.subtile_of(x, subchunk, term)) for x in self._input_tiles
             )
             for i, (left, right) in enumerate(((k, k), (q, q), (k, q))):
-                self.problem.arithmetic.multiply(
-                    products, i, left, [right[j] for j in (0, 2, 1, 3)]
-                )
+                self.problem.arithmetic.multiply(products, i, left, subtiles.as_right(right))
 
     @property
     def _registers(self) -> tuple[int, int]:
-        return (224, 56) if self.summary else (216, 72)
+        return 216, 72
 
     @property
     def _saved_from(self) -> int:

@@ -68,7 +68,7 @@ class KdaChunkMma(FusedChunkMma):
 
 @dataclass(frozen=True)
 class LaneTokens:
-    """A word of q and of k for each token of the subchunk."""
+    """A word of q and of k for each token of the subchunk. Without q, it yields none."""
 
     arithmetic: SubtileMath
     q: Words
@@ -81,7 +81,7 @@ class LaneTokens:
         factors = self._rounded([since_start(own, tokens) for own in decays])
         k, q = (x[tokens.start : tokens.stop] for x in (self.k, self.q))
         multiply = self.arithmetic.rounded_products
-        return multiply(k, factors), multiply(q, factors)
+        return multiply(k, factors), multiply(q, factors) if q else []
 
     def writers(self, tokens: range = TOKENS, outer: Any = None) -> Words:
         """Keys, decayed until the last of these tokens and then by `outer`."""
@@ -123,4 +123,4 @@ class LaneTokens:
 
 def store_own_rows(tiles: KdaTiles, rows: Sequence[Words]) -> None:
     for tile, words in zip(tiles, rows, strict=True):
-        store_words(own_rows(tile), words)
+        store_words(own_rows(tile), words, range(len(words)))

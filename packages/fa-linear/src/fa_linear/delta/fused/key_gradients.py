@@ -32,7 +32,7 @@ _THREAD = 4 * 32  # its warp has no pairs of tokens to decay, and so has time to
 class KeyGradients:
     problem: DeltaProblem
     results: DeltaGradientTensors
-    progress: Int64
+    progress: Int64  # this block's, which follows that of the block before
     head: Int32  # of the keys
     member: Int32  # of its group
 
@@ -40,13 +40,13 @@ class KeyGradients:
     def publish(self, chunks: Int32) -> None:
         """A barrier has passed since so many were stored."""
         if (thread_index() == _THREAD) & (self.member + 1 < self.problem.group):
-            store_release(self._progress(0), chunks)
+            store_release(self.progress, chunks)
 
     @cute.jit
     def await_earlier_heads(self, chunks: Int32) -> None:
         """A barrier must follow."""
         if (thread_index() == _THREAD) & (self.member > 0):
-            while load_acquire(self._progress(-1)) < chunks:
+            while load_acquire(self.progress - 4) < chunks:
                 pass
 
     def of_earlier_heads(self, span: Span) -> list[Words]:
@@ -94,6 +94,3 @@ class KeyGradients:
         tile = Tile(address, CHUNK, self.problem.k.element_type)
         places = (tile.view(panel=panel).chunk(row, thread_index() & 7) for panel in _PANELS)
         return [word for place in places for word in load(place, Int32, 4)]
-
-    def _progress(self, ahead: int) -> Int64:
-        return self.progress + 4 * Int64(cute.arch.block_idx()[0] + ahead)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from cutlass import Int64, cute
+from cutlass import cute
 
 from fa_linear._toolkit.primitives.symbolic import current_stream
 from fa_linear.delta.fused.config import FusedConfig
@@ -56,12 +56,12 @@ def delta_backward(config: FusedConfig) -> Program:
     @cute.jit
     def backward(*arguments: Any) -> None:
         problem, tensors, states, results = begin_backward(config, arguments)
-        progress, stream = arguments[-2:]
+        stream = arguments[-1]
         find_split_states(FusedScan, problem, tensors, states, stream)
         scan(FusedScan, FORWARDS, problem, tensors, states, stream)
-        scan(DeltaReverseScan, IN_REVERSE, problem, tensors, states, stream, results, progress)
+        scan(DeltaReverseScan, IN_REVERSE, problem, tensors, states, stream, results)
 
-    return backward, (*backward_arguments(config), Int64(0), current_stream())
+    return backward, (*backward_arguments(config), current_stream())
 
 
 def kda_forward(config: FusedConfig) -> Program:
@@ -81,6 +81,6 @@ def kda_backward(config: FusedConfig) -> Program:
         problem, stream = KdaProblem.of(common, *arguments[-4:-1]), arguments[-1]
         find_split_states(KdaSolvingScan, problem, tensors, states, stream)
         scan(KdaSolvingScan, FORWARDS, problem, tensors, states, stream)
-        scan(KdaReverseScan, IN_REVERSE, problem, tensors, states, stream, results, Int64(0))
+        scan(KdaReverseScan, IN_REVERSE, problem, tensors, states, stream, results)
 
     return backward, (*backward_arguments(config), *symbolic_gates(), current_stream())

@@ -38,7 +38,6 @@ class ReverseSources(NamedTuple):
     dout: RowSource
     dv: RowTarget
     results: DeltaGradientTensors
-    progress: Int64  # see `key_gradients.py`
 
 
 @dataclass(frozen=True)
@@ -51,25 +50,17 @@ class ResidentSlices(SliceProducts):
         offset = CHECKPOINT.v_new if name == "v_new" else CHECKPOINT.STATE
         return self.shared("checkpoint") + stage * CHECKPOINT.size + offset
 
-    def start_state_products(self, state_dstate: cute.Tensor) -> ValueProducts:
-        widths = 3 * [DIM // 2] + 2 * [CHUNK // 2]
-        products = ValueProducts._make([*map(fragment.accumulator, widths), state_dstate])
-        own = self._own_subtiles[0]
-        state, dstate = self._runs("state", own), self._runs("state_gradient", own)
-        self._start(products.dout_state, self.tile("dout"), state)
-        self._start(products.dv_state, self.tile("dv"), state)
-        self._start(products.vnew_dstate, self._runs("v_new", 0), dstate)
-        return products
-
-    def start_pair_products(self, products: ValueProducts) -> None:
-        earlier = self._runs("v_new", self._earlier_subtiles[0])
-        self._start(products.dout_vnew, self.tile("dout"), earlier)
-        self._start(products.dv_vnew, self.tile("dv"), earlier)
-
-    def _start(
-        self, result: cute.Tensor, left: Tile | wgmma.SquareRuns, right: wgmma.SquareRuns
-    ) -> None:
-        wgmma.multiply_runs(result, left, right, DIM, self.arithmetic.dtype)
+    def start_products(self, state_dstate: cute.Tensor) -> ValueProducts:
+        """Each is a group for `wgmma.wait`. Those over pairs of tokens are the last two."""
+        dout, dv = self.tile("dout"), self.tile("dv")
+        own, earlier = self._own_subtiles[0], self._earlier_subtiles[0]
+        v_new, state = self._runs("v_new", 0), self._runs("state", own)
+        operands = [(dout, state), (dv, state), (v_new, self._runs("state_gradient", own))]
+        operands += [(left, self._runs("v_new", earlier)) for left in (dout, dv)]
+        results = [fragment.accumulator(width) for width in 3 * [DIM // 2] + 2 * [CHUNK // 2]]
+        for result, (left, right) in zip(results, operands, strict=True):
+            wgmma.multiply_runs(result, left, right, DIM, self.arithmetic.dtype)
+        return ValueProducts._make([*results, state_dstate])
 
     def add_carried(self, products: ValueProducts) -> None:
         for part in range(SLICES):

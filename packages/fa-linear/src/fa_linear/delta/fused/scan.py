@@ -57,6 +57,18 @@ class FusedScan(WarpgroupScan):
         """The constant of the reverse map, or for a sequence's last segment the gradient itself."""
         replace(self, reverse=True)._run(partial(FusedScan._summarize_gradient, states=states))
 
+    def scan(self, states: BoundaryStates) -> None:
+        if self.problem.config.backward and not self.reverse:  # for the reverse scan that follows
+            store(self._progress, [Int32(0)])
+        super().scan(states)
+
+    @property
+    def _progress(self) -> Int64:
+        """This block's counter for `key_gradients.py`. The counters follow the checkpoints."""
+        zero = Int32(0)
+        first = self.problem.checkpoint(self.tensors.checkpoints, self.problem.chunks, zero, zero)
+        return first + 4 * Int64(cute.arch.block_idx()[0])
+
     def _run(self, action: Callable[["FusedScan"], None]) -> None:
         action(self)
 
@@ -115,10 +127,14 @@ class FusedScan(WarpgroupScan):
         shares = mma.start_triangle(written, ChunkRecord.INVERSE, to_later=False)
         read = self._factors(mma, "read")
         wgmma.wait()
+        constant = self._constant_in_registers()
         mma.start_adding(mma.scaled_operand(by_subtile(shares), negated(read())), mma.k)
         left = mma.arithmetic.operand(mma.rounded(shares))
-        wgmma.multiply(self.constant, left, Transposed(mma.values), CHUNK, accumulate=True)
+        wgmma.multiply(constant, left, Transposed(mma.values), CHUNK, accumulate=True)
         return []
+
+    def _constant_in_registers(self) -> cute.Tensor:
+        return self.constant
 
     def _store_results(self, mma: Any, chunk: DeltaChunk, results: list[Words]) -> None:
         """They take the place of this warp's values, and leave 16 bytes to a lane."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
@@ -18,7 +19,6 @@ from fa_linear.delta.kernels.problem import GatedProblem
 
 GATE_WARP = SUBCHUNKS - 1  # it has the least else to do
 _BARRIER = 2
-_UNROLL = 3
 
 Products = tuple[Floats, Floats]  # a subchunk's keys times one's keys, and times its queries
 ReadProducts = Callable[[Int32], Products]
@@ -47,48 +47,44 @@ class Solver:
         """Given readers of the products within a subchunk, and between those of a pair.
 
         Two warps take three pairs each. The others take two subchunks, and invert both at once.
+        Unrolled, the loops are slower: the scan's warps share the instruction cache.
         """
         _synchronize()
         if self.warp < 2:
-            for i in cutlass.range(SUBCHUNK_PAIRS // 2, unroll=_UNROLL):
-                self._write_pair(2 * i + self.warp, between)
+            for pair in cutlass.range(self.warp, SUBCHUNK_PAIRS, 2, unroll=1):
+                self._write_pair(pair, between)
         else:
-            self._write_diagonals(self.warp - 2, within)
+            for own in cutlass.range(self.warp - 2, SUBCHUNKS, 2, unroll=1):
+                self._write_diagonal(own, within)
+            cute.arch.sync_warp()
+            self._system.invert_diagonal(self.warp - 2 + 2 * (lane_index() >> 4))
         if self.warp == GATE_WARP:
             self._write_vectors()
         _synchronize()
 
-    @cute.jit
     def write_inverse(self) -> None:
-        for earlier in cutlass.range_constexpr(SUBCHUNKS):
-            if self.warp == earlier:
-                self._write_row_of_inverse(earlier)
+        self._system.invert_row(
+            self.warp, partial(self._write_subtile, ChunkRecord.INVERSE, self.warp)
+        )
         tma.make_visible_to_async_readers()
 
     def shared(self, name: str) -> Int32:
         return shared_base() + self.problem.config.solving_memory.buffers[name]
 
-    def _write_diagonals(self, first: Int32, within: ReadProducts) -> None:
-        for own in (first, first + 2):
-            system, scores = self.factors.system_and_scores(own, own, *within(own))
-            self._system.store_diagonal(own, system)
-            self._write_subtile(ChunkRecord.SCORES, triangle_offset(own, own), causal(scores, 0))
-        cute.arch.sync_warp()
-        self._system.invert_diagonal(first + 2 * (lane_index() >> 4))
+    def _write_diagonal(self, own: Int32, within: ReadProducts) -> None:
+        system, scores = self.factors.system_and_scores(own, own, *within(own))
+        self._system.store_diagonal(own, system)
+        self._write_subtile(ChunkRecord.SCORES, own, own, causal(scores, 0))
 
     def _write_pair(self, pair: Int32, between: ReadProducts) -> None:
         earlier, later = subchunks_of(pair)
         system, scores = self.factors.system_and_scores(earlier, later, *between(pair))
         self._system.store_above_diagonal(earlier, later, system)
-        self._write_subtile(ChunkRecord.SCORES, triangle_offset(earlier, later), scores)
+        self._write_subtile(ChunkRecord.SCORES, earlier, later, scores)
 
-    def _write_row_of_inverse(self, earlier: int) -> None:
-        for later, values in self._system.row_of_inverse(earlier):
-            self._write_subtile(ChunkRecord.INVERSE, triangle_offset(earlier, later), values)
-
-    def _write_subtile(self, triangle: int, offset: Int32 | int, values: Floats) -> None:
+    def _write_subtile(self, triangle: int, earlier: Int32, later: Int32, values: Floats) -> None:
         words = self.problem.arithmetic.narrow(values)
-        for address in self._places(triangle, offset):
+        for address in self._places(triangle, triangle_offset(earlier, later)):
             subtiles.store_subtile(address, words)
 
     def _write_vectors(self) -> None:

@@ -110,9 +110,7 @@ class _KdaPrepareBlock:
         if self.warp < 2:
             self._system.invert_diagonal(thread_index() >> 4)
         cute.arch.sync_threads()
-        for earlier in cutlass.range_constexpr(SUBCHUNKS):
-            if self.warp == earlier:
-                self._write_inverse(earlier)
+        self._system.invert_row(self.warp, self._write_inverse)
 
     def _unstashed(self) -> "_KdaPrepareBlock":
         warp, memory = unstash(self._shared("stash"), 2)
@@ -278,10 +276,9 @@ class _KdaPrepareBlock:
         address = self._record + Int64(ChunkRecord.SCORES + triangle_offset(self.warp, later))
         subtiles.store_subtile(address, self.problem.arithmetic.narrow(scores))
 
-    def _write_inverse(self, earlier: int) -> None:
-        for later, values in self._system.row_of_inverse(earlier):
-            address = self._record + ChunkRecord.INVERSE + triangle_offset(earlier, later)
-            subtiles.store_subtile(address, self.problem.arithmetic.narrow(values))
+    def _write_inverse(self, later: Int32, values: list[Float32]) -> None:
+        address = self._record + Int64(ChunkRecord.INVERSE + triangle_offset(self.warp, later))
+        subtiles.store_subtile(address, self.problem.arithmetic.narrow(values))
 
     @property
     def _record(self) -> Int64:

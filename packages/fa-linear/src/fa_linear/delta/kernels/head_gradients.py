@@ -38,7 +38,7 @@ class HeadGradients(SliceProducts):
         """Add what passes through the states, and share the rest with the other warps."""
         sums = _GateRowSums(*(registers(2, Float32, 0.0) for _ in _GateRowSums._fields))
         self._add_state_terms(products, sums)
-        with_keys = self._finish_pair_products(products)
+        with_keys = self._multiply_with_keys()
         for i in range(PAIR_SUBTILES):
             self._share_pairs(products, with_keys, sums, i)
         for name, parts in zip(sums._fields, sums, strict=True):
@@ -94,8 +94,8 @@ class HeadGradients(SliceProducts):
         for half in range(2):
             sums.written[half] *= kept[half]
 
-    def _finish_pair_products(self, products: ValueProducts) -> tuple[cute.Tensor, cute.Tensor]:
-        """Return this warp's queries and keys times the earlier keys, over the panel."""
+    def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
+        """This warp's queries and keys times the earlier keys, over the panel."""
         results = [fragment.accumulator(SUBTILE * PAIR_SUBTILES, 0.0) for _ in range(2)]
         for term in range(self.config.tuning.panel // SUBTILE):
             own = [

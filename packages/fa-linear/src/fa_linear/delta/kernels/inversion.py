@@ -4,14 +4,15 @@ The subtiles on the diagonal are inverted by substitution in fp32. The others fo
 whose operands are each the sum of two bf16, so that only the result's own rounding matters.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from cutlass import Float32, Int32, cute
 
 from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, store
-from fa_linear._toolkit.primitives.scalar import lane_index, select
+from fa_linear._toolkit.primitives.scalar import lane_index, select, smaller
 from fa_linear.delta.kernels import subtiles, two_terms
 from fa_linear.delta.kernels.layouts import (
     SUBCHUNKS,
@@ -20,6 +21,9 @@ from fa_linear.delta.kernels.layouts import (
     SystemLayout,
     triangle_offset,
 )
+from fa_linear.delta.kernels.predicated import only_if
+
+WriteSubtile = Callable[[Int32, list[Float32]], None]  # given its column
 
 
 @dataclass(frozen=True)
@@ -59,26 +63,30 @@ class System:
             for i, words in enumerate(two_terms.split(inverse[8 * side : 8 * side + 8])):
                 store(own + i * SUBTILE_BYTES + side * 2 * subtiles.QUARTER_BYTES, words)
 
-    def row_of_inverse(self, earlier: int) -> Iterator[tuple[int, list[Float32]]]:
-        """After `invert_diagonal`, a warp finds one row's subtiles. Each comes with its column."""
+    def invert_row(self, earlier: Int32, write: WriteSubtile) -> None:
+        """After `invert_diagonal`, a warp finds one row's subtiles. All rows share their code."""
         found = two_terms.load(self._terms(earlier, earlier), subtiles.left)
-        yield earlier, two_terms.joined(found)
-        # Each subtile goes into all later sums at once, which keeps the chain of products short.
-        sums = {
-            later: fragment.accumulator(SUBTILE, 0.0) for later in range(earlier + 1, SUBCHUNKS)
-        }
-        for column in sums:
-            for later in range(column, SUBCHUNKS):
-                two_terms.add_product(sums[later], found, self._right(column - 1, later))
-            total = two_terms.split([-x for x in subtiles.elements(sums[column], 0)])
-            product = fragment.accumulator(SUBTILE, 0.0)
-            two_terms.add_product(product, total, self._right(column, column))
-            values = subtiles.elements(product, 0)
-            yield column, values
-            if column + 1 < SUBCHUNKS:
-                found = two_terms.split(values)
+        write(earlier, two_terms.joined(found))
+        sums = [fragment.accumulator(SUBTILE, 0.0) for _ in range(SUBCHUNKS - 1)]
+        only_if(earlier + 1 < SUBCHUNKS, partial(self._find_next, earlier, found, sums, write))
 
-    def _right(self, earlier: int, later: int) -> two_terms.Operand:
+    def _find_next(
+        self, column: Int32, found: two_terms.Operand, sums: list[cute.Tensor], write: WriteSubtile
+    ) -> None:
+        """A subtile goes into the sums of all later columns at once, which shortens the chain."""
+        for ahead, total in enumerate(sums, 1):
+            later = smaller(column + ahead, SUBCHUNKS - 1)  # a sum past the last is not used
+            two_terms.add_product(total, found, self._right(column, later))
+        negated = two_terms.split([-x for x in subtiles.elements(sums[0], 0)])
+        product = fragment.accumulator(SUBTILE, 0.0)
+        two_terms.add_product(product, negated, self._right(column + 1, column + 1))
+        values = subtiles.elements(product, 0)
+        write(column + 1, values)
+        if len(sums) > 1:
+            rest = partial(self._find_next, column + 1, two_terms.split(values), sums[1:], write)
+            only_if(column + 2 < SUBCHUNKS, rest)
+
+    def _right(self, earlier: Int32, later: Int32) -> two_terms.Operand:
         return two_terms.load(self._terms(earlier, later), subtiles.right)
 
     def _square(self, subtile: Int32) -> Int32:

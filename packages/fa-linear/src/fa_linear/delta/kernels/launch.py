@@ -87,11 +87,7 @@ def backward(
     call: DeltaCall, saved: list[Tensor], dout: Tensor, dfinal_state: Tensor | None
 ) -> DeltaGradients:
     (records,) = saved
-    launch = DeltaLaunch(call, records, _variant_of(call, backward=True))
-    if not isinstance(launch.variant, FusedVariant):
-        return launch.backward(dout, dfinal_state)
-    progress = launch.new_progress()
-    return launch.backward(dout, dfinal_state, address(progress))
+    return DeltaLaunch(call, records, _variant_of(call, backward=True)).backward(dout, dfinal_state)
 
 
 class DeltaLaunch:
@@ -132,23 +128,17 @@ class DeltaLaunch:
         dq, dk, dv, dg, dbeta = (
             x.new_empty(x.shape) for x in (self.q, self.k, self.v, call.g, call.beta)
         )
-        checkpoints = self.records.new_empty(
-            (*self.records.shape[:2], variant.dv // SUBTILE, variant.checkpoint.size)
-        )
+        chunks, v_heads, _ = self.records.shape
+        segments = SequenceTable.sequences(call.sequences + 1) + self.split_count
+        # The fused kernels keep a counter for each block after them.
+        size = chunks * variant.dv // SUBTILE * variant.checkpoint.size + 4 * segments
+        checkpoints = self.records.new_empty(v_heads * size)
         initial, dfinal = self._padded_state(call.initial_state), self._padded_state(dfinal_state)
         dinitial = None if initial is None else self._empty_state()
         addresses = map(address, (dg, dbeta, checkpoints, initial, dfinal, dinitial))
         self._launch(dq, dk, dv, readable(dout, variant.dv), *addresses, *more)
         dq, dk, dv = (trimmed(dx, x.shape[3]) for dx, x in zip((dq, dk, dv), call[:3], strict=True))
         return dq, dk, dv, dg, dbeta, self._trimmed_state(dinitial)
-
-    def new_progress(self) -> Tensor | None:
-        """A counter for each block of the fused reverse scan, if value heads share their keys."""
-        v_heads = self.v.shape[2]
-        if v_heads == self.k.shape[2]:
-            return None
-        segments = SequenceTable.sequences(self.call.sequences + 1) + self.split_count
-        return self.records.new_zeros(segments * v_heads, dtype=torch.int32)
 
     @property
     def gates(self) -> tuple[int, int, float]:

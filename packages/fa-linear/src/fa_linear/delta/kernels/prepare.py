@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cutlass
-from cutlass import Constexpr, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import async_copy, fragment
 from fa_linear._toolkit.primitives.memory import shared_base, store
@@ -91,10 +91,9 @@ class _PrepareBlock:
             cute.arch.sync_threads()
             self._system(slot).invert_diagonal((self.warp & 2) + (lane_index() >> 4))
             cute.arch.sync_threads()
-            if self.warp < 2:
-                self._write_inverse(own, slot, (0, 3))
-            else:
-                self._write_inverse(own, slot, (1, 2))
+            upper = self.warp >> 1
+            for i in cutlass.range(2, unroll=1):
+                self._write_inverse(own, slot, select(i == 0, upper, SUBCHUNKS - 1 - upper))
 
     def _multiply(self, head: Int32) -> None:
         """Put this warp's norms, and its keys times all keys and queries, in shared memory."""
@@ -113,7 +112,7 @@ class _PrepareBlock:
         def add(term: Int32) -> None:
             own = [subtiles.left(subtile_of(tile, self.warp, term)) for tile in (k, q)]
             for i, words in enumerate(own):
-                multiply(with_self, i, words, [words[j] for j in (0, 2, 1, 3)])
+                multiply(with_self, i, words, subtiles.as_right(words))
             for later in range(SUBCHUNKS):
                 for result, tile in ((with_keys, k), (with_queries, q)):
                     other = subtiles.right_transposed(subtile_of(tile, later, term))
@@ -159,12 +158,14 @@ class _PrepareBlock:
             address, self.problem.arithmetic.narrow(causal(scores, later - earlier))
         )
 
-    def _write_inverse(self, head: Int32, slot: Int32, rows: tuple[int, int]) -> None:
+    def _write_inverse(self, head: Int32, slot: Int32, earlier: Int32) -> None:
         address = self.problem.record(self.chunk.number, head) + ChunkRecord.INVERSE
-        for earlier in rows:
-            for later, values in self._system(slot).row_of_inverse(earlier):
-                words = self.problem.arithmetic.narrow(values)
-                subtiles.store_subtile(address + triangle_offset(earlier, later), words)
+
+        def write(later: Int32, values: list[Float32]) -> None:
+            words = self.problem.arithmetic.narrow(values)
+            subtiles.store_subtile(address + Int64(triangle_offset(earlier, later)), words)
+
+        self._system(slot).invert_row(earlier, write)
 
     def _factors(self, slot: Int32 | int) -> ChunkFactors:
         gates = (self._shared(name, slot) for name in ("gate", "beta"))

@@ -55,6 +55,11 @@ def right_transposed(subtile: Tile | SharedSubtile) -> Words:
     return subtile.load_block(down_first=False)
 
 
+def as_right(left: Words) -> Words:
+    """The transpose of a left operand, as a right operand."""
+    return [left[i] for i in (0, 2, 1, 3)]
+
+
 def store_subtile(address: Int32 | Int64, words: Words) -> None:
     """Write a left operand as `SharedSubtile` reads it."""
     own = address + type(address)(4 * lane_index())
