@@ -75,7 +75,7 @@ class DeltaReverseScan(ReverseScan):
         cute.arch.sync_threads()
         self._step(mma, rounded, item)
 
-        sums = (fragment.accumulator(DIM // 2, -0.0) for _ in range(2))  # adding to it is free
+        sums = (fragment.accumulator(DIM // 2, 0.0) for _ in range(2))
         place = (problem.config, problem.arithmetic, warp & 3, warp >> 2)
         own = _ResidentHead(*place, *sums, operands)
         products = own.start_products(registers(1, Float32, 0.0))

@@ -22,6 +22,7 @@ from fa_linear.delta.fused.kda_tiles import (
     KdaTiles,
     LaneTokens,
     own_channel,
+    own_panel,
     own_rows,
     own_subchunk,
     prefetch_gates,
