@@ -32,6 +32,11 @@ DECODE = Problem.of(torch.bfloat16, 128, 128, kv_cache=True)
 PREFILL = Problem.of(torch.bfloat16, 128, 128, kv_cache=True, window=True, deterministic=True)
 
 
+def portable_tuning():
+    """The self-test guards the delta rule's kernels for other GPUs, so Hopper runs those."""
+    return mock.patch("fa_linear.delta.kernels.config.HOPPER_TUNINGS", {})
+
+
 class Target(NamedTuple):
     """One of the kernels that a suite launches."""
 
@@ -42,7 +47,8 @@ class Target(NamedTuple):
 
     def kernel(self, device):
         if self.backend == "linear":
-            return delta.kernels(torch.bfloat16, 128, 128, device.arch)[self.index]
+            with portable_tuning():
+                return delta.kernels(torch.bfloat16, 128, 128, device.arch)[self.index]
         if self.backend == "sm100":
             return twin_backend.plan(self.problem, device).kernels()[self.index]
         return dispatch.plan(self.problem, device, self.backend).kernels()[self.index]
@@ -172,7 +178,8 @@ SUITES = {f"{target.backend} {target.suite}": target for target in TARGETS}
 def run_suite(target, device):
     if target.backend == "linear":
         cases = pkgutil.resolve_name(FAMILIES[target.suite].cases)
-        return judging.run_cases(cases, lambda case: [case.check(device)], device)
+        with portable_tuning():
+            return judging.run_cases(cases, lambda case: [case.check(device)], device)
     twin = {"decline": twin_backend.decline, "plan": twin_backend.plan}
     with mock.patch.multiple("fa_sm100.backend", **twin):
         return selftest_cases.main(target.backend, device, target.suite)

@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc):
         devices = selected_devices(metafunc.config)
         cases = [pytest.param(name, False, id=name) for name in devices]
         on_hopper = "cuda" in devices and torch.cuda.get_device_capability() == (9, 0)
-        if on_hopper and metafunc.definition.path.name.startswith("test_delta"):
+        if on_hopper and metafunc.definition.path.name.startswith(("test_delta", "test_kda")):
             cases.append(pytest.param("cuda", True, id="cuda-portable"))
         metafunc.parametrize(("device", "portable_tuning"), cases, indirect=["portable_tuning"])
 

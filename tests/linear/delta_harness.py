@@ -8,6 +8,9 @@ from torch.nn.functional import logsigmoid, normalize
 
 import fa_linear
 from fa_core.backend.compiler import loaded_kernel_count
+from fa_linear.delta.fused.variants import FusedVariant
+from fa_linear.delta.kernels import launch
+from fa_linear.delta.kernels.variants import DeltaSchedule
 
 from . import compare, delta_oracle
 
@@ -100,6 +103,16 @@ def make_inputs(
         rates = torch.logspace(-1, 1, dk, dtype=wide)[torch.randperm(dk, generator=generator)]
         inputs = inputs._replace(g=g[..., None] * rates * randn(*g.shape, dk).abs())
     return inputs.map(lambda x: x.to(device))
+
+
+def schedule(monkeypatch, spacing=None, *, scan_solves=False):
+    """Have calls split after so many chunks, or never, whatever their sizes."""
+
+    def choose(variant, sizes):
+        solves = scan_solves and isinstance(variant, FusedVariant)
+        return DeltaSchedule(spacing or sizes.chunks, solves)
+
+    monkeypatch.setattr(launch, "schedule", choose)
 
 
 def call(inputs):

@@ -11,6 +11,7 @@ from .streaming_harness import (
     assert_passes_opcheck,
     assert_step_compiles,
     check_step,
+    launches,
     mapped,
     run_step,
     sampler,
@@ -66,6 +67,28 @@ def test_widths_dtypes_and_activations(device, width, dtypes, activation):
     for length in (None, width + 1):
         case = make_case(device, dim=13, width=width, length=length, dtypes=dtypes)
         assert check(case | {"activation": activation})["out"].dtype == dtypes[0]
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("by_token", [False, True], ids=["by_channel", "by_token"])
+@pytest.mark.parametrize(
+    ("width", "length", "dtypes"),
+    [
+        (4, 3, (BF16,) * 3),
+        (4, 4, (FP16, FP32, FP16)),
+        (2, 7, (FP32, BF16, FP32)),
+        (8, 8, (BF16,) * 3),
+    ],
+    ids=str,
+)
+def test_layouts_that_move_as_vectors(device, width, length, dtypes, by_token):
+    slots = [6, 7, 2, -2, 0]
+    case = make_case(device, dim=1048, slots=slots, width=width, length=length, dtypes=dtypes)
+    if by_token:
+        case["state"] = case["state"].mT.contiguous().mT
+    with launches() as launched:
+        check(case)
+    assert {variant.by_token for variant in launched} == (set() if device == "cpu" else {by_token})
 
 
 def test_a_sequence_axis_of_1_and_no_bias(device):

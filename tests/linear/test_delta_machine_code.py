@@ -12,7 +12,7 @@ from fa_linear.delta.kernels.splits import split_spacing
 from ..machine_code import machine_code
 
 CASES = [
-    (torch.bfloat16, 128, 128, "sm_90a", False),
+    (torch.bfloat16, 128, 256, "sm_90a", False),
     (torch.float16, 256, 256, "sm_90a", True),
     (torch.float16, 64, 256, "sm_90a", True),
     (torch.bfloat16, 64, 256, "sm_80", True),
@@ -61,7 +61,7 @@ def test_every_variant_fits_shared_memory(dk, dv, arch, limit):
     [(1, 512, 8, True), (1, 16, 1, False), (8, 512, 32, False), (11_000, 11_000, 6, False)],
 )
 def test_only_long_sequences_with_few_heads_are_split(batch, chunks, v_heads, is_split):
-    variant = launch.kernels(torch.bfloat16, 128, 128, "sm_90a")[0].variant
+    variant = launch.kernels(torch.bfloat16, 128, 256, "sm_90a")[0].variant
     assert (
         split_spacing(variant, chunks, batch, v_heads, multiprocessors=132) < chunks
     ) == is_split

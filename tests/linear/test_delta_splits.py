@@ -3,9 +3,7 @@
 import pytest
 import torch
 
-from fa_linear.delta.kernels import launch
-
-from .delta_harness import check, make_inputs
+from .delta_harness import check, make_inputs, schedule
 from .test_delta_packed import assert_nan_stays_in_its_sequence
 
 pytestmark = pytest.mark.cuda_only
@@ -13,7 +11,8 @@ pytestmark = pytest.mark.cuda_only
 
 @pytest.fixture(params=[2, 3], ids="every_{}_chunks".format)
 def frequent_splits(request, monkeypatch):
-    monkeypatch.setattr(launch, "split_spacing", lambda *_: request.param)
+    """Where the scan can solve, it does so at one of the two."""
+    schedule(monkeypatch, request.param, scan_solves=request.param == 3)
 
 
 def with_long_memory(inputs):
@@ -31,6 +30,10 @@ def with_long_memory(inputs):
         pytest.param({"cu_seqlens": [70, 71, 71, 330, 400]}, marks=pytest.mark.memcheck),
         {"cu_seqlens": [0, 128, 450], "dims": (64, 256), "normalize_qk": True},
         {"cu_seqlens": [0, 10, 440], "dims": (256, 64)},
+        {"cu_seqlens": [0, 128, 450], "heads": (1, 3), "normalize_qk": True, "states": False},
+        {"kda": True, "batch": 2},
+        {"kda": True, "dtype": torch.float16, "states": False},
+        {"kda": True, "cu_seqlens": [70, 71, 71, 330, 400], "normalize_qk": True},
     ],
     ids=str,
 )
@@ -39,5 +42,7 @@ def test_splits_drop_no_history(device, options):
 
 
 @pytest.mark.usefixtures("frequent_splits")
-def test_nan_crosses_no_split_between_sequences(device):
-    assert_nan_stays_in_its_sequence(make_inputs(device, 1, 900, cu_seqlens=[0, 300, 590, 900]))
+@pytest.mark.parametrize("kda", [False, True], ids=["delta", "kda"])
+def test_nan_crosses_no_split_between_sequences(device, kda):
+    inputs = make_inputs(device, 1, 900, cu_seqlens=[0, 300, 590, 900], kda=kda)
+    assert_nan_stays_in_its_sequence(inputs)

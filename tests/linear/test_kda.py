@@ -23,6 +23,7 @@ from .delta_harness import (
     on_device,
     per_token,
     run,
+    schedule,
 )
 from .streaming_harness import launches
 from .test_delta import in_pieces
@@ -239,7 +240,8 @@ def test_a_cuda_graph_replays_on_new_boundaries_and_results_repeat(device, monke
 
 
 @pytest.mark.cuda_only
-def test_a_full_gpu_gives_each_head_what_it_gets_alone(device):
+def test_a_full_gpu_gives_each_head_what_it_gets_alone(device, monkeypatch):
+    schedule(monkeypatch)  # alone, a head might be split, and so round differently
     one = kda_inputs(device, 1, 600, heads=(1, 1), normalize_qk=True)
     many = one.map(lambda x: torch.cat([x] * 300, 2), PER_TOKEN)
     results = run(many.map(lambda x: torch.cat([x] * 300, 1), ("initial_state", "dfinal_state")))

@@ -5,17 +5,17 @@ import torch
 
 from fa_core.backend import Kernel
 from fa_linear.delta.kda.decays import LEVELS, TOKENS, ChannelGradients
-from fa_linear.delta.kda.variants import KdaVariant
+from fa_linear.delta.kda.variants import kda_variant_for
 
 from ..machine_code import machine_code
 
 CASES = [
-    (torch.bfloat16, 128, False, "sm_90a"),
+    (torch.bfloat16, 128, False, "sm_100a"),
     (torch.float16, 256, True, "sm_80"),
     (torch.bfloat16, 64, True, "sm_120a"),
 ]
 KERNELS = [
-    Kernel(KdaVariant.choose(backward, *problem), arch)
+    Kernel(kda_variant_for(backward, *problem, arch), arch)
     for *problem, arch in CASES
     for backward in (False, True)
 ]

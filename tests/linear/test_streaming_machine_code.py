@@ -4,7 +4,12 @@ import pytest
 import torch
 
 from fa_core.backend.compiler import Kernel
-from fa_linear.conv.variants import ConvStepsVariant, ConvStepVariant, ConvVariant
+from fa_linear.conv.variants import (
+    ConvStepsVariant,
+    ConvStepVariant,
+    ConvVariant,
+    ConvVectorStepVariant,
+)
 from fa_linear.norm.variants import NormVariant
 from fa_linear.step.variants import DeltaStepsVariant, DeltaStepVariant
 
@@ -25,6 +30,8 @@ ON_EVERY_TARGET = [
     DeltaStepsVariant.choose((BF16, FP32, BF16, FP32), 128, True, "values"),
 ]
 ON_ONE_TARGET = [
+    ConvVectorStepVariant(BF16, BF16, BF16, 4, "silu", 3, by_token=False),
+    ConvVectorStepVariant(FP32, FP16, FP32, 8, None, 8, by_token=True),
     ConvVariant.choose("forward", FP32, FP32, 1, None),
     ConvVariant.choose("backward", FP16, FP32, 8, "silu"),
     *NormVariant.choose("forward", FP32, FP32, "sigmoid", 10_000),

@@ -237,6 +237,13 @@ STEPS = (
         updates=("state",),
         exact=("state",),
     ),
+    Comparison(
+        "the conv in fp16, width 3, an odd number of channels",
+        fa_linear.causal_conv1d_step,
+        partial(_conv_step, float16, 301, 3),
+        updates=("state",),
+        exact=("state",),
+    ),
 )
 
 CONV = (

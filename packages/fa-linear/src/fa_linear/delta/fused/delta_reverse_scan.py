@@ -12,13 +12,13 @@ from fa_linear._toolkit.primitives.tile import Tile, Transposed
 from fa_linear.delta.fused.config import DIM, OPERANDS, PAIRS_BYTES, SCAN_THREADS
 from fa_linear.delta.fused.key_gradients import KeyGradients
 from fa_linear.delta.fused.reverse_scan import ResidentSlices, ReverseScan
+from fa_linear.delta.fused.scan import FusedChunkMma
 from fa_linear.delta.kda.config import TILE_BYTES
 from fa_linear.delta.kernels.gradients import GradientBlock
 from fa_linear.delta.kernels.head_gradients import HeadGradients
 from fa_linear.delta.kernels.layouts import CHUNK, SUBTILE, ChunkRecord
 from fa_linear.delta.kernels.problem import DeltaChunk
 from fa_linear.delta.kernels.subtiles import subtile_of
-from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
 
 _GATE_WARP = 1
 _IN_OPERANDS = OPERANDS.offsets | {"vectors": OPERANDS.offsets["record"] + ChunkRecord.VECTORS}
@@ -75,9 +75,10 @@ class DeltaReverseScan(ReverseScan):
         cute.arch.sync_threads()
         self._step(mma, rounded, item)
 
-        sums = (fragment.accumulator(DIM // 2, 0.0) for _ in range(2))
-        place = (problem.config, problem.arithmetic, warp & 3, warp >> 2)
-        own = _ResidentHead(*place, *sums, operands)
+        dq, dk = (fragment.accumulator(DIM // 2, 0.0) for _ in range(2))
+        own = _ResidentHead(
+            problem.config, problem.arithmetic, warp & 3, warp >> 2, dq, dk, operands
+        )
         products = own.start_products(registers(1, Float32, 0.0))
         keys.publish(item)
         own.add_carried(products)
@@ -117,10 +118,10 @@ class DeltaReverseScan(ReverseScan):
     def _channel(self) -> Channel:
         return self._ring("operands")
 
-    def _mma(self, state: cute.Tensor, stage: Int32) -> WarpgroupChunkMma:
+    def _mma(self, state: cute.Tensor, stage: Int32) -> FusedChunkMma:
         k, q, record = (stage + offset for offset in OPERANDS.offsets.values())
         k, q = (Tile(address, CHUNK, self.problem.k.element_type) for address in (k, q))
-        return self._mma_kind(self.problem.arithmetic, state, k, q, record, self._tile("dout"), k)
+        return FusedChunkMma(self.problem.arithmetic, state, k, q, record, self._tile("dout"), k)
 
     def _load_ahead(self, item: Int32) -> None:
         self._load_operands(item)

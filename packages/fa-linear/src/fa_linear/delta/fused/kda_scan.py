@@ -87,8 +87,8 @@ class KdaSolvingScan(SolvingScan):
         problem, tiles = self.problem, self._tiles(item)
         prefetch_gates(problem, self._chunk(item + 1), self.head)
         self._inputs.wait(item)
-        k, q = map(own_rows, self._input_tiles)
-        k, q = load_words(k), [] if self.maps else load_words(q)
+        keys, queries = map(own_rows, self._input_tiles)
+        k, q = load_words(keys), [] if self.maps else load_words(queries)
         self._inputs.release(item)
         tokens = LaneTokens(problem.arithmetic, q, k, decays_of(values_of(gates)))
 

@@ -35,7 +35,7 @@ LOADING_WARP, _STORING_WARP = 0, 2
 class ReverseSources(NamedTuple):
     q: RowSource
     k: RowSource
-    dout: RowSource
+    dout: RowSource | None
     dv: RowTarget
     results: DeltaGradientTensors
 
@@ -55,10 +55,15 @@ class ResidentSlices(SliceProducts):
         dout, dv = self.tile("dout"), self.tile("dv")
         own, earlier = self._own_subtiles[0], self._earlier_subtiles[0]
         v_new, state = self._runs("v_new", 0), self._runs("state", own)
-        operands = [(dout, state), (dv, state), (v_new, self._runs("state_gradient", own))]
-        operands += [(left, self._runs("v_new", earlier)) for left in (dout, dv)]
+        lefts: list[Tile | wgmma.SquareRuns] = [dout, dv, v_new, dout, dv]
+        rights = [
+            state,
+            state,
+            self._runs("state_gradient", own),
+            *2 * [self._runs("v_new", earlier)],
+        ]
         results = [fragment.accumulator(width) for width in 3 * [DIM // 2] + 2 * [CHUNK // 2]]
-        for result, (left, right) in zip(results, operands, strict=True):
+        for result, left, right in zip(results, lefts, rights, strict=True):
             wgmma.multiply_runs(result, left, right, DIM, self.arithmetic.dtype)
         return ValueProducts._make([*results, state_dstate])
 

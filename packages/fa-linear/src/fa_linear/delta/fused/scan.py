@@ -94,11 +94,11 @@ class FusedScan(WarpgroupScan):
     def _store_matrix(self, matrix: cute.Tensor, transposed: bool, split: Int64) -> None:
         own = self.column >> 4
         for other in range(SLICES):
-            place = (other, own) if transposed else (own, other)
+            row, column = (other, own) if transposed else (own, other)
             for part, words in enumerate(two_terms.split(subtiles.elements(matrix, other))):
                 if transposed:
                     words = [subtiles.transposed_quarter(words[i]) for i in (0, 2, 1, 3)]
-                store(matrix_place(split, *place, part), words)
+                store(matrix_place(split, row, column, part), words)
 
     def _summarize_gradient(self, states: BoundaryStates) -> None:
         state = fragment.accumulator(DIM, 0.0)

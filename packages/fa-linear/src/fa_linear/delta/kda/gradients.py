@@ -21,6 +21,7 @@ from fa_linear._toolkit.primitives.scalar import (
     thread_index,
     warp_index,
 )
+from fa_linear._toolkit.primitives.sequences import Span
 from fa_linear._toolkit.primitives.shared_memory import PANEL_COLUMNS
 from fa_linear.delta.kda.config import CHANNELS_BYTES, DK
 from fa_linear.delta.kda.decays import LEVELS, TOKENS, ChannelGradients, since_start, until_end
@@ -85,8 +86,10 @@ class LaneInputs(NamedTuple):
         q, k = (registers(SUBTILE, Int32, 0) for _ in range(2))
         return LaneInputs(q, k, zeros(channels * SUBTILE))
 
-    def fetch(self, problem: KdaProblem, *place: Any) -> None:
-        """From a span, a head, a subchunk and a channel."""
+    def fetch(
+        self, problem: KdaProblem, span: Span, head: Int32, subchunk: Int32, channel: Int32
+    ) -> None:
+        place = (span, head, subchunk, channel)
         assign(self.g, problem.gates(*place, cute.size(self.g) // SUBTILE))
         assign(self.q, read_words(problem.q, *place))
         assign(self.k, read_words(problem.k, *place))

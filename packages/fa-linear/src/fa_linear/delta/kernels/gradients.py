@@ -129,8 +129,8 @@ class GradientBlock:
         sides = ((problem.q, self.results.dq), (problem.k, self.results.dk))
         pieces = [(side, row) for side in sides for row in rows]
         loaded = [[load_or_zero(*place(t, row), Int32, 4) for t in side] for side, row in pieces]
-        for (side, row), words in zip(pieces, loaded, strict=True):
-            store_if(*place(side[1], row), without_radial_part(problem.arithmetic, *words, lanes))
+        for (side, row), (x, dx) in zip(pieces, loaded, strict=True):
+            store_if(*place(side[1], row), without_radial_part(problem.arithmetic, x, dx, lanes))
 
     def _add_slice(
         self, own: HeadGradients, products: ValueProducts, panel: Int32, member: Int32, item: Int32

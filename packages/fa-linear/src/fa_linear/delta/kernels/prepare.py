@@ -168,8 +168,8 @@ class _PrepareBlock:
         self._system(slot).invert_row(earlier, write)
 
     def _factors(self, slot: Int32 | int) -> ChunkFactors:
-        gates = (self._shared(name, slot) for name in ("gate", "beta"))
-        return ChunkFactors(*gates, self._shared("key_norm"), self._shared("query_norm"))
+        gate, beta = (self._shared(name, slot) for name in ("gate", "beta"))
+        return ChunkFactors(gate, beta, self._shared("key_norm"), self._shared("query_norm"))
 
     def _system(self, slot: Int32 | int) -> System:
         return System(self._shared("operands") + slot * SystemLayout.BYTES)
