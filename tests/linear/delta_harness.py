@@ -8,7 +8,6 @@ from torch.nn.functional import logsigmoid, normalize
 
 import fa_linear
 from fa_core.backend.compiler import loaded_kernel_count
-from fa_linear.delta.fused.variants import FusedVariant
 from fa_linear.delta.kernels import launch
 from fa_linear.delta.kernels.variants import DeltaSchedule
 
@@ -105,12 +104,11 @@ def make_inputs(
     return inputs.map(lambda x: x.to(device))
 
 
-def schedule(monkeypatch, spacing=None, *, scan_solves=False):
+def schedule(monkeypatch, spacing=None, *, longest_unsplit=0, scan_solves=False):
     """Have calls split after so many chunks, or never, whatever their sizes."""
 
     def choose(variant, sizes):
-        solves = scan_solves and isinstance(variant, FusedVariant)
-        return DeltaSchedule(spacing or sizes.chunks, solves)
+        return DeltaSchedule(spacing or sizes.chunks, longest_unsplit, scan_solves)
 
     monkeypatch.setattr(launch, "schedule", choose)
 

@@ -11,8 +11,7 @@ pytestmark = pytest.mark.cuda_only
 
 @pytest.fixture(params=[2, 3], ids="every_{}_chunks".format)
 def frequent_splits(request, monkeypatch):
-    """Where the scan can solve, it does so at one of the two."""
-    schedule(monkeypatch, request.param, scan_solves=request.param == 3)
+    schedule(monkeypatch, request.param)
 
 
 def with_long_memory(inputs):
@@ -39,6 +38,13 @@ def with_long_memory(inputs):
 )
 def test_splits_drop_no_history(device, options):
     check(with_long_memory(make_inputs(device, **({"batch": 1, "length": 450} | options))))
+
+
+@pytest.mark.parametrize("kda", [False, True], ids=["delta", "kda"])
+def test_short_sequences_stay_whole_beside_a_split_one(device, monkeypatch, kda):
+    schedule(monkeypatch, 2, longest_unsplit=3)
+    inputs = make_inputs(device, 1, 750, cu_seqlens=[0, 190, 520, 700], kda=kda)
+    check(with_long_memory(inputs))
 
 
 @pytest.mark.usefixtures("frequent_splits")

@@ -22,7 +22,6 @@ from .delta_harness import (
     schedule,
 )
 from .streaming_harness import launches
-from .test_delta_packed import assert_nan_stays_in_its_sequence
 
 cuda_only = pytest.mark.cuda_only
 
@@ -42,9 +41,6 @@ def solving(monkeypatch):
         {"length": 128, "normalize_qk": True},
         {"length": 321, "dtype": torch.float16, "heads": (1, 1), "normalize_qk": True},
         {"length": 200, "heads": (1, 16), "batch": 1, "normalize_qk": True},
-        pytest.param(
-            {"length": 450, "cu_seqlens": [70, 71, 71, 330, 400]}, marks=pytest.mark.memcheck
-        ),
     ],
     ids=str,
 )
@@ -66,8 +62,7 @@ def test_strong_gates_and_nearly_parallel_keys(device):
 
 @cuda_only
 @pytest.mark.usefixtures("solving")
-def test_nan_reaches_no_other_sequence_and_no_earlier_output(device):
-    assert_nan_stays_in_its_sequence(make_inputs(device, 1, 400, cu_seqlens=[0, 100, 290, 400]))
+def test_nan_reaches_no_earlier_output(device):
     inputs = make_inputs(device, length=100, normalize_qk=True)
     before = inputs.map(torch.Tensor.cpu).map(lambda x: x[:, :90], PER_TOKEN)
     wide = before.map(torch.Tensor.double)
@@ -81,18 +76,18 @@ def test_nan_reaches_no_other_sequence_and_no_earlier_output(device):
 @cuda_only
 @pytest.mark.usefixtures("solving")
 def test_every_byte_of_the_saved_records_is_written(device, monkeypatch):
-    inputs = make_inputs(device, 1, 200, cu_seqlens=[0, 0, 0, 64, 128, 128, 200])
+    inputs = make_inputs(device, 2, 330)
     empty, saved = launch.empty_records, []
     for byte in (0, 255):
         monkeypatch.setattr(launch, "empty_records", lambda *x, b=byte: empty(*x).fill_(b))
-        saved.append(ops.forward(*inputs[:5], inputs.cu_seqlens, None, None, False, False)[-1])
+        saved.append(ops.forward(*inputs[:5], None, None, None, False, False)[-1])
     assert torch.equal(*saved)
 
 
 @cuda_only
 @pytest.mark.parametrize("spacing", [None, 4])
 def test_groups_that_span_waves_of_blocks_get_what_one_gets_alone(device, monkeypatch, spacing):
-    schedule(monkeypatch, spacing, scan_solves=True)
+    schedule(monkeypatch, spacing, scan_solves=spacing is None)
     one = make_inputs(device, 1, 1000, heads=(1, 5), normalize_qk=True)
     many = one.map(lambda x: torch.cat([x] * 80, 2), PER_TOKEN)
     results = run(many.map(lambda x: torch.cat([x] * 80, 1), ("initial_state", "dfinal_state")))
@@ -105,14 +100,16 @@ def test_groups_that_span_waves_of_blocks_get_what_one_gets_alone(device, monkey
 @pytest.mark.parametrize(
     ("sizes", "spacing", "solves"),
     [
-        ((512, 8, 8, 32), 512, True),
-        ((512, 1, 1, 8), 32, False),
-        ((128, 1, 1, 32), 32, False),
-        ((3, 1, 1, 1), 3, False),
-        ((11_000, 11_000, 11_000, 6), 11_000, False),
+        ((512, 8, 32), 512, True),
+        ((512, 1, 8), 32, False),
+        ((128, 1, 32), 32, False),
+        ((3, 1, 1), 3, False),
+        ((11_000, 11_000, 6), 11_000, False),
     ],
     ids=str,
 )
 def test_the_schedule_fills_the_gpu_once(sizes, spacing, solves):
     for kernel in launch.kernels(torch.bfloat16, 128, 128, "sm_90a"):
-        assert kernel.variant.schedule(DeltaSizes(*sizes, 132)) == (spacing, solves)
+        chosen = kernel.variant.schedule(DeltaSizes(*sizes, 132))
+        assert chosen.split_spacing == spacing and chosen.longest_unsplit < 2 * spacing
+        assert chosen.scan_solves == (solves and not kernel.variant.packed)

@@ -30,7 +30,7 @@ def kinds(names):
 def test_each_kernel_of_both_layers_is_compiled_once(stored):
     assert main([*PRECOMPILE, "gdn", "kda"]) == 0
     twice = [f"{op}-{way}" for op in ("delta", "kda", "norm") for way in ("forward", "backward")]
-    steps = ["conv-step", "conv-step", "conv-steps", "delta-step", "delta-steps", "kda-steps"]
+    steps = ["conv-step", "conv-steps", "delta-step", "delta-steps", "kda-steps"]
     assert kinds(stored) == sorted([*twice, *twice, "conv-forward", "conv-backward", *steps])
     assert len(set(stored)) == len(stored)
 
@@ -48,7 +48,7 @@ def test_the_flags_are_passed_on(stored):
     ]
     assert main([*PRECOMPILE, *flags]) == 0
     assert stored[0] == "kda-forward-float16-128x256-packed-sm_90a"
-    assert not any("backward" in name for name in stored) and len(stored) == 7
+    assert not any("backward" in name for name in stored) and len(stored) == 6
 
 
 @pytest.mark.parametrize(

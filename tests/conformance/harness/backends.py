@@ -80,8 +80,15 @@ def _split_prefills(package):
 # In the order in which the dispatcher should prefer them.
 BACKENDS = (
     Backend("sm100", "fa_sm100", "cuda", {(10, 0), (10, 3)}.__contains__),
-    Backend("sm90", "fa_sm90", "cuda", runs_on=lambda capability: capability == (9, 0)),
-    # Gated sums of dQ at every size. Unpatched, small cases take two kernels and long ones clear.
+    Backend(
+        "sm90",
+        "fa_sm90",
+        "cuda",
+        runs_on=lambda capability: capability == (9, 0),
+        # Two kernels for few keys. Unpatched, a small case has too few tiles for them.
+        patches=(("fa_sm90.plan.TwoWayPlan._fills_dq_tiles", lambda plan, call: True),),
+    ),
+    # Gated sums of dQ at every size. Above, small cases take two kernels and long ones clear.
     Backend(
         "sm90",
         "fa_sm90",

@@ -17,6 +17,7 @@ from fa_linear.conv.variants import (
 from fa_linear.delta.kda.launch import check_head_dim
 from fa_linear.delta.kda.variants import kda_variant_for
 from fa_linear.delta.kernels import launch
+from fa_linear.host import CHANNEL_MULTIPLE
 from fa_linear.norm.variants import NormVariant
 from fa_linear.step.variants import DeltaStepsVariant, DeltaStepVariant
 
@@ -67,7 +68,9 @@ def layer_kernels(
 def _steps(dtype: torch.dtype, dk: int, dv: int, kda: bool) -> Iterator[Variant]:
     vectorised = dv % 4 == 0
     conv = (dtype, dtype, dtype, _CONV_WIDTH, "silu")
-    yield from (ConvStepVariant(*conv), ConvVectorStepVariant(*conv, _CONV_WIDTH - 1, False))
+    yield ConvVectorStepVariant(*conv, _CONV_WIDTH - 1, by_token=False)
+    if dk % CHANNEL_MULTIPLE or dv % CHANNEL_MULTIPLE:  # the number of heads then decides
+        yield ConvStepVariant(*conv)
     yield ConvStepsVariant.choose((dtype, dtype, dtype), _CONV_WIDTH, "silu", vectorised=False)
     if not kda:
         yield DeltaStepVariant.choose((dtype, _FP32, _FP32), dk, vectorised)

@@ -8,7 +8,10 @@ from fa_core.backend import OPEN_SIDE, Call, Kernel, PreparedBackward, PreparedF
 from fa_sm90._toolkit.attention.arguments import sequence_count
 from fa_sm90._toolkit.attention.plan import KernelPlan
 from fa_sm90._toolkit.attention.variants import Gating
-from fa_sm90.tiles import MAX_GATED_KEYS, MAX_SHORT_KEYS
+from fa_sm90._toolkit.primitives.sizes import multiprocessors, round_up
+from fa_sm90.tiles import MAX_GATED_KEYS, MAX_SHORT_KEYS, MIN_DQ_FILL
+
+_FRAGMENT_ROWS = 16  # a tile holds whole fragments of a group's heads
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,21 @@ class TwoWayPlan(KernelPlan):
 
     def _backward_for(self, call: Call) -> PreparedBackward:
         _ = self._backward, self.short._backward  # so that a new length never compiles
-        if typical_keys(call) <= MAX_SHORT_KEYS:
+        if typical_keys(call) <= MAX_SHORT_KEYS and self._fills_dq_tiles(call):
             return self.short._backward_for(call)
         return super()._backward_for(call)
+
+    def _fills_dq_tiles(self, call: Call) -> bool:
+        """The kernel for dQ has tall tiles. They must be mostly rows, and enough for the GPU."""
+        if call.cu_seqlens_q is not None:
+            return True
+        (batch, rows, heads, _), kv_heads = call.q.shape, call.k.shape[2]
+        apart, group = self.short.backward_variant.dq_variant, heads // kv_heads
+        assert apart is not None
+        tall = round_up(group * round_up(rows, _FRAGMENT_ROWS), apart.rows)
+        is_dense = group * round_up(rows, self.backward_variant.rows) >= MIN_DQ_FILL * tall
+        tiles = batch * kv_heads * tall // apart.rows
+        return is_dense and tiles >= multiprocessors(call.q.get_device())
 
     def gating(self, call: Call) -> Gating:
         gated = typical_keys(call) <= MAX_GATED_KEYS

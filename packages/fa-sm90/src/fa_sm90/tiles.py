@@ -53,6 +53,8 @@ _DQ = {1: (192, 96, 3, 2, 3), 2: (192, 64, 4, 1, 4), 3: (128, 64, 2, 1, 2), 4: (
 # Up to how many keys a query two kernels are the fastest, and then gated sums.
 MAX_SHORT_KEYS = 896
 MAX_GATED_KEYS = 2048
+# Two kernels lose where one would pad the rows to less than this share of what they do.
+MIN_DQ_FILL = 0.75
 
 # The derivative of the cap takes registers of its own.
 _SOFTCAP_ROWS = {1: 96, 2: 48, 3: 64, 4: 64}

@@ -51,7 +51,7 @@ def fused_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
     whole = problem.holding(first)
     ahead = (1 - 2 * reverse) * problem.split_spacing
     before = first - ahead
-    if whole.is_split_at(first) & ((before <= whole.first) | (before >= whole.end)):
+    if problem.is_split_at(whole, first) & ((before <= whole.first) | (before >= whole.end)):
         # In reverse, the summary has begun with the given gradient.
         given = problem.state(states.initial, whole.sequence, head)
         given = select(reverse == 0, given, problem.split(first, head, 1) + SPLIT_POINT.STATE)

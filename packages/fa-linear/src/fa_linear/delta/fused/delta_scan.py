@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Float32, Int32, cute
 
 from fa_linear._toolkit.primitives import fragment, wgmma
 from fa_linear._toolkit.primitives.channel import Channel
-from fa_linear._toolkit.primitives.memory import store
-from fa_linear._toolkit.primitives.scalar import select, thread_index, warp_index
-from fa_linear._toolkit.primitives.sequences import KEYS
+from fa_linear._toolkit.primitives.scalar import select, warp_index
 from fa_linear._toolkit.primitives.tile import Tile
-from fa_linear.delta.fused.config import DIM, SCAN_THREADS, SLICES, SOLVER_THREADS
+from fa_linear.delta.fused.config import DIM, SLICES
 from fa_linear.delta.fused.solver import Solver, subchunks_of
 from fa_linear.delta.fused.solving_scan import SolvingScan
 from fa_linear.delta.kda.config import TILE_BYTES
@@ -65,7 +63,7 @@ class DeltaSolvingScan(SolvingScan):
         wgmma.multiply(products, k, own, DIM)
         only_if(self.problem.normalize != 0, partial(self._square, own, subchunk, squares))
         buffer = self._products.acquire(item)
-        factors = self._solver(Int32(0), item, 0).factors
+        factors = self._solver(item).factors
         norms = select(side == 0, factors.key_norm, factors.query_norm)
         scale = select(side == 0, Float32(1), self.problem.scale)
         store_norms(self.problem, norms, subchunk, values_of(squares), scale)
@@ -79,30 +77,20 @@ class DeltaSolvingScan(SolvingScan):
             rows = subtiles.left(subtiles.subtile_of(tile, subchunk, term))
             self.problem.arithmetic.multiply(result, 0, rows, subtiles.as_right(rows))
 
-    def _solve_chunks(self) -> None:
-        super()._solve_chunks()
-        if self.problem.config.packed:
-            self._clear_spare_record()
-
     def _read_gates(self, item: Int32) -> Floats:
         problem, span = self.problem, self._chunk(item).inputs
         g, beta = (read_pair(problem, x, span, self.head) for x in (problem.g, problem.beta))
         return g + beta
 
-    def _write_system(self, item: Int32) -> Solver:
-        record = self._mma(None, self._channel.buffer(item)).record
-        solver, products = self._solver(record, item, 0), KeyProducts(self._products.wait(item))
+    def _write_system(self, solver: Solver, item: Int32) -> None:
+        products = KeyProducts(self._products.wait(item))
         solver.write_system(
-            lambda own: products.load(own, own),
-            lambda pair: products.load(*subchunks_of(pair)),
+            lambda own: products.load(own, own), lambda pair: products.load(*subchunks_of(pair))
         )
-        return solver
 
-    @cute.jit
-    def _clear_spare_record(self) -> None:
-        """The op returns the records, and a packed call has up to one too many for a sequence."""
-        number = self.problem.sequences.total_tiles(KEYS) + self.segment.sequence.number
-        end = select(number < self.problem.chunks, Int32(ChunkRecord.BYTES), 0)
-        first, record = 16 * (thread_index() - SCAN_THREADS), self.problem.record(number, self.head)
-        for offset in cutlass.range(first, end, 16 * SOLVER_THREADS, unroll=1):
-            store(record + Int64(offset), 4 * [Float32(0)])
+    def _record(self, item: Int32) -> Int32:
+        return self._mma(None, self._channel.buffer(item)).record
+
+    @property
+    def _saves_triangles(self) -> bool:
+        return True

@@ -36,7 +36,7 @@ from fa_linear.delta.kda.problem import KdaProblem, decays_of, load_words
 from fa_linear.delta.kda.scan import KdaTokenByToken
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.factors import Floats, diagonal_of, read_pair, store_diagonal
-from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
+from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE
 from fa_linear.delta.kernels.token_by_token import TokenByToken
 from fa_linear.streaming.vectors import assign, values_of, zeros
 
@@ -151,8 +151,7 @@ class KdaSolvingScan(SolvingScan):
         beta = read_pair(self.problem, self.problem.beta, self._chunk(item).inputs, self.head)
         return 2 * [Float32(0)] + beta
 
-    def _write_system(self, item: Int32) -> Solver:
-        solver = self._solver(self._solved.buffer(item), item, self._saved_from)
+    def _write_system(self, solver: Solver, item: Int32) -> None:
         own = fragment.accumulator(3 * SUBTILE, 0.0)
         self._inputs.wait(item)
         self._multiply_undecayed(own, solver.warp)
@@ -163,7 +162,6 @@ class KdaSolvingScan(SolvingScan):
         products = PairProducts(self.problem.arithmetic, self._products.wait(item))
         within = partial(products.read_within, solver.shared("own_scores"))
         solver.write_system(within, products.read_between)
-        return solver
 
     def _multiply_undecayed(self, products: cute.Tensor, subchunk: Int32) -> None:
         """A subchunk's k with k, q with q, and k with q."""
@@ -178,12 +176,13 @@ class KdaSolvingScan(SolvingScan):
     def _registers(self) -> tuple[int, int]:
         return 216, 72
 
+    def _record(self, item: Int32) -> Int32:
+        return self._solved.buffer(item)
+
     @property
-    def _saved_from(self) -> int:
-        """The reverse scan reads whole records, and `TokenByToken` their vectors."""
-        if self.summary:
-            return ChunkRecord.BYTES
-        return 0 if self.problem.config.backward else ChunkRecord.VECTORS
+    def _saves_triangles(self) -> bool:
+        """For the reverse scan. The forward saves only the vectors, for `TokenByToken`."""
+        return self.problem.config.backward and not self.summary
 
     @property
     def _token_by_token(self) -> type[TokenByToken]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import cutlass
 from cutlass import cute
 
 from fa_linear._toolkit.primitives.symbolic import current_stream
@@ -43,13 +44,18 @@ def delta_forward(config: FusedConfig) -> Program:
 def _delta_forward(
     problem: GatedProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any
 ) -> None:
-    if (problem.scan_solves == 0) | (problem.split_count > 0):
-        prepare(problem, stream)
-    find_split_states(FusedScan, problem, tensors, states, stream)
-    if problem.scan_solves == 0:
-        scan(FusedScan, FORWARDS, problem, tensors, states, stream)
+    if cutlass.const_expr(problem.config.packed) or problem.scan_solves == 0:
+        _prepare_and_scan(problem, tensors, states, stream)
     else:
         scan(DeltaSolvingScan, FORWARDS, problem, tensors, states, stream)
+
+
+def _prepare_and_scan(
+    problem: GatedProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any
+) -> None:
+    prepare(problem, stream)
+    find_split_states(FusedScan, problem, tensors, states, stream)
+    scan(FusedScan, FORWARDS, problem, tensors, states, stream)
 
 
 def delta_backward(config: FusedConfig) -> Program:

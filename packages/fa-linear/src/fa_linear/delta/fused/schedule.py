@@ -42,7 +42,12 @@ def split_spacing(sizes: DeltaSizes, directions: int, costs: ChunkCosts) -> int:
     return ceil_div(length, segments) if segments > 1 else sizes.chunks
 
 
-def scan_solves(sizes: DeltaSizes) -> bool:
-    """Solving lengthens each step, which pays if the GPU is full and so are the pipelines."""
-    is_full = 4 * sizes.sequences * sizes.v_heads >= 3 * sizes.multiprocessors
-    return is_full and sizes.chunks >= 4 * sizes.sequences
+def longest_unsplit(spacing: int, directions: int, costs: ChunkCosts) -> int:
+    """A packed batch may hold short sequences, whose summaries would cost more than they save."""
+    return int(spacing * (1 + directions * costs.summary / costs.scans))
+
+
+def fills_the_pipelines(sizes: DeltaSizes) -> bool:
+    """Solving in the scan lengthens each step. That pays if the GPU is full and the scans long."""
+    is_full = 4 * sizes.batch * sizes.v_heads >= 3 * sizes.multiprocessors
+    return is_full and sizes.chunks >= 4 * sizes.batch

@@ -36,7 +36,7 @@ class Solver:
     warp: Int32
     record: Int32  # in shared memory
     saved: Int64  # in global memory
-    saved_from: Constexpr[int]  # the first offset that is written there
+    saves_vectors: Constexpr[bool]
 
     @property
     def factors(self) -> ChunkFactors:
@@ -68,6 +68,12 @@ class Solver:
         )
         tma.make_visible_to_async_readers()
 
+    def save_triangles(self) -> None:
+        """Once every warp has written its part, one copies them to global memory."""
+        with cute.arch.elect_one():
+            tma.store_bytes(self.saved, self.record, Int32(ChunkRecord.VECTORS))
+            cute.arch.cp_async_bulk_commit_group()
+
     def shared(self, name: str) -> Int32:
         return shared_base() + self.problem.config.solving_memory.buffers[name]
 
@@ -83,19 +89,16 @@ class Solver:
         self._write_subtile(ChunkRecord.SCORES, earlier, later, scores)
 
     def _write_subtile(self, triangle: int, earlier: Int32, later: Int32, values: Floats) -> None:
-        words = self.problem.arithmetic.narrow(values)
-        for address in self._places(triangle, triangle_offset(earlier, later)):
-            subtiles.store_subtile(address, words)
+        address = self.record + triangle + triangle_offset(earlier, later)
+        subtiles.store_subtile(address, self.problem.arithmetic.narrow(values))
 
     def _write_vectors(self) -> None:
         for name, values in self.factors.vectors().items():
             start = ChunkRecord.VECTORS + ChunkRecord.vector(name)
-            for address in self._places(start, 8 * lane_index()):
-                store(address, values)
-
-    def _places(self, start: int, offset: Int32 | int) -> list[Int32 | Int64]:
-        on_chip = [self.record + offset + start] if start < ChunkRecord.SCAN_BYTES else []
-        return on_chip + ([self.saved + Int64(offset) + start] if start >= self.saved_from else [])
+            if start < ChunkRecord.SCAN_BYTES:
+                store(self.record + 8 * lane_index() + start, values)
+            if self.saves_vectors:
+                store(self.saved + Int64(8 * lane_index()) + start, values)
 
     @property
     def _system(self) -> System:

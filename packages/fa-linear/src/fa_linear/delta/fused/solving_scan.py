@@ -16,8 +16,11 @@ from fa_linear.delta.fused.solver import GATE_WARP, Solver
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates
 from fa_linear.delta.kernels.factors import Floats
 from fa_linear.delta.kernels.layouts import SUBCHUNKS
+from fa_linear.delta.kernels.predicated import only_if
 from fa_linear.delta.kernels.problem import GatedProblem
 from fa_linear.streaming.vectors import assign, values_of, zeros
+
+_SAVING_WARP = GATE_WARP - 1
 
 
 @dataclass(frozen=True)
@@ -62,23 +65,37 @@ class SolvingScan(FusedScan):
             assign(gates, self._read_gates(Int32(0)))
         self._store_gates(gates, Int32(0))
         for item in cutlass.range(self.segment.end - self.segment.first, unroll=1):
-            solver = self._write_system(item)
-            self._products.release(item)
-            solver.write_inverse()
-            self._solved.publish(item)
-            self._store_gates(gates, item + 1)
+            self._solve(gates, item)
+        cute.arch.cp_async_bulk_wait_group(0)
+
+    def _solve(self, gates: cute.Tensor, item: Int32) -> None:
+        solver = self._solver(item)
+        self._write_system(solver, item)
+        self._products.release(item)
+        solver.write_inverse()
+        # The copy of the last chunk's record must end before its place is written again.
+        cute.arch.cp_async_bulk_wait_group(0, read=True)
+        self._solved.publish(item)
+        self._store_gates(gates, item + 1)
+        if self._saves_triangles:
+            only_if(solver.warp == _SAVING_WARP, partial(self._save, solver, item))
+
+    def _save(self, solver: Solver, item: Int32) -> None:
+        self._solved.wait(item)
+        solver.save_triangles()
 
     @cute.jit
     def _store_gates(self, gates: cute.Tensor, item: Int32) -> None:
         """And start reading the next chunk's."""
         if warp_index() == SLICES + GATE_WARP:
-            factors = self._solver(Int32(0), item, 0).factors
+            factors = self._solver(item).factors
             factors.store_gates(values_of(gates)[:2], values_of(gates)[2:])
             assign(gates, self._read_gates(item + 1))
 
-    def _solver(self, record: Int32, item: Int32, saved_from: int) -> Solver:
+    def _solver(self, item: Int32) -> Solver:
         saved = self.problem.record(self._chunk(item).number, self.head)
-        return Solver(self.problem, warp_index() - SLICES, record, saved, saved_from)
+        warp = warp_index() - SLICES
+        return Solver(self.problem, warp, self._record(item), saved, not self.summary)
 
     def _ring(self, name: str, readers: int, writers: int = 1) -> Channel:
         return Channel.of(self.problem.config.solving_memory, name, readers, writers)
@@ -100,5 +117,12 @@ class SolvingScan(FusedScan):
         """g and then beta, of this lane's two tokens."""
         raise NotImplementedError
 
-    def _write_system(self, item: Int32) -> Solver:
+    def _write_system(self, solver: Solver, item: Int32) -> None:
+        raise NotImplementedError
+
+    def _record(self, item: Int32) -> Int32:
+        raise NotImplementedError
+
+    @property
+    def _saves_triangles(self) -> bool:
         raise NotImplementedError

@@ -57,7 +57,7 @@ def fused_summarize(
     order, index = divide(rest, problem.split_count)
     split = (index + 1) * problem.split_spacing
     whole, column = problem.holding(split), SUBTILE * warp_index()
-    if whole.is_split_at(split):
+    if problem.is_split_at(whole, split):
         before = kind(
             problem, tensors, sources, problem.back_to_split(whole, split), head, column, True
         )

@@ -25,8 +25,12 @@ class FusedVariant(FusedConfig, DeltaVariant):
         return f"{super().name}-fused"
 
     def schedule(self, sizes: DeltaSizes) -> DeltaSchedule:
-        spacing = schedule.split_spacing(sizes, self.directions, self.costs[self.backward])
-        return DeltaSchedule(spacing, schedule.scan_solves(sizes))
+        costs = (self.directions, self.costs[self.backward])
+        spacing = schedule.split_spacing(sizes, *costs)
+        if self.packed:  # its uneven blocks would end late with the solving scan's longer steps
+            return DeltaSchedule(spacing, schedule.longest_unsplit(spacing, *costs))
+        solves = spacing == sizes.chunks and schedule.fills_the_pipelines(sizes)
+        return DeltaSchedule(spacing, scan_solves=solves)
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
         from fa_linear.delta.fused.programs import delta_backward, delta_forward

@@ -45,7 +45,7 @@ def delta_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
     ahead = (1 - 2 * reverse) * problem.split_spacing
     # The blocks of the first split point that a scan meets serve the whole sequence.
     before = first - ahead
-    if whole.is_split_at(first) & ((before <= whole.first) | (before >= whole.end)):
+    if problem.is_split_at(whole, first) & ((before <= whole.first) | (before >= whole.end)):
         block = _CombineBlock(problem, _COLUMNS * part)
         matrix = registers(_ROWS * block.terms_at_once, Float32)
         block.fetch(matrix, problem.split(first, head, reverse), Int32(0))

@@ -61,7 +61,7 @@ def prepare_forward(call: DeltaCall) -> Callable[[DeltaCall], tuple[Tensor, Tens
         return None
     launch = host.launcher(variant, device)
     first = DeltaLaunch(call, empty_records(call, ChunkRecord.BYTES), variant)
-    chunks, (spacing, scan_solves) = first.records.shape[0], first.schedule
+    chunks, scheduled = first.records.shape[0], tuple(map(int, first.schedule))
     new_records, new_out = (allocator(x.shape, x.dtype, device) for x in (first.records, call.v))
     new_table, new_splits = (
         None if x is None else allocator(x.shape, x.dtype, device)
@@ -75,7 +75,7 @@ def prepare_forward(call: DeltaCall) -> Callable[[DeltaCall], tuple[Tensor, Tens
         records, out, final = new_records(), new_out(), new_state() if return_final_state else None
         launch(
             *(q, k, v, cu_seqlens, address(table), records.data_ptr(), chunks, address(splits)),
-            *(spacing, int(scan_solves), int(normalize_qk), out, g.data_ptr(), beta.data_ptr()),
+            *(*scheduled, int(normalize_qk), out, g.data_ptr(), beta.data_ptr()),
             *(scale, address(initial), address(final)),
         )
         return out, final
@@ -100,7 +100,7 @@ class DeltaLaunch:
         self.v = readable(call.v, variant.dv)
 
         chunks, v_heads, _ = records.shape
-        sizes = (chunks, call.q.shape[0], call.sequences, v_heads, multiprocessors(device.index))
+        sizes = (chunks, call.q.shape[0], v_heads, multiprocessors(device.index))
         self.schedule = schedule(variant, DeltaSizes(*sizes))
         self.split_count = (chunks - 1) // self.schedule.split_spacing
         splits = self.split_count * variant.directions * v_heads

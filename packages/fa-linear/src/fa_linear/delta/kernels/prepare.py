@@ -57,10 +57,7 @@ def prepare(problem: GatedProblem, stream: Any) -> None:
 @cute.kernel
 def delta_prepare(problem: GatedProblem) -> None:
     number, head = divide(cute.arch.block_idx()[0], problem.heads)
-    whole = problem.holding(number)
-    is_summarized = problem.up_to_split(whole, number).end < whole.end
-    if (problem.scan_solves == 0) | is_summarized:
-        _PrepareBlock(problem, whole.chunk(number), warp_index()).run(head)
+    _PrepareBlock(problem, problem.holding(number).chunk(number), warp_index()).run(head)
 
 
 @cute.jit

@@ -73,6 +73,7 @@ class DeltaProblem:
     chunks: Int32  # a bound, if packed
     splits: Int64
     split_spacing: Int32  # a split point precedes every chunk whose number is a multiple of this
+    longest_unsplit: Int32  # chunks. A sequence of at most so many ignores its split points
     scan_solves: Int32  # whether the forward's scan writes the records, in place of `prepare`
     normalize: Int32
 
@@ -107,10 +108,17 @@ class DeltaProblem:
     def numbered(self, number: Int32) -> DeltaSegment:
         return DeltaSegment.whole(self.sequences.numbered(number))
 
+    def is_split_at(self, whole: DeltaSegment, split: Int32) -> Boolean:
+        return whole.is_split_at(split) & self._is_long(whole)
+
+    def _is_long(self, whole: DeltaSegment) -> Boolean:
+        return whole.end - whole.first > self.longest_unsplit
+
     def up_to_split(self, whole: DeltaSegment, first: Int32) -> DeltaSegment:
         """The chunks of a sequence from `first` to the next split point."""
         split = (divide(first, self.split_spacing)[0] + 1) * self.split_spacing
-        return DeltaSegment(whole.sequence, first, smaller(split, whole.end))
+        end = select(self._is_long(whole), smaller(split, whole.end), whole.end)
+        return DeltaSegment(whole.sequence, first, end)
 
     def back_to_split(self, whole: DeltaSegment, split: Int32) -> DeltaSegment:
         """The chunks of a sequence between a split point and the one before."""

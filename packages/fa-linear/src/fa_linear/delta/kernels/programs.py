@@ -35,6 +35,7 @@ class _DeltaArguments(NamedTuple):
     chunks: Int32
     splits: Int64
     split_spacing: Int32
+    longest_unsplit: Int32
     scan_solves: Int32
     normalize: Int32
 
@@ -111,7 +112,7 @@ def _common_arguments(config: DeltaConfig) -> _DeltaArguments:
     q, k, v = (_symbolic_rows(config, dim) for dim in (config.dk, config.dk, config.dv))
     cu_seqlens = symbolic.vector(Int32) if config.packed else None
     scratch = (Int64(0), Int64(0), Int32(0), Int64(0))
-    return _DeltaArguments(q, k, v, cu_seqlens, *scratch, Int32(0), Int32(0), Int32(0))
+    return _DeltaArguments(q, k, v, cu_seqlens, *scratch, *(Int32(0) for _ in range(4)))
 
 
 def _symbolic_rows(config: DeltaConfig, dim: int) -> cute.Tensor:

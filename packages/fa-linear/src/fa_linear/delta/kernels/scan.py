@@ -111,7 +111,7 @@ def delta_summarize(
     index, direction, head, column = _place(problem, directions_of(problem), columns)
     split = (index + 1) * problem.split_spacing
     whole = problem.holding(split)
-    if whole.is_split_at(split):
+    if problem.is_split_at(whole, split):
         segment = problem.back_to_split(whole, split)
         forwards = kind(problem, tensors, sources, segment, head, column, True)
         backwards = replace(forwards, segment=problem.up_to_split(whole, split), reverse=True)
@@ -134,7 +134,7 @@ def delta_scan(
     number = select(from_split, problem.holding(split).sequence.number, index - problem.split_count)
     whole = problem.numbered(number)
     segment = problem.up_to_split(whole, select(from_split, split, whole.first))
-    if whole.is_split_at(split) | (index >= problem.split_count):
+    if problem.is_split_at(whole, split) | (index >= problem.split_count):
         forwards = kind(problem, tensors, sources, segment, head, column, False)
         backwards = replace(forwards, reverse=True)
         scans = partial(forwards.scan, states), partial(backwards.scan, states)

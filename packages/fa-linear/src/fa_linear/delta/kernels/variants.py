@@ -12,15 +12,15 @@ from fa_linear.delta.kernels.splits import split_spacing
 class DeltaSizes(NamedTuple):
     chunks: int
     batch: int
-    sequences: int
     v_heads: int
     multiprocessors: int
 
 
 class DeltaSchedule(NamedTuple):
-    """`DeltaProblem` explains both."""
+    """`DeltaProblem` explains these."""
 
     split_spacing: int
+    longest_unsplit: int = 0
     scan_solves: bool = False
 
 
@@ -37,7 +37,7 @@ class DeltaVariant(DeltaConfig):
         return f"delta-{direction}-{self.dtype}-{self.dk}x{self.dv}{packing}"
 
     def schedule(self, sizes: DeltaSizes) -> DeltaSchedule:
-        chunks, batch, _, v_heads, multiprocessors = sizes
+        chunks, batch, v_heads, multiprocessors = sizes
         return DeltaSchedule(split_spacing(self, chunks, batch, v_heads, multiprocessors))
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
