@@ -111,5 +111,7 @@ def test_groups_that_span_waves_of_blocks_get_what_one_gets_alone(device, monkey
 def test_the_schedule_fills_the_gpu_once(sizes, spacing, solves):
     for kernel in launch.kernels(torch.bfloat16, 128, 128, "sm_90a"):
         chosen = kernel.variant.schedule(DeltaSizes(*sizes, 132))
-        assert chosen.split_spacing == spacing and chosen.longest_unsplit < 2 * spacing
+        is_refined = kernel.variant.packed and kernel.variant.backward and spacing < sizes[0]
+        assert chosen.split_spacing == spacing // (2 if is_refined else 1)
+        assert chosen.longest_unsplit < 2 * chosen.split_spacing
         assert chosen.scan_solves == (solves and not kernel.variant.packed)

@@ -151,3 +151,22 @@ def test_a_second_precompile_compiles_nothing(tmp_path, monkeypatch):
     assert {name for name in ptx if "wgmma" in ptx[name]} == {"forward", "backward"}
     second = subprocess.check_output(command, text=True)
     assert (second.count("cached"), second.count("compiled in")) == (4, 0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "heads", "two_kernels"),
+    [
+        (64, 384, (12, 12), True),
+        (64, 200, (12, 12), False),  # half of two tall tiles would be padding
+        (64, 50, (12, 12), False),
+        (64, 48, (32, 8), True),  # a group's heads fill a tile together
+        (1, 384, (12, 12), False),  # too few tiles
+    ],
+)
+def test_dq_gets_its_own_kernel_only_if_its_tiles_are_full(
+    monkeypatch, batch, rows, heads, two_kernels
+):
+    monkeypatch.setattr("fa_sm90.plan.multiprocessors", lambda index: 132)
+    plan = backend.plan(Problem.of(torch.bfloat16, 64, 64, backward=True), HOPPER)
+    q, k = (torch.empty(batch, rows, count, 64, device="meta") for count in heads)
+    assert plan._fills_dq_tiles(Call(q, k, k, 1.0)) == two_kernels

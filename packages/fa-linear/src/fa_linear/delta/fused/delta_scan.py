@@ -5,14 +5,14 @@ with the keys, and the second with the queries. The solver also saves the record
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 import cutlass
-from cutlass import Float32, Int32, cute
+from cutlass import Constexpr, Float32, Int32, cute
 
 from fa_linear._toolkit.primitives import fragment, wgmma
 from fa_linear._toolkit.primitives.channel import Channel
 from fa_linear._toolkit.primitives.scalar import select, warp_index
+from fa_linear._toolkit.primitives.shared_memory import PANEL_COLUMNS
 from fa_linear._toolkit.primitives.tile import Tile
 from fa_linear.delta.fused.config import DIM, SLICES
 from fa_linear.delta.fused.solver import Solver, subchunks_of
@@ -21,7 +21,6 @@ from fa_linear.delta.kda.config import TILE_BYTES
 from fa_linear.delta.kernels import subtiles
 from fa_linear.delta.kernels.factors import Floats, KeyProducts, read_pair, store_norms
 from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
-from fa_linear.delta.kernels.predicated import only_if
 from fa_linear.delta.kernels.warpgroup_mma import WarpgroupChunkMma
 from fa_linear.streaming.vectors import values_of, zeros
 
@@ -60,8 +59,8 @@ class DeltaSolvingScan(SolvingScan):
         k = self._mma(None, self._channel.wait(item)).k
         own = Tile(k.address + side * TILE_BYTES, CHUNK, k.dtype)
         squares, products = zeros(8), fragment.accumulator(CHUNK)
+        self._square(own, subchunk, squares)
         wgmma.multiply(products, k, own, DIM)
-        only_if(self.problem.normalize != 0, partial(self._square, own, subchunk, squares))
         buffer = self._products.acquire(item)
         factors = self._solver(item).factors
         norms = select(side == 0, factors.key_norm, factors.query_norm)
@@ -71,11 +70,20 @@ class DeltaSolvingScan(SolvingScan):
         KeyProducts(buffer).store_row(subchunk, products, side)
         self._products.publish(item)
 
-    def _square(self, tile: Tile, subchunk: Int32, result: cute.Tensor) -> None:
-        """A subchunk's rows of the tile times themselves."""
-        for term in range(DIM // SUBTILE):
-            rows = subtiles.left(subtiles.subtile_of(tile, subchunk, term))
-            self.problem.arithmetic.multiply(result, 0, rows, subtiles.as_right(rows))
+    @cute.jit
+    def _square(self, tile: Constexpr[Tile], subchunk: Int32, result: cute.Tensor) -> None:
+        """A subchunk's rows of the tile times themselves, if their norms are needed.
+
+        A branch would become predicates, and the skipped products would still wait for their turn.
+        """
+        panels = select(self.problem.normalize != 0, Int32(DIM // PANEL_COLUMNS), 0)
+        for panel in cutlass.range(panels, unroll=1):
+            self._add_square(tile.view(SUBTILE * subchunk, panel), result)
+
+    def _add_square(self, rows: Tile, result: cute.Tensor) -> None:
+        for first in range(0, PANEL_COLUMNS, SUBTILE):
+            words = subtiles.left(rows.from_column(first))
+            self.problem.arithmetic.multiply(result, 0, words, subtiles.as_right(words))
 
     def _read_gates(self, item: Int32) -> Floats:
         problem, span = self.problem, self._chunk(item).inputs

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import cutlass
 from cutlass import cute
 
 from fa_linear._toolkit.primitives.symbolic import current_stream
@@ -25,26 +24,24 @@ from fa_linear.delta.kernels.programs import (
     forward_arguments,
     symbolic_gates,
 )
-from fa_linear.delta.kernels.scan import (
-    FORWARDS,
-    IN_REVERSE,
-    scan,
-)
+from fa_linear.delta.kernels.scan import FORWARDS, IN_REVERSE, scan
 
 
 def delta_forward(config: FusedConfig) -> Program:
+    run = _prepare_and_scan if config.packed else _scan_either_way
+
     @cute.jit
     def forward(*arguments: Any) -> None:
-        _delta_forward(*begin_forward(config, GatedProblem, arguments), arguments[-1])
+        run(*begin_forward(config, GatedProblem, arguments), arguments[-1])
 
     return forward, forward_arguments(config)
 
 
 @cute.jit
-def _delta_forward(
+def _scan_either_way(
     problem: GatedProblem, tensors: ScanTensors, states: BoundaryStates, stream: Any
 ) -> None:
-    if cutlass.const_expr(problem.config.packed) or problem.scan_solves == 0:
+    if problem.scan_solves == 0:
         _prepare_and_scan(problem, tensors, states, stream)
     else:
         scan(DeltaSolvingScan, FORWARDS, problem, tensors, states, stream)

@@ -19,7 +19,8 @@ from fa_linear._toolkit.primitives.tma import RowSource
 from fa_linear.delta.fused.combine import matrix_place
 from fa_linear.delta.fused.config import DIM, SLICES, SPLIT_POINT
 from fa_linear.delta.kernels import subtiles, two_terms
-from fa_linear.delta.kernels.chunk_scan import BoundaryStates, if_present
+from fa_linear.delta.kernels.branches import if_present
+from fa_linear.delta.kernels.chunk_scan import BoundaryStates
 from fa_linear.delta.kernels.layouts import CHUNK, SUBCHUNKS, SUBTILE, ChunkRecord
 from fa_linear.delta.kernels.problem import DeltaChunk, DeltaSegment
 from fa_linear.delta.kernels.subtiles import Words, subtile_of

@@ -42,6 +42,11 @@ def split_spacing(sizes: DeltaSizes, directions: int, costs: ChunkCosts) -> int:
     return ceil_div(length, segments) if segments > 1 else sizes.chunks
 
 
+def refined(spacing: int, sizes: DeltaSizes) -> int:
+    """For uneven sequences and long steps: a second wave of blocks evens out the first."""
+    return max(ceil_div(spacing, 2), _SHORTEST_SEGMENT) if spacing < sizes.chunks else spacing
+
+
 def longest_unsplit(spacing: int, directions: int, costs: ChunkCosts) -> int:
     """A packed batch may hold short sequences, whose summaries would cost more than they save."""
     return int(spacing * (1 + directions * costs.summary / costs.scans))

@@ -13,10 +13,10 @@ from fa_linear._toolkit.primitives.scalar import warp_index
 from fa_linear.delta.fused.config import SCAN_THREADS, SLICES, SOLVER_THREADS
 from fa_linear.delta.fused.scan import FusedScan
 from fa_linear.delta.fused.solver import GATE_WARP, Solver
+from fa_linear.delta.kernels.branches import only_if
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates
 from fa_linear.delta.kernels.factors import Floats
 from fa_linear.delta.kernels.layouts import SUBCHUNKS
-from fa_linear.delta.kernels.predicated import only_if
 from fa_linear.delta.kernels.problem import GatedProblem
 from fa_linear.streaming.vectors import assign, values_of, zeros
 

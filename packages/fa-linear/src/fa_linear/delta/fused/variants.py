@@ -27,6 +27,8 @@ class FusedVariant(FusedConfig, DeltaVariant):
     def schedule(self, sizes: DeltaSizes) -> DeltaSchedule:
         costs = (self.directions, self.costs[self.backward])
         spacing = schedule.split_spacing(sizes, *costs)
+        if self.packed and self.backward:
+            spacing = schedule.refined(spacing, sizes)
         if self.packed:  # its uneven blocks would end late with the solving scan's longer steps
             return DeltaSchedule(spacing, schedule.longest_unsplit(spacing, *costs))
         solves = spacing == sizes.chunks and schedule.fills_the_pipelines(sizes)

@@ -1,6 +1,5 @@
 """A warp's scan of one segment: where its state comes from and where its results go."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, store
 from fa_linear._toolkit.primitives.scalar import divide, select
 from fa_linear._toolkit.primitives.sequences import Span
+from fa_linear.delta.kernels.branches import if_present
 from fa_linear.delta.kernels.chunk_mma import ValueSlice, value_column
 from fa_linear.delta.kernels.layouts import SplitPoint
 from fa_linear.delta.kernels.problem import (
@@ -44,12 +44,6 @@ class ScanTensors(NamedTuple):
     def anchored(self, zero: Int32) -> "ScanTensors":
         dout = None if self.dout is None else anchored(self.dout, zero)
         return ScanTensors(anchored(self.result, zero), dout, self.checkpoints)
-
-
-@cute.jit
-def if_present(address: Int64, action: Callable[[Int64], None]) -> None:
-    if address != 0:
-        action(address)
 
 
 @dataclass(frozen=True)

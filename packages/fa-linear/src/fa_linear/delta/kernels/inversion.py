@@ -14,6 +14,7 @@ from fa_linear._toolkit.primitives import fragment
 from fa_linear._toolkit.primitives.memory import load, store
 from fa_linear._toolkit.primitives.scalar import lane_index, select, smaller
 from fa_linear.delta.kernels import subtiles, two_terms
+from fa_linear.delta.kernels.branches import only_if
 from fa_linear.delta.kernels.layouts import (
     SUBCHUNKS,
     SUBTILE,
@@ -21,7 +22,6 @@ from fa_linear.delta.kernels.layouts import (
     SystemLayout,
     triangle_offset,
 )
-from fa_linear.delta.kernels.predicated import only_if
 
 WriteSubtile = Callable[[Int32, list[Float32]], None]  # given its column
 

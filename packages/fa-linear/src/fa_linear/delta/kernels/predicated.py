@@ -1,17 +1,10 @@
-"""Accesses that some lanes skip without a branch, and a branch for code that is traced as is."""
+"""Accesses to global memory that some lanes skip, without a branch."""
 
-from collections.abc import Callable
 from typing import Any
 
 from cutlass import Boolean, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives.scalar import ptx, select
-
-
-@cute.jit
-def only_if(condition: Boolean, action: Callable[[], None]) -> None:
-    if condition:
-        action()
 
 
 def load_or_zero(wanted: Boolean, address: Int64, dtype: Any, count: int = 1) -> list[Any]:
