@@ -10,7 +10,7 @@ from fa_linear.delta.kda.variants import kda_variant_for
 from ..machine_code import machine_code
 
 CASES = [
-    (torch.bfloat16, 128, False, "sm_100a"),
+    (torch.bfloat16, 256, False, "sm_90a"),
     (torch.float16, 256, True, "sm_80"),
     (torch.bfloat16, 64, True, "sm_120a"),
 ]

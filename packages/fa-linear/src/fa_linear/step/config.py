@@ -74,6 +74,11 @@ class DeltaStepsConfig:
     shared_bytes = 0
 
     @property
+    def prefetches_inputs(self) -> bool:
+        """Not for an fp32 pool by rows: it gains nothing there, and spills on Blackwell."""
+        return self.layout != "values" or self.state_dtype != torch.float32
+
+    @property
     def row_lanes(self) -> int:
         return self.dk // THREAD_ROWS
 

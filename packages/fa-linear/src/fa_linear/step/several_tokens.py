@@ -135,7 +135,8 @@ class _DeltaStepsThread:
 
     @cute.jit
     def run(self, tokens: Span, slot: Int32) -> None:
-        self._prefetch_inputs(tokens)
+        if cutlass.const_expr(self.config.prefetches_inputs):
+            self._prefetch_inputs(tokens)
         state = self._read_state(slot)
         for token in cutlass.range(tokens.start, tokens.end, unroll=1):
             target = self._target(tokens, token, slot)

@@ -44,6 +44,7 @@ class _ResidentHead(ResidentSlices, HeadGradients):
             wgmma.multiply(result, left, right, CHUNK, accumulate=True)
 
     def _multiply_with_keys(self) -> tuple[cute.Tensor, cute.Tensor]:
+        cute.arch.sync_warp()  # or ptxas starts on these while the terms still hold registers
         keys = self.tile("k").view(row=CHUNK // 2 * self.side)
         results = [fragment.accumulator(CHUNK // 2) for _ in range(2)]
         for result, name in zip(results, ("q", "k"), strict=True):

@@ -38,7 +38,6 @@ class HeadGradients(SliceProducts):
         """Add what passes through the states, and share the rest with the other warps."""
         sums = _GateRowSums(*(registers(2, Float32, 0.0) for _ in _GateRowSums._fields))
         self._add_state_terms(products, sums)
-        cute.arch.sync_warp()  # or ptxas starts on the pairs while the terms still hold registers
         with_keys = self._multiply_with_keys()
         for i in range(PAIR_SUBTILES):
             self._share_pairs(products, with_keys, sums, i)
