@@ -21,7 +21,7 @@ from fa_core import dispatch
 from fa_core.backend import Device, Kernel, Problem
 from fa_core.backend.selftest import child, judging
 from fa_core.cli import selftest_cases
-from fa_linear.delta.kernels import launch as delta
+from fa_linear.delta import launch as delta
 from fa_linear.selftest import FAMILIES
 from fa_sm120._toolkit.primitives.scalar import divide, select, smaller
 

@@ -8,7 +8,7 @@ from torch.nn.functional import logsigmoid, normalize
 
 import fa_linear
 from fa_core.backend.compiler import loaded_kernel_count
-from fa_linear.delta.kernels import launch
+from fa_linear.delta import launch
 from fa_linear.delta.kernels.variants import DeltaSchedule
 
 from . import compare, delta_oracle

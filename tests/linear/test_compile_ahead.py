@@ -11,9 +11,8 @@ import fa_core.backend
 from fa_core.backend import Device, Kernel
 from fa_core.backend.selftest import judging
 from fa_linear import host
+from fa_linear.delta import kda_launch, launch
 from fa_linear.delta.call import DeltaCall
-from fa_linear.delta.kda import launch as kda_launch
-from fa_linear.delta.kernels import launch
 from fa_linear.selftest import FAMILIES
 
 ARCH = "sm_120a"

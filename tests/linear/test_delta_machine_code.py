@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from fa_linear.delta.kernels import launch
+from fa_linear.delta import launch
 from fa_linear.delta.kernels.splits import split_spacing
 
 from ..machine_code import machine_code
@@ -68,5 +68,5 @@ def test_only_long_sequences_with_few_heads_are_split(batch, chunks, v_heads, is
 
 
 def test_importing_the_launcher_does_not_load_the_dsl():
-    script = "import sys, fa_linear.delta.kernels.launch; sys.exit('cutlass' in sys.modules)"
+    script = "import sys, fa_linear.delta.launch; sys.exit('cutlass' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -6,9 +6,8 @@ Small calls would not choose the former. Other GPUs run these cases on their own
 import pytest
 import torch
 
-from fa_linear.delta import ops
+from fa_linear.delta import launch, ops
 from fa_linear.delta.fused.variants import FusedVariant
-from fa_linear.delta.kernels import launch
 from fa_linear.delta.kernels.variants import DeltaSizes
 
 from . import compare, delta_oracle

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fa_core.backend import Kernel
-from fa_linear.delta.kda.variants import kda_variant_for
-from fa_linear.delta.kernels.launch import variant_for
+from fa_linear.delta.kda_launch import kda_variant_for
+from fa_linear.delta.launch import variant_for
 
 from ..machine_code import machine_code
 

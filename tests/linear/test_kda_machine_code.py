@@ -5,7 +5,7 @@ import torch
 
 from fa_core.backend import Kernel
 from fa_linear.delta.kda.decays import LEVELS, TOKENS, ChannelGradients
-from fa_linear.delta.kda.variants import kda_variant_for
+from fa_linear.delta.kda_launch import kda_variant_for
 
 from ..machine_code import machine_code
 

@@ -14,9 +14,8 @@ from fa_linear.conv.variants import (
     ConvVariant,
     ConvVectorStepVariant,
 )
-from fa_linear.delta.kda.launch import check_head_dim
-from fa_linear.delta.kda.variants import kda_variant_for
-from fa_linear.delta.kernels import launch
+from fa_linear.delta import launch
+from fa_linear.delta.kda_launch import check_head_dim, kda_variant_for
 from fa_linear.host import CHANNEL_MULTIPLE
 from fa_linear.norm.variants import NormVariant
 from fa_linear.step.variants import DeltaStepsVariant, DeltaStepVariant

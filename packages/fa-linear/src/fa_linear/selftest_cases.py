@@ -11,8 +11,8 @@ from torch.nn.functional import logsigmoid, normalize
 import fa_linear
 from fa_core.backend import Kernel
 from fa_core.backend.selftest import Comparison
-from fa_linear.delta.kda.variants import kda_variant_for
-from fa_linear.delta.kernels.launch import variant_for
+from fa_linear.delta.kda_launch import kda_variant_for
+from fa_linear.delta.launch import variant_for
 
 Tensors = dict[str, Tensor]
 

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from fa_linear import checks, selftest
-from fa_linear.delta import reference
+from fa_linear.delta import kda_launch, launch, reference
 from fa_linear.delta.call import DeltaCall, DeltaGradients
-from fa_linear.delta.kda import launch as kda_launch
 from fa_linear.delta.kda.reference import KdaReferenceChunk
-from fa_linear.delta.kernels import launch
 from fa_linear.library import library
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16)

@@ -56,7 +56,7 @@ def fused_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
         given = problem.state(states.initial, whole.sequence, head)
         given = select(reverse == 0, given, problem.split(first, head, 1) + SPLIT_POINT.STATE)
         split = first + reverse * ahead
-        block = _CombineBlock(SUBTILE * part, registers(8 * SLICES, Int32), zeros(8))
+        block = _MapApplier(SUBTILE * part, registers(8 * SLICES, Int32), zeros(8))
         block.begin(
             given, problem.split(select(whole.is_split_at(split), split, first), head, reverse)
         )
@@ -70,7 +70,7 @@ def fused_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
 
 
 @dataclass(frozen=True)
-class _CombineBlock:
+class _MapApplier:
     column: Int32  # the first
     # This warp's rows of the next map.
     matrix: cute.Tensor

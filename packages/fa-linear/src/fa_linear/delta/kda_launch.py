@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from fa_linear import host
 from fa_linear._toolkit.primitives.layout import readable, trimmed
 from fa_linear.delta.call import DeltaCall, DeltaGradients
-from fa_linear.delta.kda.config import DK
-from fa_linear.delta.kda.variants import kda_variant_for
-from fa_linear.delta.kernels.launch import DeltaLaunch, empty_records
+from fa_linear.delta.fused.variants import FusedKdaVariant, fuses
+from fa_linear.delta.kda.config import DK, TUNING
+from fa_linear.delta.kda.variants import KdaVariant
+from fa_linear.delta.kernels.config import tuning_for
+from fa_linear.delta.kernels.variants import DeltaVariant
+from fa_linear.delta.launch import DeltaLaunch, empty_records
 
 
 def check_head_dim(dk: int) -> None:
@@ -18,6 +22,16 @@ def check_head_dim(dk: int) -> None:
             f"q must have a head dim of at most {DK} on a GPU if g has a decay for each channel, "
             f"got {dk}"
         )
+
+
+def kda_variant_for(
+    backward: bool, dtype: torch.dtype, dv: int, packed: bool, arch: str
+) -> DeltaVariant:
+    dv, tuning = host.padded_head_dim(dv), tuning_for(arch, DK)
+    problem = (backward, host.dtype_names(dtype), DK, dv, packed)
+    if fuses(tuning, DK, dv):
+        return FusedKdaVariant(*problem, tuning)
+    return KdaVariant(*problem, TUNING)
 
 
 def forward(call: DeltaCall) -> tuple[Tensor, Tensor | None]:
