@@ -6,14 +6,14 @@ docs/kernels.md gives the method.
 
 import argparse
 import dataclasses
-import multiprocessing
 import os
 import tempfile
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import torch
+from harness.cases import AttentionCase
+from harness.offline import compile_fa4, import_fa4, in_new_process
 from harness.sass import Instruction, Loop, count, disassemble, loops_of
 
 DIMS = (64, 128)
@@ -114,32 +114,18 @@ def our_listings(dim: int) -> list[str]:
 
 
 def fa4_listings(dim: int) -> list[str]:
-    """For a process of its own, because importing FlashAttention-4 patches the DSL."""
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.update(FLASH_ATTENTION_ARCH="sm_100a", FLASH_ATTENTION_NUM_SMS="148")
-        os.environ.update(CUTE_DSL_ARCH="sm_100a", CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=scratch)
-        os.environ["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] = "0"
-        from flash_attn.cute import interface
-        from torch._subclasses.fake_tensor import FakeTensorMode
-
+        os.environ.update(CUTE_DSL_KEEP="cubin", CUTE_DSL_DUMP_DIR=scratch)
+        interface = import_fa4("sm_100a")
         # Its persistent scheduler asks the driver for the size of the grid.
         default = interface.select_fwd_config
         interface.select_fwd_config = lambda inputs: dataclasses.replace(
             default(inputs), is_static_persistent=False
         )
-        with FakeTensorMode():
-            q = torch.empty(4, 8192, 16, dim, dtype=torch.bfloat16, device="cuda")
-            k, v, dout = (torch.empty_like(q) for _ in range(3))
-            out, lse, *_ = interface._flash_attn_fwd(q, k, v, return_lse=True)
-            interface._flash_attn_bwd(q, k, v, out, dout, lse)
+        compile_fa4(interface, AttentionCase(dim, 16, 16, False, 8192, batch=4))
         passes = (interface._flash_attn_fwd, interface._flash_attn_bwd)
         kernels = [kernel for each in passes for kernel in each.compile_cache.cache.values()]
         return [disassemble(kernel.__cubin__) for kernel in kernels]
-
-
-def in_new_process(function: Callable[[int], list[str]], dim: int) -> list[str]:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, dim).result()
 
 
 def row(title: str, step: Step, ratio: str, by_role: bool) -> str:

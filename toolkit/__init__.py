@@ -7,7 +7,7 @@ from importlib import metadata
 
 import fa_core.backend
 
-API_VERSION = 5  # of `fa_core.backend`: the one that this code is written for
+API_VERSION = 6  # of `fa_core.backend`: the one that this code is written for
 
 
 def _require_core() -> None:

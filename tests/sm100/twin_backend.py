@@ -74,12 +74,8 @@ def _launcher(variant, arch):
 
 class TwinPlan(KernelPlan):
     @functools.cached_property
-    def _forward(self):
-        return _launcher(self.forward_variant, self.arch)
-
-    @functools.cached_property
-    def _backward(self):
-        return _launcher(self.backward_variant, self.arch)
+    def _launchers(self):
+        return [_launcher(x, self.arch) for x in (*self._variants, *self.alternatives)]
 
 
 class TwinInferencePlan(TwinPlan, InferencePlan):
@@ -111,5 +107,5 @@ def plan(problem, device, fault=""):
         backward = TwinBackward(**vars(backward), fault=fault)
     fields = (forward, backward, device.arch, problem.has("backward"), chosen.packs_bias)
     if isinstance(chosen, InferencePlan):
-        return TwinInferencePlan(*fields, chosen.kv_cache)
+        return TwinInferencePlan(*fields, chosen.kv_cache, alternatives=chosen.alternatives)
     return TwinPlan(*fields)

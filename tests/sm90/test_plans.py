@@ -40,7 +40,7 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
 @pytest.mark.parametrize("dim", [64, 128])
 def test_compute_sanitizer_finds_the_folded_operand_in_bounds(dim):
     plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, backward=True), HOPPER)
-    for variant in (plan.backward_variant, plan.short.backward_variant):
+    for variant in (plan.backward_variant, plan.other.backward_variant):
         record, memory = variant.record, variant.memory
         last = memory.buffers["record"] + (variant.q_stages - 1) * record.size
         sixteen_terms = 16 * 2 * variant.rows
@@ -52,17 +52,36 @@ def backward_names(dim, **fields):
     return [kernel.variant.name for kernel in plan.kernels()[1:]]
 
 
+def call_with_mask(rule, dim):
+    q = torch.zeros(1, 1024, 2, dim, dtype=torch.bfloat16)
+    mask = block_mask(rule, None, None, 1024, 1024, device="cpu")
+    return Call(q, q, q, 1.0, mask_cells=mask.cells, mask_bits=mask.bits)
+
+
+RULES = {"tall": lambda b, h, i, j: j <= i, "scattered": lambda b, h, i, j: i // 128 == j // 128}
+
+
 @pytest.mark.parametrize(("dim", "keys"), [(64, 128), (128, 64)])
 def test_a_scattered_mask_gets_tiles_that_follow_its_blocks(dim, keys, monkeypatch):
-    loaded = []
-    monkeypatch.setattr(Kernel, "launcher", lambda kernel: loaded.append(kernel.variant))
+    launched = []
+    monkeypatch.setattr(Kernel, "launcher", lambda x: lambda *_: launched.append(x.variant))
     monkeypatch.setattr("fa_sm90._toolkit.attention.plan.multiprocessors", lambda gpu: 132)
     plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, block_mask=True), HOPPER)
-    q = torch.empty(1, 1024, 2, dim, dtype=torch.bfloat16)
-    for rule in (lambda b, h, i, j: j <= i, lambda b, h, i, j: i // 128 == j // 128):
-        mask = block_mask(rule, None, None, 1024, 1024, device="cpu")
-        plan.launcher_for(Call(q, q, q, 1.0, mask_cells=mask.cells, mask_bits=mask.bits))
-    assert [(x.rows, x.keys) for x in loaded] == [(192, keys), (128, 128)]
+    for rule in RULES.values():
+        plan.forward(call_with_mask(rule, dim))
+    assert [(x.rows, x.keys) for x in launched] == [(192, keys), (128, 128)]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("first", RULES)
+def test_the_first_mask_loads_the_kernels_for_any_other(first, backward, monkeypatch):
+    loaded = set()
+    monkeypatch.setattr(Kernel, "launcher", lambda kernel: loaded.add(kernel))
+    monkeypatch.setattr("fa_sm90._toolkit.attention.plan.multiprocessors", lambda gpu: 132)
+    problem = Problem.of(torch.bfloat16, 64, 64, block_mask=True, backward=backward)
+    plan = backend.plan(problem, HOPPER)
+    plan.launcher_for(call_with_mask(RULES[first], 64))
+    assert loaded == set(plan.kernels()) and len(loaded) == 2 + 2 * backward
 
 
 def test_only_plain_calls_to_head_dim_128_have_both_backwards():

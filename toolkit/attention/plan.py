@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -19,7 +19,8 @@ from fa_core.backend import (
     PreparedBackward,
     PreparedForward,
     Results,
-    compile_ahead,
+    Variant,
+    load_together,
 )
 
 from ..primitives.allocation import allocator
@@ -86,10 +87,12 @@ class KernelPlan(LaunchingPlan):
     arch: str
     needs_grad: bool
     packs_bias: bool  # into a block mask
+    # What calls of other sizes launch instead.
+    alternatives: tuple[Variant, ...] = field(default=(), kw_only=True)
 
     def kernels(self) -> list[Kernel]:
         packing: list[Any] = [BiasPackingVariant()] * self.packs_bias
-        return [Kernel(variant, self.arch) for variant in self._variants + packing]
+        return self._kernels_of([*self._variants, *packing, *self.alternatives])
 
     def describe(self) -> str:
         return ", ".join(variant.name for variant in self._variants)
@@ -111,7 +114,8 @@ class KernelPlan(LaunchingPlan):
         return lambda _, out: self._launcher_for(packed)(packed, out)
 
     def _launcher_for(self, call: Call) -> PreparedForward:
-        launch, modified, numbers = self._forward, self.features.modified, arguments.numbers(call)
+        launch, modified = self._launchers[0], self.features.modified
+        numbers = arguments.numbers(call)
         new_out, new_lse = result_allocators(call, self.features)
         new_table = allocator(
             (_table_size(call, self.forward_variant),), torch.uint8, call.q.device
@@ -195,7 +199,8 @@ class KernelPlan(LaunchingPlan):
         self, key_heads: int, gating: Gating, call: Call, padding: Padding
     ) -> Callable[..., None]:
         """It takes the first three fields of a `BackwardSlice`, and whether there is a dlse."""
-        launch, variant, numbers = self._backward, self.backward_variant, arguments.numbers(call)
+        launch, variant = self._launchers[1], self.backward_variant
+        numbers = arguments.numbers(call)
         *sizes, tiles = workspace_sizes(call, variant)
         new_records, new_sums, new_table = (
             allocator((size,), torch.uint8, call.q.device)
@@ -218,15 +223,14 @@ class KernelPlan(LaunchingPlan):
     def _variants(self) -> list[TiledVariant]:
         return [self.forward_variant, self.backward_variant][: 1 + self.needs_grad]
 
-    @functools.cached_property
-    def _forward(self) -> Launcher:
-        forward, *others = self.kernels()
-        compile_ahead(others)
-        return forward.launcher()
+    def _kernels_of(self, variants: Iterable[Variant]) -> list[Kernel]:
+        return [Kernel(variant, self.arch) for variant in variants]
 
     @functools.cached_property
-    def _backward(self) -> Launcher:
-        return Kernel(self.backward_variant, self.arch).launcher()
+    def _launchers(self) -> list[Launcher]:
+        """Of the forward, and then of any backward, which is the slower to compile."""
+        needed = self._kernels_of(self._variants)
+        return load_together(needed[::-1], self._kernels_of(self.alternatives))[::-1]
 
 
 def _backward_table_size(call: Call, variant: TiledBackwardVariant, head_splits: int) -> int:

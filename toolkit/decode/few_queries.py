@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fa_core.backend import Call, Device, Kernel, Plan, PreparedForward, Problem
+from fa_core.backend import Call, Device, Plan, PreparedForward, Problem
 
 from ..attention.arguments import sequence_count
 from ..attention.features import packs_bias
@@ -33,22 +33,19 @@ def kernel_plan(
     is_independent = problem.features >= {"packed", "deterministic"}
     if is_independent or problem.features & {"backward", "dropout", "block_mask"}:
         return KernelPlan(*fields)
-    return InferencePlan(*fields, KvCachePlan.of(problem, device))
+    kv_cache = KvCachePlan.of(problem, device)
+    return InferencePlan(*fields, kv_cache, alternatives=(kv_cache.variant,))
 
 
 @dataclass(frozen=True)
 class InferencePlan(KernelPlan):
     kv_cache: KvCachePlan
 
-    def kernels(self) -> list[Kernel]:
-        return super().kernels() + self.kv_cache.kernels()
-
     def describe(self) -> str:
         return f"{super().describe()}; for few queries, {self.kv_cache.describe()}"
 
     def launcher_for(self, call: Call) -> PreparedForward:
-        # Both are loaded, so that a new length never compiles.
-        _ = self._forward, self.kv_cache.load(self.kv_cache.variant)
+        _ = self._launchers  # even if it splits, so that a new length never compiles
         if self.splits_keys(call):
             return self.kv_cache.launcher_for(call)
         return super().launcher_for(call)

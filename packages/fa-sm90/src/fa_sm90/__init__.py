@@ -3,6 +3,8 @@
 from fa_sm90 import _toolkit  # noqa: F401 (first, as it checks the version of core)
 
 # isort: split
+from dataclasses import replace
+
 from fa_core.backend import Device, Plan, Problem
 from fa_sm90._toolkit.attention.plan import KernelPlan
 from fa_sm90._toolkit.decode.few_queries import kernel_plan
@@ -37,11 +39,9 @@ class _Hopper(WideBackend):
         if problem.has("fp8_kv") and not problem.modified:
             return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)
+        own = KernelPlan(forward, backward, device.arch, problem.has("backward"), False)
         if variants := scattered_variants(problem):
-            scattered = KernelPlan(*variants, device.arch, problem.has("backward"), False)
-            return BlockMaskPlan(
-                forward, backward, device.arch, scattered.needs_grad, False, scattered
-            )
+            return BlockMaskPlan.of(own, KernelPlan(*variants, own.arch, own.needs_grad, False))
         # Two kernels would cap or modify every score twice, which costs more than the sums.
         # And the host does not know how many keys a block mask leaves.
         has_choice = (
@@ -51,8 +51,7 @@ class _Hopper(WideBackend):
         )
         if not (problem.has("backward") and has_choice):
             return kernel_plan(problem, device, forward, backward)
-        short = KernelPlan(forward, two_kernel_variant(problem), device.arch, True, False)
-        return TwoWayPlan(forward, backward, device.arch, True, False, short)
+        return TwoWayPlan.of(own, replace(own, backward_variant=two_kernel_variant(problem)))
 
 
 backend = _Hopper()

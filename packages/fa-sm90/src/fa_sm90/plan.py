@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from abc import abstractmethod
+from dataclasses import dataclass, replace
 
-from fa_core.backend import OPEN_SIDE, Call, Kernel, PreparedBackward, PreparedForward, cells
+from fa_core.backend import OPEN_SIDE, Call, PreparedBackward, PreparedForward, cells
 from fa_sm90._toolkit.attention.arguments import sequence_count
 from fa_sm90._toolkit.attention.plan import KernelPlan
 from fa_sm90._toolkit.attention.variants import Gating
@@ -15,29 +16,46 @@ _FRAGMENT_ROWS = 16  # a tile holds whole fragments of a group's heads
 
 
 @dataclass(frozen=True)
-class TwoWayPlan(KernelPlan):
-    """Its own backward sums dQ. That of `short` spends two more products to spare the sums."""
+class ChoosingPlan(KernelPlan):
+    """Calls that suit the `other` plan are handed to it."""
 
-    short: KernelPlan
+    other: KernelPlan
 
-    def kernels(self) -> list[Kernel]:
-        return [*super().kernels(), Kernel(self.short.backward_variant, self.arch)]
+    @classmethod
+    def of(cls, own: KernelPlan, other: KernelPlan) -> KernelPlan:
+        """Whichever a first call takes, the kernels of the second are compiled too."""
+        return cls(**vars(_beside(own, other)), other=_beside(other, own))
 
-    def describe(self) -> str:
-        return f"{super().describe()}; for few keys a query, {self.short.backward_variant.name}"
+    @abstractmethod
+    def suits_other(self, call: Call) -> bool: ...
+
+    def _launcher_for(self, call: Call) -> PreparedForward:
+        return (self.other if self.suits_other(call) else super())._launcher_for(call)
 
     def _backward_for(self, call: Call) -> PreparedBackward:
-        _ = self._backward, self.short._backward  # so that a new length never compiles
-        if typical_keys(call) <= MAX_SHORT_KEYS and self._fills_dq_tiles(call):
-            return self.short._backward_for(call)
-        return super()._backward_for(call)
+        return (self.other if self.suits_other(call) else super())._backward_for(call)
+
+
+def _beside(plan: KernelPlan, other: KernelPlan) -> KernelPlan:
+    lacking = (x.variant for x in other.kernels() if x not in plan.kernels())
+    return replace(plan, alternatives=tuple(lacking))
+
+
+class TwoWayPlan(ChoosingPlan):
+    """Its own backward sums dQ. The other spends two more products to spare the sums."""
+
+    def describe(self) -> str:
+        return f"{super().describe()}; for few keys a query, {self.other.backward_variant.name}"
+
+    def suits_other(self, call: Call) -> bool:
+        return typical_keys(call) <= MAX_SHORT_KEYS and self._fills_dq_tiles(call)
 
     def _fills_dq_tiles(self, call: Call) -> bool:
         """The kernel for dQ has tall tiles. They must be mostly rows, and enough for the GPU."""
         if call.cu_seqlens_q is not None:
             return True
         (batch, rows, heads, _), kv_heads = call.q.shape, call.k.shape[2]
-        apart, group = self.short.backward_variant.dq_variant, heads // kv_heads
+        apart, group = self.other.backward_variant.dq_variant, heads // kv_heads
         assert apart is not None
         tall = round_up(group * round_up(rows, _FRAGMENT_ROWS), apart.rows)
         is_dense = group * round_up(rows, self.backward_variant.rows) >= MIN_DQ_FILL * tall
@@ -51,32 +69,15 @@ class TwoWayPlan(KernelPlan):
         return Gating(gated, gated and are_close)
 
 
-@dataclass(frozen=True)
-class BlockMaskPlan(KernelPlan):
-    """Its own tiles are tall. Those of `scattered` follow blocks of 128 rows."""
-
-    scattered: KernelPlan
-
-    def kernels(self) -> list[Kernel]:
-        return list(dict.fromkeys(super().kernels() + self.scattered.kernels()))
+class BlockMaskPlan(ChoosingPlan):
+    """Its own tiles are tall. The other's follow blocks of 128 rows."""
 
     def describe(self) -> str:
-        return f"{super().describe()}; for a scattered mask, {self.scattered.describe()}"
+        return f"{super().describe()}; for a scattered mask, {self.other.describe()}"
 
-    def _launcher_for(self, call: Call) -> PreparedForward:
-        if _has_scattered_mask(call):
-            return self.scattered._launcher_for(call)
-        return super()._launcher_for(call)
-
-    def _backward_for(self, call: Call) -> PreparedBackward:
-        if _has_scattered_mask(call):
-            return self.scattered._backward_for(call)
-        return super()._backward_for(call)
-
-
-def _has_scattered_mask(call: Call) -> bool:
-    assert call.mask_cells is not None and call.mask_bits is not None
-    return cells.is_scattered(call.mask_cells, call.mask_bits)
+    def suits_other(self, call: Call) -> bool:
+        assert call.mask_cells is not None and call.mask_bits is not None
+        return cells.is_scattered(call.mask_cells, call.mask_bits)
 
 
 def typical_keys(call: Call) -> int:

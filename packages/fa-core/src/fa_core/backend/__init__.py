@@ -4,7 +4,7 @@ Public are the names in `__all__`, here and in each submodule that has one. They
 as `API_VERSION` counts.
 """
 
-from fa_core.backend.ahead import compile_ahead
+from fa_core.backend.ahead import compile_ahead, load_together
 from fa_core.backend.call import (
     FP8,
     MASKING_BIAS,
@@ -57,6 +57,7 @@ __all__ = [
     "capacity",
     "compile_ahead",
     "is_modified",
+    "load_together",
     "lse_dtype",
     "out_dtype",
 ]

@@ -2,31 +2,53 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from fa_core.backend.compiler import Kernel
+from fa_core.backend.compiler import Kernel, Launcher
 
-_CHILD = "import pickle, sys; pickle.loads(bytes.fromhex(sys.argv[1])).compile()"
+# A tenth of so short a life would go to searching PyTorch's objects for garbage.
+_CHILD = (
+    "import gc, pickle, sys; gc.disable(); pickle.loads(bytes.fromhex(sys.argv[1])).ensure_cached()"
+)
 
 
 def compile_ahead(kernels: Iterable[Kernel]) -> None:
     """Start a process for each kernel that is not in the disk cache or on its way there.
 
-    The kernel's `launcher` waits for that process, and compiles by itself if it has failed.
+    The kernel's `launcher` waits for a process that has begun to compile, but not for its imports.
     """
-    if os.environ.get("FA_COMPILE_AHEAD") == "0":
-        return
     for kernel in kernels:
-        entry = kernel._entry()
-        if not entry.is_intact():
-            with contextlib.suppress(OSError), entry.reservation() as lock:
+        _hand_to_child(kernel)
+
+
+def load_together(needed: Sequence[Kernel], alternatives: Iterable[Kernel] = ()) -> list[Launcher]:
+    """The launchers of the kernels that a call needs, compiled side by side.
+
+    Put the slowest to compile first: this process takes it, as it has nothing left to import.
+    `alternatives` serve calls of other sizes, which are to start no compile. So they are loaded
+    too, unless a child is compiling them.
+    """
+    compile_ahead(needed[1:])
+    unattended = [kernel for kernel in alternatives if not _hand_to_child(kernel)]
+    return [kernel.launcher() for kernel in (*needed, *unattended)][: len(needed)]
+
+
+def _hand_to_child(kernel: Kernel) -> bool:
+    """Says whether a child, of this process or another, now has it."""
+    if os.environ.get("FA_COMPILE_AHEAD") == "0" or (entry := kernel._entry()).is_intact():
+        return False
+    try:
+        with entry.reservation() as lock:
+            if lock is not None:
                 _start(kernel, lock.fileno())
+    except OSError:
+        return False
+    return True
 
 
 def _start(kernel: Kernel, lock: int) -> None:

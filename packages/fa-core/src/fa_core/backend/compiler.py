@@ -123,7 +123,8 @@ class Kernel:
             _check_target(self.arch)
             function, arguments = self.variant.program()
             options = f"{_OPTIONS} --gpu-arch {self.arch} --dump-dir '{scratch}'"
-            compiled = cute.compile(function, *arguments, options=options)
+            # Only the object file is launched. An engine would compile the host's code twice more.
+            compiled = cute.compile(function, *arguments, options=options, no_jit_engine=True)
             object_file = Path(scratch, "kernel.o")
             compiled.export_to_c(str(object_file), function_name=_SYMBOL)
             ptx = compiled.__ptx__.rstrip("\0")

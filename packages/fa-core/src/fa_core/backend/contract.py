@@ -15,7 +15,7 @@ from fa_core.backend.device import Device
 from fa_core.backend.rotary import Rotary
 
 # An addition raises the first. The second rises only if an older backend can no longer work.
-API_VERSION = 5
+API_VERSION = 6
 OLDEST_API_VERSION = 1
 
 ENTRY_POINT_GROUP = "fa_core.backends"

@@ -81,17 +81,21 @@ class Entry:
             yield
 
     @contextlib.contextmanager
-    def reservation(self) -> Iterator[FileIO]:
-        """The lock's file, for a process that inherits it and so holds the lock until it ends.
+    def reservation(self) -> Iterator[FileIO | None]:
+        """A locked file for the one child that is to build this entry, or None if another has it.
 
-        Raises `OSError` if the entry is locked already.
+        Unlike `locked`, it makes nobody wait.
         """
         import fcntl
 
         self._prepare_directory()
-        with FileIO(self.path.with_suffix(".lock"), "a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield lock
+        with FileIO(self.path.with_suffix(".reserved"), "a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                yield None
+            else:
+                yield lock
 
     def _prepare_directory(self) -> None:
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
