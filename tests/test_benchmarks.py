@@ -11,12 +11,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "benchmarks"))
 
+import overview  # noqa: E402
 from harness import commands, fp8, grids, inputs  # noqa: E402
 from harness.cases import AttentionCase  # noqa: E402
+from harness.masks import MASK_RULES  # noqa: E402
 from harness.summary import AGREEMENT, columns, disagreements  # noqa: E402
 
 EVERY_KIND = [
@@ -182,6 +185,17 @@ def test_a_cache_lacks_the_rows_that_the_call_appends():
     assert torch.equal(inputs.rows_to_append(case, k), k[0, [16, 17, 18, 19, 20, 37]])
 
 
+@pytest.mark.parametrize("rule", MASK_RULES)
+@pytest.mark.parametrize("rows", [1024, 700])
+def test_stripes_make_the_mask_that_flex_attention_would(monkeypatch, rule, rows):
+    monkeypatch.setattr(inputs, "STRIPE_ROWS", 256)
+    case = AttentionCase(64, 1, 1, False, rows, seq_k=1024, mask=rule)
+    ours = inputs.flex_mask(case, "cpu")
+    theirs = create_block_mask(*inputs.mask_arguments(case), device="cpu")
+    # The last is the rule.
+    torch.testing.assert_close(ours.as_tuple()[:-1], theirs.as_tuple()[:-1], check_stride=True)
+
+
 @pytest.mark.parametrize("name", grids.GRIDS)
 def test_a_grid_names_its_cases_apart(name):
     names = [case.name for case in grids.GRIDS[name].cases]
@@ -197,6 +211,29 @@ def test_best_is_the_faster_peer_of_each_case():
     contenders = dict.fromkeys(("fa", "fa4", "cudnn"))
     run = {"cases": cases, "contenders": contenders, "unit": "TFLOP/s", "clocks": ()}
     assert [x.values for x in columns(run) if x.title == "/best"] == [[1.5, 0.5, 4]]
+
+
+def test_the_overview_holds_each_cells_ratio_to_its_faster_peer(tmp_path):
+    def record(name, **times):
+        return {"name": name, "results": {x: {"backward GPU ms": [ms]} for x, ms in times.items()}}
+
+    cases = [record("won", fa=2, fa4=3, cudnn=4, plain=1), record("lost", fa=2, cudnn=1)]
+    cases.append(record("alone", fa=2))
+    run = {
+        "cases": cases,
+        "contenders": ["fa", "fa4", "cudnn", "plain"],
+        "machine": {"device": "x"},
+    }
+    grid = overview.cells_of("models", run)
+    assert [x[2:5] for x in grid] == [("backward", "won", 1.5), ("backward", "lost", 0.5)]
+    overview.write(tmp_path / "table.csv", {"models": grid})
+    assert overview.read(tmp_path / "table.csv") == {"models": grid}
+
+
+def test_the_overview_names_cases_that_exist():
+    for name, cells in overview.read(ROOT / "docs" / "overview.csv").items():
+        cases = grids.GRIDS[name.removesuffix("-sm120")].cases
+        assert {x.case for x in cells} <= {x.name for x in cases}
 
 
 @pytest.mark.slow

@@ -22,6 +22,7 @@ from harness.cases import PASSES, AttentionCase, BenchmarkCase, LinearCase
 from harness.fp8 import dequantised, quantised
 from harness.inputs import (
     boundaries,
+    flex_mask,
     key_indices,
     key_range,
     kv_cache,
@@ -248,7 +249,7 @@ def _load_sdpa(_: WorkerSettings, only: str | None = None) -> Loaded:
 
 def _load_flex(_: WorkerSettings) -> Loaded:
     import torch._functorch.config
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import flex_attention
 
     def bind(case: BenchmarkCase, *inputs: Tensor) -> BoundCall:
         _decline(linear_attention=isinstance(case, LinearCase))
@@ -256,7 +257,7 @@ def _load_flex(_: WorkerSettings) -> Loaded:
         _decline(latent_values=case.latent, chosen_keys=case.top_k)
         torch.compiler.reset()  # each case gets kernels for its own shapes and rule
         q, k, v = (x.transpose(1, 2) for x in inputs)
-        mask = torch.compile(create_block_mask)(*mask_arguments(case), device=q.device)
+        mask = flex_mask(case, q.device)
         options = {"block_mask": mask, "enable_gqa": case.heads != case.kv_heads}
         call = partial(torch.compile(flex_attention, dynamic=False), q, k, v, **options)
         return BoundCall(call, lambda out: (out.transpose(1, 2),))

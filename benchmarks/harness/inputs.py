@@ -4,15 +4,18 @@ import itertools
 import math
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 from torch.nn.functional import logsigmoid, normalize
 from torch.nn.utils.rnn import pad_sequence
 
 from harness.cases import CONV_WIDTH, AttentionCase, BenchmarkCase, LinearCase
 
 ACTIVATIONS = Path("build/benchmarks/activations.pt")  # written by record_activations.py
+STRIPE_ROWS = 2048  # a multiple of FlexAttention's blocks
 
 
 def make_inputs(case: BenchmarkCase, device: str = "cuda") -> dict[str, Tensor]:
@@ -98,10 +101,30 @@ def _pool(case: LinearCase, state: Tensor) -> Tensor:
     return state.to(getattr(torch, case.pool)) if case.pool else state
 
 
-def mask_arguments(case: AttentionCase) -> tuple[object, ...]:
+def mask_arguments(case: AttentionCase) -> tuple[Any, ...]:
     """Those that `fa.block_mask` and FlexAttention's `create_block_mask` begin with."""
     seq_q, seq_k = case.lengths_q[0], case.lengths_k[0]
     return lambda b, h, i, j: case.sees(i + seq_k - seq_q, j, seq_k), None, None, seq_q, seq_k
+
+
+def flex_mask(case: AttentionCase, device: torch.device) -> BlockMask:
+    """What `create_block_mask` returns, built from stripes of rows.
+
+    Whole, it needs eight bytes a score. Compiled, its sort can take minutes to compile at about
+    16,384 tokens: https://github.com/pytorch/pytorch/issues/182060
+    """
+    rule, _, _, seq_q, seq_k = mask_arguments(case)
+
+    def stripe(first: int) -> BlockMask:
+        rows = min(STRIPE_ROWS, seq_q - first)
+        return create_block_mask(
+            lambda b, h, i, j: rule(b, h, i + first, j), None, None, rows, seq_k, device
+        )
+
+    stripes = [stripe(first) for first in range(0, seq_q, STRIPE_ROWS)]
+    names = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
+    lists = (torch.cat([getattr(x, name) for x in stripes], 2) for name in names)
+    return BlockMask.from_kv_blocks(*lists, mask_mod=rule, seq_lengths=(seq_q, seq_k))
 
 
 def key_indices(case: AttentionCase, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""Compiling flash-attn-4 without a GPU. Importing it patches the DSL, so it needs its own process."""
+"""Compiling flash-attn-4 without a GPU. Its import patches the DSL, hence a process of its own."""
 
 import multiprocessing
 import os
