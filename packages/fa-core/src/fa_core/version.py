@@ -1,3 +1,3 @@
 """The release of fa-core."""
 
-__version__ = "0.7.0"
+__version__ = "0.9.0"

@@ -13,7 +13,7 @@ from fa_linear.delta.api import gated_delta_rule
 from fa_linear.norm.api import gated_rms_norm
 from fa_linear.step.api import gated_delta_rule_step
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 __all__ = [
     "__version__",
