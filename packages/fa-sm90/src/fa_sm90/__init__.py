@@ -34,8 +34,8 @@ class _Hopper(WideBackend):
 
     def plan(self, problem: Problem, device: Device) -> Plan:
         if is_wide(problem):
-            own = wide_forward_variant(problem), wide_backward_variant(problem)
-            return wide_plan(problem, device, *own)
+            wide = wide_forward_variant(problem), wide_backward_variant(problem)
+            return wide_plan(problem, device, *wide)
         if problem.has("fp8_kv") and not problem.modified:
             return KvCachePlan.of(problem, device, fp8_forward_variant(problem))
         forward, backward = forward_variant(problem), backward_variant(problem)

@@ -30,10 +30,14 @@ class ChoosingPlan(KernelPlan):
     def suits_other(self, call: Call) -> bool: ...
 
     def _launcher_for(self, call: Call) -> PreparedForward:
-        return (self.other if self.suits_other(call) else super())._launcher_for(call)
+        if self.suits_other(call):
+            return self.other._launcher_for(call)
+        return super()._launcher_for(call)
 
     def _backward_for(self, call: Call) -> PreparedBackward:
-        return (self.other if self.suits_other(call) else super())._backward_for(call)
+        if self.suits_other(call):
+            return self.other._backward_for(call)
+        return super()._backward_for(call)
 
 
 def _beside(plan: KernelPlan, other: KernelPlan) -> KernelPlan:
