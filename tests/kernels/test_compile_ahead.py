@@ -1,7 +1,9 @@
 """Kernels that compile in child processes, beside the one that a call compiles itself."""
 
+import contextlib
 import fcntl
 import logging
+import os
 import pickle
 import sys
 import time
@@ -119,11 +121,20 @@ def events(monkeypatch):
     log = []
 
     def start(kernel, lock):
+        held.callback(os.close, os.dup(lock))  # as a child would
         log.append(("child", pickle.loads(pickle.dumps(kernel))))
 
     monkeypatch.setattr(ahead, "_start", start)
     monkeypatch.setattr(Kernel, "launcher", lambda kernel: log.append(("wait", kernel)))
-    return log
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
+    with contextlib.ExitStack() as held:
+        yield log
+
+
+def test_without_a_spare_core_an_alternative_starts_last(events, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(2))
+    load_together([KERNEL, SECOND], [ALTERNATIVE])
+    assert events == [("child", SECOND), ("wait", KERNEL), ("wait", SECOND), ("child", ALTERNATIVE)]
 
 
 @pytest.mark.parametrize(

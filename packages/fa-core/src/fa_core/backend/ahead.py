@@ -26,16 +26,19 @@ def compile_ahead(kernels: Iterable[Kernel]) -> None:
         _hand_to_child(kernel)
 
 
-def load_together(needed: Sequence[Kernel], alternatives: Iterable[Kernel] = ()) -> list[Launcher]:
+def load_together(needed: Sequence[Kernel], alternatives: Sequence[Kernel] = ()) -> list[Launcher]:
     """The launchers of the kernels that a call needs, compiled side by side.
 
     Put the slowest to compile first: this process takes it, as it has nothing left to import.
     `alternatives` serve calls of other sizes, which are to start no compile. So they are loaded
     too, unless a child is compiling them.
     """
-    compile_ahead(needed[1:])
-    unattended = [kernel for kernel in alternatives if not _hand_to_child(kernel)]
-    return [kernel.launcher() for kernel in (*needed, *unattended)][: len(needed)]
+    spare_cores = max(len(os.sched_getaffinity(0)) - len(needed), 0)
+    compile_ahead([*needed[1:], *alternatives[:spare_cores]])  # more would slow the needed ones
+    launchers = [kernel.launcher() for kernel in needed]
+    for kernel in [x for x in alternatives if not _hand_to_child(x)]:
+        kernel.launcher()
+    return launchers
 
 
 def _hand_to_child(kernel: Kernel) -> bool:
