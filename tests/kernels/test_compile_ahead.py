@@ -151,7 +151,7 @@ def test_a_plan_starts_all_its_other_kernels_before_the_first(events, package, c
     assert children and events == children + [("wait", x) for x in needed]
 
 
-@pytest.mark.parametrize(("rows", "way"), [(384, "dq192x96"), (4096, "summed")])
+@pytest.mark.parametrize(("rows", "way"), [(384, "dq192x96"), (4608, "summed")])
 def test_hoppers_first_step_waits_only_for_the_backward_that_it_takes(
     events, monkeypatch, rows, way
 ):

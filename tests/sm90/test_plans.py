@@ -49,7 +49,7 @@ def test_compute_sanitizer_finds_the_folded_operand_in_bounds(dim):
 
 def backward_names(dim, **fields):
     plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, backward=True, **fields), HOPPER)
-    return [kernel.variant.name for kernel in plan.kernels()[1:]]
+    return [x.variant.name for x in plan.kernels() if x.name.startswith("backward")]
 
 
 def call_with_mask(rule, dim):
@@ -82,6 +82,37 @@ def test_the_first_mask_loads_the_kernels_for_any_other(first, backward, monkeyp
     plan = backend.plan(problem, HOPPER)
     plan.launcher_for(call_with_mask(RULES[first], 64))
     assert loaded == set(plan.kernels()) and len(loaded) == 2 + 2 * backward
+
+
+@pytest.mark.parametrize(
+    ("shape", "kv_heads", "causal", "rows"),
+    [
+        ((8, 1536, 32, 64), 32, False, 192),
+        ((512, 100, 8, 64), 8, False, 128),
+        ((512, 230, 8, 64), 8, False, 256),
+        ((512, 230, 8, 128), 8, False, 128),
+        ((512, 48, 8, 128), 2, False, 192),  # a group's heads fill a tile together
+        ((1, 6000, 4, 128), 1, True, 128),  # the longest tile sets the time
+        ((16, 6000, 4, 128), 1, True, 192),
+    ],
+)
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_forward_takes_the_tiles_that_waste_least(
+    monkeypatch, shape, kv_heads, causal, rows, backward
+):
+    launched = []
+    monkeypatch.setattr(Kernel, "launcher", lambda x: lambda *_: launched.append(x.variant))
+    for module in ("plan", "_toolkit.attention.plan", "_toolkit.decode.few_queries"):
+        monkeypatch.setattr(f"fa_sm90.{module}.multiprocessors", lambda index: 132)
+    q = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    k = q.new_empty(*shape[:2], kv_heads, shape[3])
+    call = Call(q, k, k, 1.0, window_right=0 if causal else OPEN_SIDE)
+    for switch in ({}, {"deterministic": True}):
+        problem = Problem.of(q.dtype, *[shape[3]] * 2, window=causal, backward=backward, **switch)
+        plan = backend.plan(problem, HOPPER)
+        plan.launcher_for(call)(call, None)
+        assert Kernel(launched[-1], HOPPER.arch) in plan.kernels()
+    assert [x.rows for x in launched] == [rows, 192]
 
 
 def test_only_plain_calls_to_head_dim_128_have_both_backwards():
@@ -165,11 +196,11 @@ def test_a_second_precompile_compiles_nothing(tmp_path, monkeypatch):
     arguments = "-m fa_core precompile --arch sm_90a --head-dim 8 --layout dense --mask full"
     command = [sys.executable, *arguments.split()]
     first = subprocess.check_output([*command, "--ptx-dir", tmp_path / "ptx"], text=True)
-    assert first.count("compiled in") == 4  # one is for few queries, and one for few keys
+    assert first.count("compiled in") == 6  # for few queries, for few keys, and two other heights
     ptx = {path.name.split("-")[0]: path.read_text() for path in tmp_path.glob("ptx/*.ptx")}
     assert {name for name in ptx if "wgmma" in ptx[name]} == {"forward", "backward"}
     second = subprocess.check_output(command, text=True)
-    assert (second.count("cached"), second.count("compiled in")) == (4, 0)
+    assert (second.count("cached"), second.count("compiled in")) == (6, 0)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ from .mask_arguments import (
     mask_tensors,
     with_packed_bias,
 )
+from .tile_height import RatedForward, fastest
 from .variants import Gating, TiledBackwardVariant, TiledVariant, TileShape
 
 
@@ -89,13 +90,22 @@ class KernelPlan(LaunchingPlan):
     packs_bias: bool  # into a block mask
     # What calls of other sizes launch instead.
     alternatives: tuple[Variant, ...] = field(default=(), kw_only=True)
+    # For dense calls. The first is the plan's own forward, and the others are among those above.
+    forwards: tuple[RatedForward, ...] = field(default=(), kw_only=True)
+
+    def with_forwards(self, others: Sequence[RatedForward]) -> KernelPlan:
+        forwards = (RatedForward(self.forward_variant, 1.0), *others) if others else ()
+        alternatives = (*self.alternatives, *(x.variant for x in others))
+        return replace(self, forwards=forwards, alternatives=alternatives)
 
     def kernels(self) -> list[Kernel]:
         packing: list[Any] = [BiasPackingVariant()] * self.packs_bias
         return self._kernels_of([*self._variants, *packing, *self.alternatives])
 
     def describe(self) -> str:
-        return ", ".join(variant.name for variant in self._variants)
+        own = ", ".join(variant.name for variant in self._variants)
+        others = " or ".join(x.variant.name for x in self.forwards[1:])
+        return f"{own}; where its tiles fit better, {others}" if others else own
 
     @property
     def features(self) -> Features:
@@ -114,12 +124,10 @@ class KernelPlan(LaunchingPlan):
         return lambda _, out: self._launcher_for(packed)(packed, out)
 
     def _launcher_for(self, call: Call) -> PreparedForward:
-        launch, modified = self._launchers[0], self.features.modified
+        (variant, launch), modified = self._forward_for(call), self.features.modified
         numbers = arguments.numbers(call)
         new_out, new_lse = result_allocators(call, self.features)
-        new_table = allocator(
-            (_table_size(call, self.forward_variant),), torch.uint8, call.q.device
-        )
+        new_table = allocator((_table_size(call, variant),), torch.uint8, call.q.device)
         blocks = persistent_blocks(call, multiprocessors(call.q.get_device()))
 
         def forward(call: Call, out: torch.Tensor | None) -> Results:
@@ -222,6 +230,21 @@ class KernelPlan(LaunchingPlan):
     @property
     def _variants(self) -> list[TiledVariant]:
         return [self.forward_variant, self.backward_variant][: 1 + self.needs_grad]
+
+    def _forward_for(self, call: Call) -> tuple[TiledVariant, Launcher]:
+        own, forwards = self._launchers[0], self.forwards
+        index = fastest(call, forwards, multiprocessors(call.q.get_device())) if forwards else 0
+        if index == 0:
+            return self.forward_variant, own
+        variant = forwards[index].variant
+        if index not in self._chosen:
+            self._chosen[index] = Kernel(variant, self.arch).launcher()
+        return variant, self._chosen[index]
+
+    @functools.cached_property
+    def _chosen(self) -> dict[int, Launcher]:
+        """By index in `forwards`, as hashing a variant takes microseconds."""
+        return {}
 
     def _kernels_of(self, variants: Iterable[Variant]) -> list[Kernel]:
         return [Kernel(variant, self.arch) for variant in variants]

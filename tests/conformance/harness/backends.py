@@ -98,6 +98,8 @@ BACKENDS = (
         patches=(
             ("fa_sm90.plan.MAX_SHORT_KEYS", -1),
             ("fa_sm90.plan.MAX_GATED_KEYS", 2**31),
+            # The tall forward at every size, too.
+            ("fa_sm90._toolkit.attention.plan.fastest", lambda *_: 0),
             ("fa_sm90.wide_backward.variants.scratch_budget", lambda call: 3 << 16),  # many chunks
             _always_prefill("fa_sm90"),
             _split_prefills("fa_sm90"),

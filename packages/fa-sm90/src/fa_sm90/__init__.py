@@ -16,6 +16,7 @@ from fa_sm90.tiles import (
     backward_variant,
     forward_variant,
     fp8_forward_variant,
+    other_forwards,
     scattered_variants,
     two_kernel_variant,
 )
@@ -42,6 +43,7 @@ class _Hopper(WideBackend):
         own = KernelPlan(forward, backward, device.arch, problem.has("backward"), False)
         if variants := scattered_variants(problem):
             return BlockMaskPlan.of(own, KernelPlan(*variants, own.arch, own.needs_grad, False))
+        others = other_forwards(problem)
         # Two kernels would cap or modify every score twice, which costs more than the sums.
         # And the host does not know how many keys a block mask leaves.
         has_choice = (
@@ -50,7 +52,9 @@ class _Hopper(WideBackend):
             and not (problem.modified or problem.has("block_mask"))
         )
         if not (problem.has("backward") and has_choice):
-            return kernel_plan(problem, device, forward, backward)
+            plan = kernel_plan(problem, device, forward, backward)
+            return plan.with_forwards(others) if isinstance(plan, KernelPlan) else plan
+        own = own.with_forwards(others)
         return TwoWayPlan.of(own, replace(own, backward_variant=two_kernel_variant(problem)))
 
 

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from fa_core.backend import OPEN_SIDE, Call, PreparedBackward, PreparedForward, cells
 from fa_sm90._toolkit.attention.arguments import sequence_count
 from fa_sm90._toolkit.attention.plan import KernelPlan
+from fa_sm90._toolkit.attention.tile_height import tile_count
 from fa_sm90._toolkit.attention.variants import Gating
 from fa_sm90._toolkit.primitives.sizes import multiprocessors, round_up
 from fa_sm90.tiles import MAX_GATED_KEYS, MAX_SHORT_KEYS, MIN_DQ_FILL
-
-_FRAGMENT_ROWS = 16  # a tile holds whole fragments of a group's heads
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class ChoosingPlan(KernelPlan):
 
 def _beside(plan: KernelPlan, other: KernelPlan) -> KernelPlan:
     lacking = (x.variant for x in other.kernels() if x not in plan.kernels())
-    return replace(plan, alternatives=tuple(lacking))
+    return replace(plan, alternatives=(*lacking, *plan.alternatives))
 
 
 class TwoWayPlan(ChoosingPlan):
@@ -58,12 +57,11 @@ class TwoWayPlan(ChoosingPlan):
         """The kernel for dQ has tall tiles. They must be mostly rows, and enough for the GPU."""
         if call.cu_seqlens_q is not None:
             return True
-        (batch, rows, heads, _), kv_heads = call.q.shape, call.k.shape[2]
-        apart, group = self.other.backward_variant.dq_variant, heads // kv_heads
+        apart = self.other.backward_variant.dq_variant
         assert apart is not None
-        tall = round_up(group * round_up(rows, _FRAGMENT_ROWS), apart.rows)
-        is_dense = group * round_up(rows, self.backward_variant.rows) >= MIN_DQ_FILL * tall
-        tiles = batch * kv_heads * tall // apart.rows
+        (batch, rows, heads, _), tiles = call.q.shape, tile_count(call, apart.rows)
+        summed_rows = batch * heads * round_up(rows, self.backward_variant.rows)
+        is_dense = summed_rows >= MIN_DQ_FILL * tiles * apart.rows
         return is_dense and tiles >= multiprocessors(call.q.get_device())
 
     def gating(self, call: Call) -> Gating:

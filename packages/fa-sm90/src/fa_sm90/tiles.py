@@ -10,6 +10,7 @@ from typing import Any
 
 from fa_core.backend import Problem
 from fa_sm90._toolkit.attention.features import Features
+from fa_sm90._toolkit.attention.tile_height import RatedForward
 from fa_sm90._toolkit.primitives.shared_memory import panel_count
 from fa_sm90.variants import (
     Fp8ForwardVariant,
@@ -25,6 +26,12 @@ _FORWARD: dict[int, dict[str, Any]] = {
     4: {"rows": 128, "keys": 80},
 }
 _FORWARD_BY_PAIR: dict[tuple[int, int], dict[str, Any]] = {(3, 2): {"rows": 128, "keys": 128}}
+# For plain dense calls that those tiles would pad or leave too few of. Rows, keys, the stages of k
+# and of q, and then the time of a row.
+_OTHER_FORWARDS = {
+    1: {(128, 64, 4, 2): 1.3, (256, 64, 4, 2): 1.04},
+    2: {(128, 64, 4, 2): 1.15},
+}
 # For FP8 keys and values. Rows, keys, and the stages of widened k and v, of q, and of FP8.
 _WIDENING = {
     1: (192, 128, 3, 2, 2),
@@ -106,6 +113,16 @@ def forward_variant(problem: Problem) -> Sm90ForwardVariant:
     panels = panel_count(features.head_dim), panel_count(features.head_dim_v)
     tiles = _FORWARD_BY_PAIR.get(panels, _FORWARD[max(panels)])
     return _fit_to_registers(Sm90ForwardVariant(features, **tiles))
+
+
+def other_forwards(problem: Problem) -> list[RatedForward]:
+    """Not with `deterministic`, as the choice depends on the batch."""
+    features = Features.of(problem)
+    is_plain = problem.features <= {"backward", "window"}
+    if not is_plain or panel_count(features.head_dim) != panel_count(features.head_dim_v):
+        return []
+    table = _OTHER_FORWARDS.get(features.panels, {})
+    return [RatedForward(Sm90ForwardVariant(features, *x), time) for x, time in table.items()]
 
 
 def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant | Sm90ForwardVariant:
