@@ -30,6 +30,10 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
         assert function.stack_bytes <= (128 if "ReverseScan" in name else 32), f"{name} spills"
         assert function.static_shared_bytes <= 1024
         assert function.count("ATOM") + function.count("RED.") + function.count("REDG") == 0
+        if "Scan" in name or "combine" in name:
+            # It may start while the kernel before still writes.
+            before = function.instructions[: function.instructions.index("ACQBULK")]
+            assert not [x for x in before if x.startswith(("LDG", "STG", "UTMA", "UBLK"))]
         if "Scan" in name:
             assert function.count("HGMMA") and function.count("UTMALDG")
             assert function.count("WARPGROUP.DEPBAR") <= 8, f"{name} waits after every product"

@@ -12,11 +12,12 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, cute
 from ..attention.kv_cache import CacheSlot, KvCache
 from ..attention.scales import value_of
 from ..primitives import fp8, fragment, scan
+from ..primitives.dependent_launch import follow_previous_kernel
 from ..primitives.memory import address_of, load, registers, store
 from ..primitives.scalar import ceil_div, divide, ptx, select, thread_index
 from . import split_planner
 from .arguments import NewRows, RotaryTables, RowStrides
-from .call import RequestRow, Requests, follow_previous_kernel
+from .call import RequestRow, Requests
 from .rotary import Rotation, load_floats
 from .split_planner import SplitPlanner
 

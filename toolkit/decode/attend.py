@@ -16,13 +16,14 @@ from ..attention.modifiers import Offset
 from ..attention.scales import value_of
 from ..attention.softmax import OnlineSoftmax, ScoreTransform
 from ..primitives import fp8, fragment, mma
+from ..primitives.dependent_launch import follow_previous_kernel
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import address_of, registers, store_if
 from ..primitives.scalar import ceil_div, divide, lane_index, larger, select, smaller, warp_index
 from ..primitives.sequences import Span
 from ..primitives.tile import Tile, Transposed
 from . import warp_split
-from .call import DecodeOutputs, RequestRow, Requests, follow_previous_kernel
+from .call import DecodeOutputs, RequestRow, Requests
 from .kv_loader import THREADS, CacheLoader
 from .plan import KvCacheVariant
 from .prefetch import LINE_BYTES, L2Prefetcher, prefetch

@@ -123,10 +123,3 @@ class DecodeOutputs:
             if self.first_row != 0:
                 first = requests.items_before(self.first_row)
         return first, end
-
-
-def follow_previous_kernel(overlaps_launches: bool) -> None:
-    """Wait for its results, and let the next kernel get as far as this."""
-    if overlaps_launches:
-        cute.arch.griddepcontrol_wait()
-        cute.arch.griddepcontrol_launch_dependents()

@@ -11,13 +11,14 @@ import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint64, cute
 
 from ..primitives import scan
+from ..primitives.dependent_launch import follow_previous_kernel
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import load_or, store_if
 from ..primitives.scalar import ceil_div, clamp, divide, larger, select, smaller, thread_index
 from ..primitives.sequence_table import SequenceTable
 from . import split_kv
 from .arguments import Routing, SplitLimits
-from .call import RequestRow, Requests, follow_previous_kernel
+from .call import RequestRow, Requests
 
 _MAX_STEPS = (1 << 30) - 1  # a total that reaches this stays there, and nothing is split
 _LONGEST_STEPS = 1 << 14  # of a tile, as far as `prefill_splits` tells

@@ -11,9 +11,9 @@ from cutlass import Constexpr, Float32, Int32, cute
 
 from ..attention.forward_pass import QueryFragment
 from ..decode.attend import DecodePass
-from ..decode.call import follow_previous_kernel
 from ..decode.split_planner import SplitPlanner
 from ..primitives import fragment
+from ..primitives.dependent_launch import follow_previous_kernel
 from ..primitives.memory import load, registers, shared_base, store
 from ..primitives.scalar import thread_index, warp_index
 from ..primitives.shared_memory import PANEL_COLUMNS

@@ -14,10 +14,10 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from fa_sm90._toolkit.attention.forward_pass import QueryFragment
 from fa_sm90._toolkit.decode.attend import DecodePass
-from fa_sm90._toolkit.decode.call import follow_previous_kernel
 from fa_sm90._toolkit.decode.split_planner import SplitPlanner
 from fa_sm90._toolkit.primitives import async_copy, fragment, wgmma
 from fa_sm90._toolkit.primitives.channel import Channel, open_channels
+from fa_sm90._toolkit.primitives.dependent_launch import follow_previous_kernel
 from fa_sm90._toolkit.primitives.fragment import FRAGMENT_ROWS
 from fa_sm90._toolkit.primitives.memory import registers, slice_of
 from fa_sm90._toolkit.primitives.scalar import lane_index, select, smaller, warp_index

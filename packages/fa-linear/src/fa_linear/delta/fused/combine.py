@@ -10,6 +10,7 @@ from typing import Any
 from cutlass import Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import fragment
+from fa_linear._toolkit.primitives.dependent_launch import follow_previous_kernel
 from fa_linear._toolkit.primitives.memory import load, registers, shared_base, store
 from fa_linear._toolkit.primitives.scalar import divide, lane_index, select, thread_index
 from fa_linear.delta.fused.config import DIM, SCAN_THREADS, SLICES, SPLIT_POINT
@@ -37,12 +38,14 @@ def combine(problem: DeltaProblem, states: BoundaryStates, stream: Any) -> None:
         smem=2 * _STATE_BYTES,
         min_blocks_per_mp=2,
         preferred_smem_carveout=25,  # or the DSL asks a GPU for it while compiling
+        use_pdl=True,
         stream=stream,
     )
 
 
 @cute.kernel
 def fused_combine(problem: DeltaProblem, states: BoundaryStates) -> None:
+    follow_previous_kernel(True)
     rest, part = divide(cute.arch.block_idx()[0], SLICES)
     rest, head = divide(rest, problem.v_heads)
     order, reverse = divide(rest, problem.config.directions)

@@ -55,6 +55,7 @@ _SLICES = {
 @dataclass(frozen=True)
 class FusedConfig(DeltaConfig):
     permutes_columns = False
+    overlaps_launches = True
 
     @property
     def checkpoint(self) -> ChunkCheckpoint:

@@ -40,6 +40,7 @@ def _summarize(
         block=threads,
         smem=shared_bytes,
         min_blocks_per_mp=1,
+        use_pdl=True,
         stream=stream,
     )
 
@@ -53,6 +54,8 @@ def fused_summarize(
     states: BoundaryStates,
 ) -> None:
     """The gradient's blocks take longer, so they come first."""
+    # Released early, the blocks of `combine` would crowd onto the few idle multiprocessors.
+    cute.arch.griddepcontrol_wait()
     rest, head = divide(cute.arch.block_idx()[0], problem.v_heads)
     order, index = divide(rest, problem.split_count)
     split = (index + 1) * problem.split_spacing

@@ -74,6 +74,7 @@ class DeltaConfig:
     tuning: DeltaTuning
 
     permutes_columns = True  # see `value_column`
+    overlaps_launches = False  # the scans are programmatic dependents of the kernels before
 
     @property
     def directions(self) -> int:

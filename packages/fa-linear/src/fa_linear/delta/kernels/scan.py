@@ -12,6 +12,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
+from fa_linear._toolkit.primitives.dependent_launch import follow_previous_kernel
 from fa_linear._toolkit.primitives.scalar import divide, select, warp_index
 from fa_linear.delta.kernels.chunk_scan import BoundaryStates, ChunkScan, ScanTensors
 from fa_linear.delta.kernels.combine import combine
@@ -84,6 +85,7 @@ def _launch(
         block=threads,
         smem=shared_bytes,
         min_blocks_per_mp=1,
+        use_pdl=problem.config.overlaps_launches,
         stream=stream,
     )
 
@@ -107,6 +109,7 @@ def _place(
 def delta_summarize(
     kind: Constexpr[type[ChunkScan]], problem: DeltaProblem, tensors: ScanTensors, sources: Any
 ) -> None:
+    follow_previous_kernel(problem.config.overlaps_launches)
     columns = problem.config.dv + problem.config.dk
     index, direction, head, column = _place(problem, directions_of(problem), columns)
     split = (index + 1) * problem.split_spacing
@@ -127,6 +130,7 @@ def delta_scan(
     sources: Any,
     states: BoundaryStates,
 ) -> None:
+    follow_previous_kernel(problem.config.overlaps_launches)
     index, direction, head, column = _place(problem, directions, problem.config.dv)
     # The segments that begin at a split point come first, then those that begin a sequence.
     from_split = index < problem.split_count
