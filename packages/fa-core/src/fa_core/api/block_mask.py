@@ -90,16 +90,20 @@ def block_mask(
     ends = torch.arange(0, -FIRST_MIXED, -1, dtype=torch.int32, device=given.device)
     uniform = ends[:, None, None].expand(-1, 2, CELL)  # the bits of an empty and of a full cell
     can_count = not (torch.compiler.is_compiling() or ends.is_meta or is_capturing(ends))
-    places, bits = [ends[:0]], [uniform]
-    for box in _pieces(given, grid):
+    places, bits, pieces = [ends[:0]], [uniform], _pieces(given, grid)
+    if not pieces:
+        return assemble(ends[:0].view(grid), uniform.contiguous(), *given.shape[2:])
+    for number, box in enumerate(pieces, 1):
         own = _bits(given.evaluate(box))
         some, every = (own != 0).flatten(1).any(1), (own == -1).flatten(1).all(1)
         is_stored = some & ~every if can_count else torch.ones_like(some)
         if_mixed = is_stored.cumsum(0) + (sum(x.shape[0] for x in bits) - 1)
         places.append(torch.where(every, FULL, torch.where(some, if_mixed, EMPTY)).int())
+        if number == len(pieces):  # queued before the last wait, so that the rule's time hides it
+            all_places = torch.cat(places).view(grid)
+            is_scattered = can_count and _is_scattered(all_places)
         bits.append(own[is_stored] if can_count else own)
-    all_places = torch.cat(places).view(grid)
-    if can_count and sum(map(len, bits)) % 2 != _is_scattered(all_places):
+    if can_count and sum(map(len, bits)) % 2 != bool(is_scattered):
         bits.append(uniform[:1])  # as `cells.is_scattered` reads it
     return assemble(all_places, torch.cat(bits).contiguous(), *given.shape[2:])
 
@@ -144,7 +148,7 @@ def _cells_at_once(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_FOR_CELL)
 
 
-def _is_scattered(places: Tensor) -> bool:
+def _is_scattered(places: Tensor) -> Tensor:
     """Whether rows of cells that are two apart share less than two thirds of those they keep."""
     upper, lower = places[..., :-2, :] != EMPTY, places[..., 2:, :] != EMPTY
-    return bool(3 * (upper & lower).sum() < upper.sum() + lower.sum())
+    return 3 * (upper & lower).sum() < upper.sum() + lower.sum()
