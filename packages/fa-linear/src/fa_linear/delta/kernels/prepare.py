@@ -12,7 +12,7 @@ import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
 from fa_linear._toolkit.primitives import async_copy, fragment
-from fa_linear._toolkit.primitives.memory import shared_base, store
+from fa_linear._toolkit.primitives.memory import address_of, shared_base, store
 from fa_linear._toolkit.primitives.scalar import (
     divide,
     lane_index,
@@ -40,6 +40,7 @@ from fa_linear.delta.kernels.subtiles import subtile_of
 from fa_linear.streaming.vectors import prefetch
 
 _THREADS = 32 * SUBCHUNKS
+_PREFETCH_AHEAD = 256  # blocks: about half a wave
 
 
 def prepare(problem: GatedProblem, stream: Any) -> None:
@@ -102,6 +103,7 @@ class _PrepareBlock:
         async_copy.commit()
         self._prefetch_gates(head)
         async_copy.wait()
+        self._prefetch_later_block()
 
         with_keys, with_queries = (fragment.accumulator(CHUNK, 0.0) for _ in range(2))
         with_self = fragment.accumulator(2 * SUBTILE, 0.0)
@@ -120,6 +122,16 @@ class _PrepareBlock:
         self._factors(0).store_norms(problem, self.warp, *squares)
         for i, products in enumerate((with_keys, with_queries)):
             KeyProducts(self._shared("products")).store_row(self.warp, products, i)
+
+    def _prefetch_later_block(self) -> None:
+        """The blocks of a wave would otherwise all wait for memory, and then all leave it idle."""
+        problem, (is_q, row) = self.problem, divide(thread_index(), CHUNK)
+        block, last = cute.arch.block_idx()[0] + _PREFETCH_AHEAD, cute.arch.grid_dim()[0] - 1
+        number, head = divide(smaller(block, last), problem.heads)
+        span = problem.holding(number).chunk(number).inputs
+        q, k = (address_of(x, span.batch, span.start + row, head) for x in (problem.q, problem.k))
+        for line in range(0, 2 * problem.config.dk, 128):
+            prefetch((block <= last) & (row < span.length), select(is_q != 0, q, k) + line)
 
     def _prefetch_gates(self, head: Int32) -> None:
         problem, (is_beta, row) = self.problem, divide(thread_index(), CHUNK)
