@@ -33,6 +33,18 @@ def test_long_sequence(backend, dim, causal):
     check(backend, dense_inputs(backend, 1, length, heads=2, kv_heads=1, dim=dim), causal=causal)
 
 
+@pytest.mark.needs("kernels")
+@pytest.mark.parametrize("batch", [7, 20, 110])
+@pytest.mark.parametrize("length", [49, 100, 230, 500])
+@causal_or_not
+@pytest.mark.parametrize("dim", [64, 128, 160])
+def test_batches_of_short_sequences(backend, dim, causal, length, batch):
+    # On Hopper these reach every shape of tile, dealt in one and two rounds and claimed.
+    check(
+        backend, dense_inputs(backend, batch, length, heads=4, kv_heads=4, dim=dim), causal=causal
+    )
+
+
 @pytest.mark.parametrize("group", [1, 3])
 @causal_or_not
 @main_dims

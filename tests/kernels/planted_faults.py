@@ -23,7 +23,7 @@ from fa_core.backend.selftest import child, judging
 from fa_core.cli import selftest_cases
 from fa_linear.delta import launch as delta
 from fa_linear.selftest import FAMILIES
-from fa_sm120._toolkit.primitives.scalar import divide, select, smaller
+from fa_sm120._toolkit.primitives.scalar import select, smaller
 
 from ..sm100 import twin_backend
 
@@ -98,7 +98,7 @@ def forget_delta(sound, probs, dprobs, delta):
 
 def stay_on_the_first_head(sound, backward, work, index):
     """Only a call with many tiles gives a block more than one."""
-    return sound(backward, work, index - divide(index, backward.heads_per_split)[1])
+    return sound(backward, work, index - backward.heads_per_split.divide(index)[1])
 
 
 def ignore_the_maxima(sound, exponent):

@@ -162,8 +162,9 @@ def test_hoppers_first_step_waits_only_for_the_backward_that_it_takes(
     q = torch.empty(64, rows, 12, 64, dtype=torch.bfloat16, device="meta")
     plan.launcher_for(Call(q, q, q, 1.0))
     assert {kernel for _, kernel in events} == set(plan.kernels())
-    backward, forward = (kernel.variant for kind, kernel in events if kind == "wait")
+    backward, *dq, forward = (kernel.variant for kind, kernel in events if kind == "wait")
     assert backward.name.endswith(way) and forward == plan.forward_variant
+    assert dq == [backward.dq_variant] * (way != "summed")
 
 
 @pytest.mark.parametrize(("long", "level"), [(1000, logging.INFO), (0, logging.WARNING)])

@@ -150,7 +150,8 @@ def test_so_do_both_passes_with_and_without_modifiers(launches, monkeypatch, pac
     bounds = [torch.tensor([0, 1, 4])] * 2 if packed else []
     (fa.attention_varlen if packed else fa.attention)(q, q, q, *bounds, **options).sum().backward()
     packings = 2 * (bias == torch.bool and not packed)
-    assert len(launches) == 2 + packings
+    has_dq_pass = packed and bias is None  # for so few keys
+    assert len(launches) == 2 + packings + has_dq_pass
     for launch in launches:
         assert_declared(*launch)
 
@@ -201,7 +202,9 @@ def test_persistent_kernels_leave_the_margin_free(launches, monkeypatch, margin,
     with torch.no_grad():
         fa.attention_with_kvcache(q, q, q, torch.tensor([300]), sm_margin=margin)
     del launches[2]  # the split-KV kernel's
-    assert [arguments[-1] for _, arguments in launches] == [blocks] * 3
+    together = [variant.blocks if i == 0 else 1 for i, (variant, _) in enumerate(launches)]
+    assert together == [1 if margin else 3, 1, 1]  # small blocks would spread over a margin
+    assert [arguments[-1] for _, arguments in launches] == [blocks * n for n in together]
 
 
 @pytest.mark.parametrize("most_sequences", [1, 100], ids=["sliced", "whole"])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from fa_core import dispatch
 from fa_core.backend import Device, Problem
 from fa_sm120 import backend, tiles
+from fa_sm120.variants import WARPS
 
 BUDGET = 101_376
 CAPABILITIES = [(8, 0), (8, 6), (8, 9), (9, 0), (10, 0), (10, 3), (12, 0), (12, 1)]
@@ -59,13 +60,22 @@ def test_every_pair_of_padded_head_dims_fits():
         assert_fits(Problem.of(torch.float16, dim, dim_v, backward=True), Device("cuda", (12, 0)))
 
 
+@pytest.mark.parametrize("capability", [(8, 0), (12, 0)])
+def test_the_warps_can_share_the_gathering_of_pages(capability):
+    for dim, dim_v in itertools.product((64, 128, 192, 256), repeat=2):
+        problem = Problem.of(torch.float16, dim, dim_v, kv_cache=True, paged=True)
+        kernels = backend.plan(problem, Device("cuda", capability)).kernels()
+        (gathering,) = (x.variant for x in kernels if "scattered" in x.name)
+        assert gathering.keys % (4 * WARPS) == 0
+
+
 def test_every_config_is_taken_by_some_head_dims():
     taken = set()
     for dim, dim_v in itertools.product((64, 128, 192, 256), repeat=2):
-        problem, device = Problem.of(torch.float16, dim, dim_v), Device("cuda", (12, 0))
+        problem, device = Problem.of(torch.float16, dim, dim_v), Device("cuda", (9, 0))
         plan = backend.plan(problem, device)
-        for variant in (plan.forward_variant, plan.backward_variant):
-            taken.add((max(dim, dim_v) // 64, astuple(variant)[-4:]))
+        for variant, first in ((plan.forward_variant, 2), (plan.backward_variant, 3)):
+            taken.add((max(dim, dim_v) // 64, astuple(variant)[first:]))
     tables = (tiles._TMA_FORWARD, tiles._BACKWARD)
     assert taken == {(n, config) for table in tables for n in table for config in table[n]}
 
@@ -75,7 +85,7 @@ def test_every_config_is_taken_by_some_head_dims():
     [
         (64, (12, 0), "128x64-tma-3stage"),
         (128, (12, 0), "128x96-tma-2stage"),
-        (256, (12, 1), "128x32-tma-3stage"),
+        (256, (12, 1), "128x48-tma-2stage"),
         (128, (8, 9), "128x96-cp.async-2stage"),
     ],
 )

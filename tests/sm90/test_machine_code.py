@@ -42,21 +42,18 @@ def test_machine_code(kernel, tmp_path, monkeypatch):
     code = machine_code(kernel)
     for name, function in code.functions.items():
         assert function.stack_bytes == 0, f"{name} spills"
-    main = code.function("attention_")
+    (main,) = (function for function in code.functions.values() if function.count("HGMMA"))
     # The driver's own kilobyte is all that lies outside the variant's map.
     assert main.static_shared_bytes <= 1024
     assert kernel.variant.memory.size <= 227 * 1024
 
-    assert main.count("HGMMA") > 0
     # A warp redoes its own scores in the rare step where they outgrow the softmax's row_max.
     is_forward = kernel.name.startswith("forward")
     assert main.count("HMMA") == (kernel.variant.keys // 8 if is_forward else 0)
     assert main.count("UTMALDG") > 0
     assert main.count("USETMAXREG") == 2
-    assert (main.count("UBLKRED") > 0) == (not is_forward and kernel.variant.sums_dq)
-    multiplying = [function for function in code.functions.values() if function.count("HGMMA")]
-    assert len(multiplying) == (1 if is_forward or kernel.variant.sums_dq else 2)
-    for function in multiplying:
-        # The source has up to 9 waits. Short of registers, ptxas adds one after every wgmma.
-        assert function.count("WARPGROUP.DEPBAR") <= 10
-        assert function.count("WARPGROUP.DEPBAR") < function.count("HGMMA")
+    sums_dq = kernel.name.startswith("backward") and kernel.variant.sums_dq
+    assert (main.count("UBLKRED") > 0) == sums_dq
+    # The source has up to 9 waits. Short of registers, ptxas adds one after every wgmma.
+    assert main.count("WARPGROUP.DEPBAR") <= 10
+    assert main.count("WARPGROUP.DEPBAR") < main.count("HGMMA")

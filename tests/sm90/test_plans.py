@@ -30,11 +30,10 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
         for kernel in backend.plan(problem, HOPPER).kernels():
             if kernel.name.startswith("pack-bias"):  # it has no shared memory
                 continue
-            for variant in filter(None, (kernel.variant, getattr(kernel.variant, "dq_variant", 0))):
-                memory = variant.memory
-                assert memory.size <= SHARED_MEMORY_LIMIT, kernel.name
-                for name in memory.rings.keys() & TILE_RINGS:
-                    assert memory.buffers[name] % 1024 == memory.rings[name][1] % 1024 == 0
+            memory = kernel.variant.memory
+            assert memory.size <= SHARED_MEMORY_LIMIT, kernel.name
+            for name in memory.rings.keys() & TILE_RINGS:
+                assert memory.buffers[name] % 1024 == memory.rings[name][1] % 1024 == 0
 
 
 @pytest.mark.parametrize("dim", [64, 128])
@@ -88,7 +87,7 @@ def test_the_first_mask_loads_the_kernels_for_any_other(first, backward, monkeyp
     ("shape", "kv_heads", "causal", "rows"),
     [
         ((8, 1536, 32, 64), 32, False, 192),
-        ((512, 100, 8, 64), 8, False, 128),
+        ((512, 100, 8, 64), 8, False, 64),
         ((512, 230, 8, 64), 8, False, 256),
         ((512, 230, 8, 128), 8, False, 128),
         ((512, 48, 8, 128), 2, False, 192),  # a group's heads fill a tile together
@@ -196,11 +195,13 @@ def test_a_second_precompile_compiles_nothing(tmp_path, monkeypatch):
     arguments = "-m fa_core precompile --arch sm_90a --head-dim 8 --layout dense --mask full"
     command = [sys.executable, *arguments.split()]
     first = subprocess.check_output([*command, "--ptx-dir", tmp_path / "ptx"], text=True)
-    assert first.count("compiled in") == 6  # for few queries, for few keys, and two other heights
+    assert (
+        first.count("compiled in") == 7
+    )  # one for few queries, two for few keys, and two other tiles
     ptx = {path.name.split("-")[0]: path.read_text() for path in tmp_path.glob("ptx/*.ptx")}
-    assert {name for name in ptx if "wgmma" in ptx[name]} == {"forward", "backward"}
+    assert {name for name in ptx if "wgmma" in ptx[name]} == {"forward", "backward", "dq"}
     second = subprocess.check_output(command, text=True)
-    assert (second.count("cached"), second.count("compiled in")) == (6, 0)
+    assert (second.count("cached"), second.count("compiled in")) == (7, 0)
 
 
 @pytest.mark.parametrize(

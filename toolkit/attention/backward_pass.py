@@ -17,6 +17,7 @@ from ..primitives.branches import keep_branch
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import load, load_acquire, store_release
 from ..primitives.scalar import (
+    Divisor,
     as_predicate,
     ceil_div,
     clamp,
@@ -103,7 +104,7 @@ class BackwardPass:
     modifiers: Any
     scale: Float32
     group: Int32
-    heads_per_split: Int32
+    heads_per_split: Divisor
 
     def describe(self, number: Int32) -> BackwardWork:
         """The key tile with this number in the schedule. A whole warp calls this."""
@@ -111,7 +112,7 @@ class BackwardPass:
         sequence, first_key = tile.sequence, tile.rank * self._keys
         tiles = self._tiles_that_see(sequence, first_key)
         return BackwardWork(
-            steps=larger(tiles.hi - tiles.lo, 0) * self.heads_per_split,
+            steps=larger(tiles.hi - tiles.lo, 0) * self.heads_per_split.value,
             first_key=first_key,
             head_split=tile.head,
             last_tile=tiles.hi - 1,
@@ -122,12 +123,12 @@ class BackwardPass:
         )
 
     def kv_head(self, work: BackwardWork) -> Int32:
-        return divide(work.head_split * self.heads_per_split, self.group)[0]
+        return divide(work.head_split * self.heads_per_split.value, self.group)[0]
 
     def step(self, work: BackwardWork, index: Int32) -> BackwardStep:
         """Query tiles descend, so that the blocks of a causal head move through L2 together."""
-        back, member = divide(index, self.heads_per_split)
-        tile, head = work.last_tile - back, work.head_split * self.heads_per_split + member
+        back, member = self.heads_per_split.divide(index)
+        tile, head = work.last_tile - back, work.head_split * self.heads_per_split.value + member
         record = self.workspace.record_of(head, work.first_tile + tile)
         return BackwardStep(head, tile * self.workspace.record.rows, record)
 
@@ -138,7 +139,7 @@ class BackwardPass:
         near = self.mask.rows_near(keys, work.queries.length, length)
         tiles_back = (ceil_div(near.hi, rows), divide(near.lo, rows)[0])
         lo, hi = (
-            clamp((work.last_tile + 1 - tile) * self.heads_per_split, 0, work.steps)
+            clamp((work.last_tile + 1 - tile) * self.heads_per_split.value, 0, work.steps)
             for tile in tiles_back
         )
         return Interval(lo, select(keys.is_empty, lo, larger(lo, hi)))

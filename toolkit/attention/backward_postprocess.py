@@ -4,8 +4,9 @@ import itertools
 from typing import Any
 
 import cutlass
-from cutlass import Float32, Int32, Int64, cute
+from cutlass import Constexpr, Float32, Int32, Int64, cute
 
+from ..primitives.dependent_launch import follow_previous_kernel
 from ..primitives.memory import address_of, load, store_if
 from ..primitives.scalar import divide, thread_index
 from ..primitives.sequences import QUERIES
@@ -17,15 +18,26 @@ _THREADS = 128
 
 
 def launch(
-    workspace: GradientWorkspace, dq: cute.Tensor, scale: Float32, most_tiles: Int32, stream: Any
+    workspace: GradientWorkspace,
+    dq: cute.Tensor,
+    scale: Float32,
+    most_tiles: Int32,
+    overlaps_launches: bool,
+    stream: Any,
 ) -> None:
-    _finish_kernel(workspace, dq, scale).launch(
-        grid=most_tiles * workspace.heads, block=_THREADS, stream=stream
+    _finish_kernel(workspace, dq, scale, overlaps_launches).launch(
+        grid=most_tiles * workspace.heads, block=_THREADS, use_pdl=overlaps_launches, stream=stream
     )
 
 
 @cute.kernel
-def _finish_kernel(workspace: GradientWorkspace, dq: cute.Tensor, scale: Float32) -> None:
+def _finish_kernel(
+    workspace: GradientWorkspace,
+    dq: cute.Tensor,
+    scale: Float32,
+    overlaps_launches: Constexpr[bool],
+) -> None:
+    follow_previous_kernel(overlaps_launches)
     tile, head = workspace.tile_and_head()
     if tile < workspace.sequences.total_tiles(QUERIES):
         coords = workspace.locate(tile, head)

@@ -1,14 +1,15 @@
 """Before the backward: finds delta, writes each query tile's record, and clears the sums of dQ.
 
-A block takes one query tile of one head.
+A block takes one query tile of one head. The first also resets the scheduler's counter.
 """
 
 import operator
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import BFloat16, Boolean, Float32, Float64, Int32, Int64, cute
+from cutlass import BFloat16, Boolean, Constexpr, Float32, Float64, Int32, Int64, cute
 
+from ..primitives.dependent_launch import follow_previous_kernel
 from ..primitives.memory import address_of, load, store, store_if
 from ..primitives.scalar import (
     LOG2_E,
@@ -21,6 +22,7 @@ from ..primitives.scalar import (
     smaller,
     thread_index,
 )
+from ..primitives.sequence_table import SequenceTable
 from ..primitives.sequences import KEYS, QUERIES
 from ..primitives.shared_memory import PANEL_COLUMNS, panel_count
 from .gradient_workspace import GradientWorkspace, QueryTileCoords, octets_within
@@ -61,19 +63,27 @@ def launch(
     mask: IntervalMask,
     start: DqOrdering | None,
     most_tiles: Int32,
+    overlaps_launches: bool,
     stream: Any,
 ) -> None:
     """Without `start` there are no sums, and the pass for dQ has run."""
-    _prepare_kernel(workspace, outputs, mask, start).launch(
-        grid=most_tiles * workspace.heads, block=_THREADS, stream=stream
+    _prepare_kernel(workspace, outputs, mask, start, overlaps_launches).launch(
+        grid=most_tiles * workspace.heads, block=_THREADS, use_pdl=overlaps_launches, stream=stream
     )
 
 
 @cute.kernel
 def _prepare_kernel(
-    workspace: GradientWorkspace, outputs: OutputTensors, mask: IntervalMask, start: Any
+    workspace: GradientWorkspace,
+    outputs: OutputTensors,
+    mask: IntervalMask,
+    start: Any,
+    overlaps_launches: Constexpr[bool],
 ) -> None:
+    follow_previous_kernel(overlaps_launches)
     tile, head = workspace.tile_and_head()
+    is_first = (cute.arch.block_idx()[0] == 0) & (thread_index() == 0)
+    store_if(is_first, workspace.sequences.table + SequenceTable.COUNTER, [Int32(0)])
     if tile < workspace.sequences.total_tiles(QUERIES):
         coords = workspace.locate(tile, head)
         if cutlass.const_expr(start is None):
@@ -189,7 +199,9 @@ def _known_products(workspace: GradientWorkspace, coords: QueryTileCoords) -> tu
     """The same, from what the pass for dQ has left."""
     queries = coords.sequence.queries
     token = queries.token(coords.first_row + thread_index())
-    return thread_index(), load(workspace.product_of(queries.batch, coords.head, token), Float32)[0]
+    return thread_index(), load(
+        workspace.products.address(queries.batch, coords.head, token), Float32
+    )[0]
 
 
 def _write_summary(

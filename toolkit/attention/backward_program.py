@@ -1,37 +1,33 @@
-"""The launches of a backward, and symbolic arguments for compiling them."""
+"""The launches of a backward."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from cutlass import Int32, cute
 
+from ..primitives.memory import address_of
+from ..primitives.scalar import Divisor
 from ..primitives.sequence_index import index_sequences
-from ..primitives.sequence_table import Padding
 from ..primitives.sequences import KEYS
-from ..primitives.symbolic import current_stream, scratch_bytes
-from . import backward_postprocess, backward_preprocess, symbolic, tile_listing
+from . import backward_postprocess, backward_preprocess, tile_listing
+from .backward_arguments import BackwardArguments
 from .backward_pass import BackwardPass
-from .block_mask import MaskCells
-from .forward_program import ForwardOperands, start_forward
-from .gradient_workspace import GradientWorkspace
-from .inputs import AttentionInputs, batched
+from .features import Features
+from .forward_program import start_forward
+from .gradient_workspace import GradientWorkspace, RowProducts
+from .inputs import AttentionInputs
 from .listed_passes import ListedBackwardPass
 from .mask import IntervalMask
-from .modifiers import Modifiers
 from .query_gradient_pass import QueryGradientPass
 from .scheduler import TileScheduler
-from .softmax import ScoreTransform
 from .tile_lists import ListScheduler, TileLists
-from .variants import Gating, TiledBackwardVariant, TileShape
+from .variants import TiledBackwardVariant, TileShape
 
 BackwardLaunch = Callable[[Any, AttentionInputs, cute.Tensor, BackwardPass, Int32, Any], None]
 
 
-class QueryKernel(NamedTuple):
-    """Finds dQ if the variant does not sum it. It may start before the sequences are indexed."""
-
-    variant: TileShape
-    launch: Callable[[Any, AttentionInputs, QueryGradientPass, Int32, Any], None]
+QueryGradientLaunch = Callable[[Any, AttentionInputs, QueryGradientPass, Int32, Any], None]
+Program = tuple[Any, tuple[Any, ...]]
 
 
 def backward_program(
@@ -39,79 +35,73 @@ def backward_program(
     launch: BackwardLaunch,
     *,
     floats_at_once: int = 4,
-    dq_kernel: QueryKernel | None = None,
     has_gates: bool = False,
-) -> tuple[Any, tuple[Any, ...]]:
+    overlaps_launches: bool = False,
+) -> Program:
     """The function that `KernelPlan.backward` calls, and symbolic arguments for it.
 
     `launch` gets the variant, the inputs, dout, the pass, the number of multiprocessors and the
     stream. `floats_at_once` chooses the layout of `QueryGradientSums`. A kernel that `has_gates`
-    follows the plan's `Gating`.
+    follows the plan's `Gating`. One that `overlaps_launches` is a programmatic dependent, and so
+    are those around it.
     """
     features, sums_dq = variant.features, variant.sums_dq
     is_ordered = variant.deterministic and sums_dq
 
-    def launch_all(*arguments: Any) -> None:
-        inputs, rest = AttentionInputs.split(arguments)
-        score, modifiers, rest = Modifiers.split(inputs, features, rest)
-        block_mask, rest = MaskCells.split(features, rest)
-        out, dout, dq, dk, dv = (batched(tensor, 4) for tensor in rest[:5])
-        lse, dlse, dsinks = (batched(tensor, 3) for tensor in rest[5:8])
-        has_dlse, records, sums, most_tiles, gated, staggered = rest[8:14]
-        padding, (table, multiprocessors, stream) = Padding(*rest[14:16]), rest[16:]
-        sequences = inputs.sequences(table, (variant.rows, variant.keys))
+    def launch_all(given: BackwardArguments) -> None:
+        inputs, _, _, score, modifiers, block_mask = given.forward
+        multiprocessors, stream = given.multiprocessors, given.stream
+        sequences = inputs.sequences(given.table, (variant.rows, variant.keys))
         workspace = GradientWorkspace.of(
-            inputs, sequences, records, sums, variant.record, floats_at_once
+            inputs, sequences, given.records, given.sums, variant.record, floats_at_once
         )
         mask = IntervalMask.of(inputs, features.has_gaps)
-        to_exponent = ScoreTransform.of(inputs, features.softcap).to_exponent
-        outputs = backward_preprocess.OutputTensors(
-            out, dout, lse, dlse, has_dlse, inputs.sinks, dsinks, to_exponent, modifiers
-        )
-        heads = (dk.shape[2], inputs.q.shape[2] // dk.shape[2])  # the splits, and in each
-        if not has_gates:
-            staggered = Int32(1) if is_ordered else None
-        if dq_kernel is not None:
-            operands = ForwardOperands(inputs, out, lse, score, modifiers, block_mask)
-            launch_arguments = (table, multiprocessors, stream)
-            forward = start_forward(dq_kernel.variant, operands, launch_arguments, True, padding)
-            gradients = QueryGradientPass.of(forward, outputs, workspace, dq, inputs.scale)
-            dq_kernel.launch(dq_kernel.variant, inputs, gradients, multiprocessors, stream)
-        start = backward_preprocess.DqOrdering(Int32(is_ordered), gated) if sums_dq else None
+        splits = given.dk.shape[2]
+        heads = (splits, inputs.q.shape[2] // splits)  # and those in each
+        if features.packed:
+            index_sequences(inputs.cu_seqlens, sequences, stream, padding=given.padding)
+        start = backward_preprocess.DqOrdering(Int32(is_ordered), given.gated) if sums_dq else None
+        around = (given.most_tiles, overlaps_launches, stream)
+        backward_preprocess.launch(workspace, given.outputs, mask, start, *around)
         order: Any
         if block_mask is None:
-            order = TileScheduler.of(inputs, sequences, KEYS, heads[0], multiprocessors, staggered)
+            staggered = given.staggered if has_gates else Int32(1) if is_ordered else None
+            order = TileScheduler.of(inputs, sequences, KEYS, splits, multiprocessors, staggered)
             order = order.sharing_bias(modifiers)
-            index_sequences(inputs.cu_seqlens, sequences, stream, padding=padding)
-        backward_preprocess.launch(workspace, outputs, mask, start, most_tiles, stream)
-        if block_mask is not None:
+        else:
             kind = {"has_key_range": features.key_range, "is_ordered": is_ordered}
             lists = TileLists.of(block_mask, sequences, KEYS, heads, **kind)
             lister = tile_listing.Lister(lists, mask, workspace)
-            tile_listing.launch(lister, multiprocessors, stream)
+            tile_listing.launch(lister, multiprocessors, stream, overlaps_launches)
             order = ListScheduler.over(lists)
         shared = (BackwardPass if block_mask is None else ListedBackwardPass)(
-            *(dk, dv, workspace, order, mask, score, modifiers),
-            *(inputs.scale, inputs.group, heads[1]),
+            *(given.dk, given.dv, workspace, order, mask, score, modifiers),
+            *(inputs.scale, inputs.group, Divisor.of(heads[1])),
         )
-        launch(variant, inputs, dout, shared, multiprocessors, stream)
+        launch(variant, inputs, given.outputs.dout, shared, multiprocessors, stream)
         if sums_dq:
-            backward_postprocess.launch(workspace, dq, inputs.scale, most_tiles, stream)
+            backward_postprocess.launch(workspace, given.dq, inputs.scale, *around)
 
+    return _program(features, launch_all)
+
+
+def query_gradient_program(variant: TileShape, launch: QueryGradientLaunch) -> Program:
+    """What precedes a backward that does not sum dQ. Being apart, the two compile side by side."""
+
+    def launch_all(given: BackwardArguments) -> None:
+        inputs, places = given.forward.inputs, (given.multiprocessors, given.stream)
+        forward = start_forward(variant, given.forward, (given.table, *places), True, given.padding)
+        products = RowProducts(address_of(given.sums), inputs.q.shape[2], inputs.q.shape[1])
+        gradients = QueryGradientPass.of(forward, given.outputs, products, given.dq, inputs.scale)
+        launch(variant, inputs, gradients, *places)
+
+    return _program(variant.features, launch_all)
+
+
+def _program(features: Features, launch_all: Callable[[BackwardArguments], None]) -> Program:
     @cute.jit
     def backward(*arguments: Any) -> None:
         # Apart, so that the DSL leaves its branches to Python.
-        launch_all(*arguments)
+        launch_all(BackwardArguments.of(features, arguments))
 
-    dim, dim_v = features.head_dim, features.head_dim_v
-    return backward, (
-        *symbolic.call(features),
-        *symbolic.modifiers(features, backward=True),
-        *(symbolic.block_mask() if features.block_mask else ()),
-        *(symbolic.rows(features, size) for size in (dim_v, dim_v, dim, dim, dim_v)),
-        *(symbolic.lse(features), symbolic.lse(features)),
-        symbolic.lse(features) if features.sinks else None,
-        *(Int32(0), scratch_bytes(), scratch_bytes(), Int32(0)),
-        *(Int32(0) for _ in Gating._fields + Padding._fields),
-        *(scratch_bytes(), Int32(0), current_stream()),
-    )
+    return backward, BackwardArguments.declared(features)

@@ -1,6 +1,6 @@
 """A block mask as kernels read it, and its bits applied to a fragment of scores."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cutlass
@@ -9,7 +9,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, cute
 from fa_core.backend.cells import CELL
 
 from ..primitives import fragment
-from ..primitives.memory import address_of, load, registers
+from ..primitives.memory import address_of, load
 from ..primitives.scalar import ptx, select, smaller
 from .features import Features
 from .list_layout import CELL_BYTES
@@ -52,13 +52,6 @@ class StepBits:
     key: Int32
     half_bytes: Constexpr[int] = _HALF_BYTES  # from a row's first word to its second
     has_one_row: Any = None  # which stands for all, if that is known
-    seen: Any = None  # this thread's bits, a word for each cell, if they are read ahead
-
-    def fetched(self, keys: int) -> "StepBits":
-        """For `hide_keys`."""
-        seen = registers(len(self.cells), Uint32, 0)
-        self._fetch_if_partial(seen, keys)
-        return replace(self, seen=seen)
 
     @cute.jit
     def hide_keys(self, scores: cute.Tensor) -> None:
@@ -77,12 +70,6 @@ class StepBits:
             else:
                 self._hide_queries(scores)
 
-    @cute.jit
-    def _fetch_if_partial(self, seen: cute.Tensor, keys: Constexpr[int]) -> None:
-        if self.is_partial:
-            for cell in cutlass.range_constexpr(len(self.cells)):
-                seen[cell] = self._own_bits(cell, keys)
-
     def _own_bits(self, cell: int, keys: int) -> Uint32:
         """Byte n has the bits of the nth four scores in each 32 keys."""
         seen = Uint32(0)
@@ -98,7 +85,7 @@ class StepBits:
         """For a step that is known to be partial."""
         size = cute.size(scores)
         for cell in range(len(self.cells)):
-            seen = self._own_bits(cell, 2 * size) if self.seen is None else self.seen[cell]
+            seen = self._own_bits(cell, 2 * size)
             # In the order of the bits: the compiler turns them into predicates eight at a time.
             for bit in range(32):
                 if (i := 32 * cell + 4 * (bit & 4) + 4 * (bit >> 3) + (bit & 3)) < size:

@@ -55,14 +55,22 @@ class ForwardLoads:
 
     @cute.jit
     def load_queries(self, work: ForwardWork, tile_index: Int32) -> None:
-        fragments = self.variant.rows // FRAGMENT_ROWS
+        fragments = self.fragments_in_use(work)
         if cutlass.const_expr(len(self.prefetched()) > 0):
             for index in cutlass.range(fragments, unroll=1):
                 self._prefetch_fragment(work, tile_index, index)
         self.q.acquire(tile_index)
-        self.q.expect(tile_index)
+        self.q.expect(tile_index, fragments * (self.q.stage_bytes // self.fragments))
         for index in cutlass.range(fragments, unroll=1):
             self._load_fragment(work, tile_index, index)
+
+    @property
+    def fragments(self) -> int:
+        return self.variant.rows // FRAGMENT_ROWS
+
+    def fragments_in_use(self, work: ForwardWork) -> Int32 | int:
+        """The others are not loaded."""
+        return self.fragments
 
     def resident(self, buffer: Int32) -> list[tuple[RowSource, Tile]]:
         """What a buffer of `q` holds."""

@@ -14,6 +14,7 @@ from ..primitives.branches import keep_branch
 from ..primitives.fragment import FRAGMENT_ROWS
 from ..primitives.memory import address_of, load, store_if
 from ..primitives.scalar import (
+    Divisor,
     ceil_div,
     divide,
     lane_index,
@@ -134,6 +135,7 @@ class ForwardPass:
     lse: cute.Tensor
     sinks: Any
     scheduler: TileScheduler
+    heads_in_tile: Divisor
     mask: IntervalMask
     score: ScoreTransform
     modifiers: Any
@@ -188,8 +190,13 @@ class ForwardPass:
 
     def place_of_fragment(self, work: ForwardWork, index: Int32) -> tuple[Int32, Int32]:
         """The first row and the query head of a fragment of the tile."""
-        tokens, member = divide(work.first_fragment + index, self._group)
-        return tokens * FRAGMENT_ROWS, work.kv_head * self._group + member
+        tokens, member = self.heads_in_tile.divide(work.first_fragment + index)
+        return tokens * FRAGMENT_ROWS, work.kv_head * self.heads_in_tile.value + member
+
+    def fragments_left(self, work: ForwardWork) -> Int32:
+        """Of the sequence, from the tile's first on."""
+        in_head = ceil_div(work.queries.length, FRAGMENT_ROWS)
+        return in_head * self.heads_in_tile.value - work.first_fragment
 
     def rows(self, work: ForwardWork, index: Int32) -> QueryFragment:
         first, head = self.place_of_fragment(work, index)
@@ -247,11 +254,5 @@ class ForwardPass:
         return self.mask.hull_of_run(rows, most_rows, work.queries, work.keys.length)
 
     def _rows_of(self, first_fragment: Int32, fragments: int) -> Interval:
-        return Interval(
-            divide(first_fragment, self._group)[0] * FRAGMENT_ROWS,
-            ceil_div(first_fragment + fragments, self._group) * FRAGMENT_ROWS,
-        )
-
-    @property
-    def _group(self) -> Int32:
-        return self.scheduler.sequences.heads_in_tile
+        first, last = (self.heads_in_tile.divide(first_fragment + i)[0] for i in (0, fragments - 1))
+        return Interval(first * FRAGMENT_ROWS, (last + 1) * FRAGMENT_ROWS)

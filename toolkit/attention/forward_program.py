@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cutlass import Int32, cute
+from cutlass import Boolean, Int32, cute
 
+from ..primitives.scalar import Divisor
 from ..primitives.sequence_index import index_sequences
 from ..primitives.sequence_table import Padding
-from ..primitives.sequences import QUERIES
+from ..primitives.sequences import QUERIES, Sequences
 from ..primitives.symbolic import current_stream, scratch_bytes
 from . import symbolic, tile_listing
 from .block_mask import MaskCells
@@ -37,7 +38,7 @@ def start_forward(
     variant: TileShape,
     operands: ForwardOperands,
     launch_arguments: tuple[cute.Tensor, Int32, Any],
-    starts_early: bool,
+    persistent: bool,
     padding: Padding | None = None,
 ) -> ForwardPass:
     """Launch what precedes the pass, given the scratch, the multiprocessors and the stream."""
@@ -47,30 +48,43 @@ def start_forward(
     results, mask = (out, lse, inputs.sinks), IntervalMask.of(inputs, features.has_gaps)
     if block_mask is None:
         sequences = inputs.sequences(table, tile, inputs.group)
-        index_sequences(
-            inputs.cu_seqlens, sequences, stream, release_early=starts_early, padding=padding
-        )
         order = TileScheduler.of(inputs, sequences, QUERIES, inputs.k.shape[2], multiprocessors)
+        order = order.sharing_bias(modifiers)
+        if features.packed or (persistent and features.key_range):
+            index_sequences(
+                inputs.cu_seqlens, sequences, stream, release_early=persistent, padding=padding
+            )
+        elif persistent:
+            order = order.dealing_to(multiprocessors)
+            _reset_counter_if(order.dealt == 0, sequences, stream)
+        group = Divisor.of(sequences.heads_in_tile)
         # ALiBi's largest scores are at the diagonal, so `row_max` settles at once from that end.
         keys = {"key_multiple": 8 if features.aligned_bias else 1, "descends": features.alibi}
-        return ForwardPass(*results, order.sharing_bias(modifiers), mask, score, modifiers, **keys)
+        return ForwardPass(*results, order, group, mask, score, modifiers, **keys)
     sequences, heads = inputs.sequences(table, tile), (inputs.q.shape[2], Int32(1))
     lists = TileLists.of(
         block_mask, sequences, QUERIES, heads, has_key_range=inputs.key_range is not None
     )
     lister = tile_listing.Lister(lists, mask, None)
-    tile_listing.launch(lister, multiprocessors, stream, starts_early)
-    order = ListScheduler.over(lists)
-    return ListedForwardPass(*results, order, mask, score, modifiers, group=inputs.group)
+    tile_listing.launch(lister, multiprocessors, stream, persistent)
+    order, alone = ListScheduler.over(lists), Divisor.of(Int32(1))
+    return ListedForwardPass(*results, order, alone, mask, score, modifiers, group=inputs.group)
+
+
+@cute.jit
+def _reset_counter_if(wanted: Boolean, sequences: Sequences, stream: Any) -> None:
+    if wanted:
+        index_sequences((None, None), sequences, stream, release_early=True)
 
 
 def forward_program(
-    variant: TiledVariant, launch: ForwardLaunch, *, starts_early: bool = False
+    variant: TiledVariant, launch: ForwardLaunch, *, persistent: bool = True
 ) -> tuple[Any, tuple[Any, ...]]:
     """The function that `KernelPlan.forward` calls, and symbolic arguments for it.
 
     `launch` gets the variant, the inputs, the pass, the number of multiprocessors and the stream.
-    A kernel that `starts_early` is a programmatic dependent of the one before.
+    A `persistent` kernel is a programmatic dependent of the one before, which may be the caller's.
+    Any other has a block for each tile.
     """
     features = variant.features
 
@@ -81,7 +95,7 @@ def forward_program(
         block_mask, (out, lse, table, multiprocessors, stream) = MaskCells.split(features, rest)
         results = batched(out, 4), batched(lse, 3)
         operands = ForwardOperands(inputs, *results, score, modifiers, block_mask)
-        shared = start_forward(variant, operands, (table, multiprocessors, stream), starts_early)
+        shared = start_forward(variant, operands, (table, multiprocessors, stream), persistent)
         launch(variant, inputs, shared, multiprocessors, stream)
 
     return forward, (

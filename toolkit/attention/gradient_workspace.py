@@ -20,6 +20,18 @@ class QueryTileCoords(NamedTuple):
     first_row: Int32
 
 
+class RowProducts(NamedTuple):
+    """Where dQ has a pass of its own, each row's out . dout takes the place of the sums."""
+
+    start: Int64
+    heads: Int32
+    rows: Int32
+
+    def address(self, batch: Int32, head: Int32, token: Int32) -> Int64:
+        first = (Int64(batch) * Int64(self.heads) + Int64(head)) * Int64(self.rows)
+        return self.start + 4 * (first + Int64(token))
+
+
 @dataclass(frozen=True)
 class GradientWorkspace:
     sequences: Sequences
@@ -76,12 +88,9 @@ class GradientWorkspace:
     def sums_of(self, head: Int32, panel: Int32 | int, octet: Int32) -> Int64:
         return self.sums + self.sums_layout.offset(Int64(head), panel, octet, self.octets)
 
-    def product_of(self, batch: Int32, head: Int32, token: Int32) -> Int64:
-        """Where dQ has a pass of its own there are no sums, but a row's out . dout."""
-        first = (Int64(batch) * Int64(self.heads) + Int64(head)) * Int64(
-            self.sequences.rows[QUERIES]
-        )
-        return self.sums + 4 * (first + Int64(token))
+    @property
+    def products(self) -> RowProducts:
+        return RowProducts(self.sums, self.heads, self.sequences.rows[QUERIES])
 
 
 def octets_within(length: Int32, first_row: Int32, rows: int) -> Int32:

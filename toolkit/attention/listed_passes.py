@@ -47,6 +47,9 @@ class ListedForwardPass(ForwardPass):
         kv_head = divide(work.kv_head, self.group)[0]
         return KeyRun(work.keys, kv_head, entry.candidate * self.lists.streaming_rows)
 
+    def steps_of_fragments(self, work: ForwardWork, first: Int32, count: int) -> Interval:
+        return Interval(Int32(0), work.steps)
+
     def at_step(
         self, work: ForwardWork, rows: QueryFragment, step: Int32
     ) -> tuple[QueryFragment, Int32]:

@@ -6,6 +6,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from fa_core.backend import (
 from ..primitives.allocation import allocator
 from ..primitives.layout import is_readable, readable, trimmed
 from ..primitives.sequence_table import Padding, SequenceTable
-from ..primitives.sizes import multiprocessors
+from ..primitives.sizes import multiprocessors, round_up
 from . import arguments
 from .arguments import (
     persistent_blocks,
@@ -37,6 +38,7 @@ from .arguments import (
 )
 from .backward_launches import BackwardSlice, head_split_count, max_sequences, workspace_sizes
 from .features import Features
+from .forward_choice import RatedForward, fastest
 from .mask_arguments import (
     BiasPackingVariant,
     backward_lists_size,
@@ -44,8 +46,9 @@ from .mask_arguments import (
     mask_tensors,
     with_packed_bias,
 )
-from .tile_height import RatedForward, fastest
 from .variants import Gating, TiledBackwardVariant, TiledVariant, TileShape
+
+_SCRATCH_ALIGNMENT = 512  # as PyTorch's
 
 
 class LaunchingPlan(Plan):
@@ -124,11 +127,11 @@ class KernelPlan(LaunchingPlan):
         return lambda _, out: self._launcher_for(packed)(packed, out)
 
     def _launcher_for(self, call: Call) -> PreparedForward:
-        (variant, launch), modified = self._forward_for(call), self.features.modified
+        ((variant, _, together), launch), modified = self._forward_for(call), self.features.modified
         numbers = arguments.numbers(call)
         new_out, new_lse = result_allocators(call, self.features)
         new_table = allocator((_table_size(call, variant),), torch.uint8, call.q.device)
-        blocks = persistent_blocks(call, multiprocessors(call.q.get_device()))
+        blocks = together * persistent_blocks(call, multiprocessors(call.q.get_device()))
 
         def forward(call: Call, out: torch.Tensor | None) -> Results:
             out, lse = new_out() if out is None else out, new_lse()
@@ -207,20 +210,21 @@ class KernelPlan(LaunchingPlan):
         self, key_heads: int, gating: Gating, call: Call, padding: Padding
     ) -> Callable[..., None]:
         """It takes the first three fields of a `BackwardSlice`, and whether there is a dlse."""
-        launch, variant = self._launchers[1], self.backward_variant
+        launches, variant = self._launchers[1:], self.backward_variant
         numbers = arguments.numbers(call)
         *sizes, tiles = workspace_sizes(call, variant)
-        new_records, new_sums, new_table = (
-            allocator((size,), torch.uint8, call.q.device)
-            for size in (*sizes, _backward_table_size(call, variant, key_heads))
-        )
-        constants = (tiles, *map(int, gating), *padding)
+        # In one allocation, as each takes the host microseconds.
+        parts = (*sizes, _backward_table_size(call, variant, key_heads))
+        *starts, size = accumulate(round_up(x, _SCRATCH_ALIGNMENT) for x in parts)
+        new_scratch = allocator((size,), torch.uint8, call.q.device)
+        constants = (*starts, tiles, *map(int, gating), *padding)
         blocks = persistent_blocks(call, multiprocessors(call.q.get_device()))
 
         def launch_slice(call: Call, modifiers: Any, by_row: Any, has_dlse: int) -> None:
             inputs = (*arguments.tensors(call), *numbers, *modifiers, *mask_tensors(call))
-            workspace = (new_records(), new_sums())
-            launch(*inputs, *by_row, has_dlse, *workspace, *constants, new_table(), blocks)
+            given = (*inputs, *by_row, has_dlse, new_scratch(), *constants, blocks)
+            for launch in launches:
+                launch(*given)
 
         return launch_slice
 
@@ -229,17 +233,18 @@ class KernelPlan(LaunchingPlan):
 
     @property
     def _variants(self) -> list[TiledVariant]:
-        return [self.forward_variant, self.backward_variant][: 1 + self.needs_grad]
+        """In the order in which they run."""
+        backward = (self.backward_variant.dq_variant, self.backward_variant)
+        return [self.forward_variant, *filter(None, backward * self.needs_grad)]
 
-    def _forward_for(self, call: Call) -> tuple[TiledVariant, Launcher]:
+    def _forward_for(self, call: Call) -> tuple[RatedForward, Launcher]:
         own, forwards = self._launchers[0], self.forwards
         index = fastest(call, forwards, multiprocessors(call.q.get_device())) if forwards else 0
         if index == 0:
-            return self.forward_variant, own
-        variant = forwards[index].variant
+            return RatedForward(self.forward_variant, 1.0), own
         if index not in self._chosen:
-            self._chosen[index] = Kernel(variant, self.arch).launcher()
-        return variant, self._chosen[index]
+            self._chosen[index] = Kernel(forwards[index].variant, self.arch).launcher()
+        return forwards[index], self._chosen[index]
 
     @functools.cached_property
     def _chosen(self) -> dict[int, Launcher]:
@@ -251,7 +256,7 @@ class KernelPlan(LaunchingPlan):
 
     @functools.cached_property
     def _launchers(self) -> list[Launcher]:
-        """Of the forward, and then of any backward, which is the slower to compile."""
+        """Of the `_variants`, whose last is the slowest to compile."""
         needed = self._kernels_of(self._variants)
         return load_together(needed[::-1], self._kernels_of(self.alternatives))[::-1]
 

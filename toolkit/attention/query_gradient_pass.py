@@ -16,7 +16,7 @@ from ..primitives.scalar import LOG2_E, lane_index, select, smaller
 from ..primitives.tile import Tile
 from .backward_preprocess import OutputTensors
 from .forward_pass import ForwardPass, ForwardWork, QueryFragment
-from .gradient_workspace import GradientWorkspace
+from .gradient_workspace import RowProducts
 from .score_gradients import ScoreGradients
 from .softmax import any_is_large, sum_across_quad
 
@@ -40,7 +40,7 @@ class DqFragment(NamedTuple):
 class QueryGradientPass:
     forward: ForwardPass
     outputs: OutputTensors
-    workspace: GradientWorkspace
+    products: RowProducts
     dq: cute.Tensor
     scale: Float32
 
@@ -48,14 +48,14 @@ class QueryGradientPass:
     def of(
         forward: ForwardPass,
         outputs: OutputTensors,
-        workspace: GradientWorkspace,
+        products: RowProducts,
         dq: cute.Tensor,
         scale: Float32,
     ) -> "QueryGradientPass":
         if forward.modifiers is not None:  # the other pass adds to dbias
             given = forward.modifiers.given._replace(dbias=None)
             forward = replace(forward, modifiers=replace(forward.modifiers, given=given))
-        return QueryGradientPass(forward, outputs, workspace, dq, scale)
+        return QueryGradientPass(forward, outputs, products, dq, scale)
 
     def fetch(self, work: ForwardWork, rows: QueryFragment) -> list[FetchedRow]:
         """Start reading what `queries` needs of this thread's two rows."""
@@ -83,7 +83,7 @@ class QueryGradientPass:
             at = (work.queries.batch, rows.head, _token(work, rows, half))
             product = self._row_product(out, dout, half)
             exists = rows.first + fragment.own_row(half) < work.queries.length
-            store_if(exists & ((lane_index() & 3) == 0), self.workspace.product_of(*at), [product])
+            store_if(exists & ((lane_index() & 3) == 0), self.products.address(*at), [product])
             # An lse of +inf makes every probability of the row 0.
             is_blind = self.forward.mask.sees_nothing(seen, lse)
             lse = lse if is_large is None else select(is_large, Float32(0), lse)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
 from fa_core.backend import OPEN_SIDE
@@ -39,6 +40,9 @@ class TileScheduler:
     In a `staggered` schedule all heads are in such sections and a run is one rank. Consecutive
     ranks then start far enough apart that one seldom waits for the other's additions to dQ.
 
+    Blocks claim tiles from a counter, unless the tiles are few enough to be `dealt`. Then
+    they go to the blocks in turn, up and down, and no kernel has to reset a counter.
+
     Within a head a lower rank always goes out earlier, so waiting for one cannot deadlock.
     """
 
@@ -49,6 +53,7 @@ class TileScheduler:
     staggered: Any  # None, or 0 or 1 at run time
     ends_on_last_ranks: Constexpr[bool]
     together: Any = None  # how many entries of the batch take each of their tiles at once
+    dealt: Any = None  # None, or 0 or 1 at run time
 
     @staticmethod
     def of(
@@ -75,6 +80,10 @@ class TileScheduler:
         together = select(is_shared, smaller(count & -count, _MOST_TOGETHER), 1)
         return replace(self, together=together, section_tiles=self.section_tiles // together)
 
+    def dealing_to(self, blocks: Int32) -> "TileScheduler":
+        """For a dense call in which no tile waits for another."""
+        return replace(self, dealt=Int32(self.size() <= _LAST_SECTION_WAVES * blocks))
+
     def size(self) -> Int32:
         return self.sequences.total_tiles(self.side) * self.heads
 
@@ -82,9 +91,17 @@ class TileScheduler:
         """A bound on `size` that the host can compute."""
         return self.sequences.most_tiles(self.side) * self.heads
 
-    def claim(self) -> Int32:
-        """Draw the next number for this warp. There is no work left once it reaches `size`."""
-        return draw(self.sequences.table + SequenceTable.COUNTER)
+    @cute.jit
+    def claim(self, earlier: Int32) -> Int32:
+        """A block's number after so many others. There is no work left once it reaches `size`."""
+        counter = self.sequences.table + SequenceTable.COUNTER
+        if cutlass.const_expr(self.dealt is None):
+            return draw(counter)
+        block, blocks = cute.arch.block_idx()[0], cute.arch.grid_dim()[0]
+        number = earlier * blocks + select(earlier & 1 == 0, block, blocks - 1 - block)
+        if self.dealt == 0:
+            number = draw(counter)
+        return number
 
     def tile_coords(self, number: Int32) -> TileCoords:
         sequences, side = self.sequences, self.side
@@ -121,6 +138,8 @@ class TileScheduler:
             first = select(self.staggered != 0, larger(end - size, 0), first)
             members = select(self.staggered != 0, end - first, members)
             run = select(self.staggered != 0, Int32(1), run)
+        if self.dealt is not None:  # nothing would make up for a rough order
+            run = select(self.dealt != 0, Int32(1), run)
         runs_before, within = divide(number - first * tiles, members * run)
         head, rank = divide(within, smaller(run, tiles - runs_before * run))
         return first + head, runs_before * run + rank

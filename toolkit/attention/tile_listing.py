@@ -11,6 +11,7 @@ from cutlass import Boolean, Constexpr, Float32, Int32, cute
 from fa_core.backend.cells import CELL, EMPTY, FULL
 
 from ..primitives import scan
+from ..primitives.dependent_launch import follow_previous_kernel
 from ..primitives.memory import load, pointer, shared_base, store, store_if
 from ..primitives.scalar import (
     ceil_div,
@@ -100,27 +101,28 @@ class Lister:
         return self.lists.sequences.numbered(tile.batch)
 
 
-def launch(
-    lister: Lister, multiprocessors: Int32, stream: Any, release_early: bool = False
-) -> None:
+def launch(lister: Lister, multiprocessors: Int32, stream: Any, overlaps_launches: bool) -> None:
     """It also resets the scheduler, as `index_sequences` would."""
-    _list_kernel(lister).launch(
+    _list_kernel(lister, overlaps_launches).launch(
         grid=ceil_div(lister.lists.layout.lists, _LISTING_WARPS),
         block=32 * _LISTING_WARPS,
+        use_pdl=overlaps_launches,
         stream=stream,
     )
-    _order_kernel(lister.lists, multiprocessors, release_early).launch(
+    _order_kernel(lister.lists, multiprocessors, overlaps_launches).launch(
         grid=1,
         block=scan.THREADS,
         smem=scan.SHARED_BYTES + 4 * scan.THREADS,
         min_blocks_per_mp=1,
+        use_pdl=overlaps_launches,
         stream=stream,
     )
 
 
 @cute.kernel
-def _list_kernel(lister: Lister) -> None:
+def _list_kernel(lister: Lister, overlaps_launches: Constexpr[bool]) -> None:
     """A warp writes one list, and a lane looks at one candidate."""
+    follow_previous_kernel(overlaps_launches)
     lists, layout = lister.lists, lister.lists.layout
     number = cute.arch.block_idx()[0] * _LISTING_WARPS + warp_index()
     if number < layout.lists:
@@ -156,9 +158,10 @@ def _append(
 
 
 @cute.kernel
-def _order_kernel(lists: TileLists, multiprocessors: Int32, release_early: Constexpr[bool]) -> None:
-    if cutlass.const_expr(release_early):
-        cute.arch.griddepcontrol_launch_dependents()
+def _order_kernel(
+    lists: TileLists, multiprocessors: Int32, overlaps_launches: Constexpr[bool]
+) -> None:
+    follow_previous_kernel(overlaps_launches)
     store_if(thread_index() == 0, lists.sequences.table + SequenceTable.COUNTER, [Int32(0)])
     if cutlass.const_expr(lists.is_ordered):  # a key tile waits for those before it
         for number in cutlass.range(thread_index(), lists.layout.all_tiles, scan.THREADS):

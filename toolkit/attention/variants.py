@@ -37,8 +37,8 @@ class TiledBackwardVariant(TiledVariant, Protocol):
         """Whether key tiles add dQ to sums in memory. If not, dQ has a pass of its own."""
 
     @property
-    def dq_variant(self) -> TileShape | None:
-        """That pass's tiles."""
+    def dq_variant(self) -> TiledVariant | None:
+        """That pass's, which takes the same arguments."""
 
 
 class Gating(NamedTuple):

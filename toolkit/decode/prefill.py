@@ -13,7 +13,7 @@ from ..attention.mask import Interval, IntervalMask
 from ..attention.scheduler import TileScheduler, draw
 from ..attention.variants import TiledVariant
 from ..primitives import fragment
-from ..primitives.scalar import ceil_div, divide, larger, select, smaller
+from ..primitives.scalar import Divisor, ceil_div, divide, larger, select, smaller
 from ..primitives.sequence_table import SequenceTable
 from ..primitives.sequences import KEYS, QUERIES, Sequence, Sequences, search
 from ..primitives.symbolic import current_stream
@@ -66,7 +66,7 @@ class MixingScheduler(TileScheduler):
     decoding_share: Any = None  # in percent of the blocks
 
     @cute.jit
-    def claim(self) -> Int32:
+    def claim(self, earlier: Int32) -> Int32:
         turn = divide(cute.arch.block_idx()[0] * self.decoding_share, 100)[1]
         kind = Int32((turn < self.decoding_share) & (self._first_decode() < self.size()))
         number = self._claim_of_kind(kind)
@@ -128,12 +128,12 @@ class PrefillPass(ForwardPass):
 
 
 def forward_or_prefill_program(
-    variant: TiledVariant, launch: ForwardLaunch, *, starts_early: bool = False
+    variant: TiledVariant, launch: ForwardLaunch, *, persistent: bool = True
 ) -> tuple[Any, tuple[Any, ...]]:
     """As `forward_program`. With a source of K and V, the function is for `KvCachePlan` to call."""
     features = variant.features
     if not features.kv_source:
-        return forward_program(variant, launch, starts_early=starts_early)
+        return forward_program(variant, launch, persistent=persistent)
 
     @cute.jit
     def prefill(*arguments: Any) -> None:
@@ -152,6 +152,7 @@ def forward_or_prefill_program(
         forward = PrefillPass(
             *(shared.out, shared.lse, inputs.sinks),
             order,
+            Divisor.of(sequences.heads_in_tile),
             IntervalMask.of(inputs),
             *(shared.score, shared.modifiers, shared.scales),
             key_multiple=key_multiple,

@@ -42,6 +42,15 @@ def multiply(
                 cute.gemm(atom, c, a, b, c)
 
 
+def in_registers(left: Tile | Transposed, depth: int) -> cute.Tensor:
+    """A left operand, for many products."""
+    blocks = [cute.recast_tensor(left_block(left, term), Int32) for term in range(0, depth, _BLOCK)]
+    words = registers(4 * len(blocks), Int32)
+    for i in range(cute.size(words)):
+        words[i] = blocks[i // 4][i % 4]
+    return cute.recast_tensor(words, (left.tile if isinstance(left, Transposed) else left).dtype)
+
+
 def left_block(left: Left, term: int) -> cute.Tensor:
     """16 columns of a left operand, whose elements are in the order of a fragment's."""
     if isinstance(left, Transposed):

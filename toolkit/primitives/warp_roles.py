@@ -46,14 +46,14 @@ class WorkQueue:
         """Claim a pass's tiles until none is left. `load(work, tile_index)` starts each one."""
         tile_index = Int32(0)
         size = source.scheduler.size()
-        number = source.scheduler.claim()
+        number = source.scheduler.claim(tile_index)
         while number < size:
             work = source.describe(number)
             self.work_ring.send(tile_index, work)
             load(work, tile_index)
             tile_index += 1
             self.demand.acquire(tile_index)
-            number = source.scheduler.claim()
+            number = source.scheduler.claim(tile_index)
         self.work_ring.send(tile_index, self.stop)
 
     @cute.jit

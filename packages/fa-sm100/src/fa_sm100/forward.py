@@ -63,7 +63,7 @@ def attention_forward(
     if warp < warp_roles.WARPS:
         cute.arch.setmaxregister_decrease(producer_registers)
         if warp == warp_roles.SCHEDULER_WARP:
-            cute.arch.griddepcontrol_wait()  # for the counter and the sequence table
+            cute.arch.griddepcontrol_wait()  # the other warps wait for this one
             block.queue.fill(forward, block.load_queries)
         block.run_producers(warp)
         if warp == MMA_WARP:

@@ -100,7 +100,7 @@ class Sm100ForwardVariant:
         from fa_sm100._toolkit.decode.prefill import forward_or_prefill_program
         from fa_sm100.forward import launch
 
-        return forward_or_prefill_program(self, _driving(core, launch), starts_early=True)
+        return forward_or_prefill_program(self, _driving(core, launch))
 
 
 class Overlay(enum.IntEnum):

@@ -47,7 +47,7 @@ def attention_backward(
     if cutlass.const_expr(variant.deterministic):
         # Blocks may start in any order, and none may wait for one that has not started.
         if warp_index() == 0:
-            store(buffer(variant, "number"), [backward.scheduler.claim()])
+            store(buffer(variant, "number"), [backward.scheduler.claim(Int32(0))])
         cute.arch.sync_threads()
         (number,) = load(buffer(variant, "number"), Int32)
     if number < backward.scheduler.size():
@@ -73,21 +73,29 @@ class KeyWarp:
 
     block: Sm120BackwardBlock
     row: Int32  # in the key tile
+    k: Any  # in shared memory, or in registers
+    k_for_dq: list[Any]  # likewise
     v: Any
     dk: Any
     dv: Any
 
     @staticmethod
     def of(block: Sm120BackwardBlock, *, keeps_dk: bool, keeps_dv: bool) -> "KeyWarp":
-        features, span = block.variant.features, block.work.keys
-        row = (FRAGMENT_ROWS * warp_index()) & (block.variant.keys - 1)
+        variant, features, span = block.variant, block.variant.features, block.work.keys
+        row = (FRAGMENT_ROWS * warp_index()) & (variant.keys - 1)
+        k: Any = block.keys.view(row=row)
+        k_for_dq: list[Any] = [Transposed(block.keys.from_column(x)) for x in block.dq.columns]
         v = dk = None
         if keeps_dk:
             first, head = span.start + block.work.first_key + row, block.kv_head
             v = fragment.load_rows(block.sources.v, span.batch, first, head, span.end)
             dk = fragment.accumulator(features.head_dim, 0.0)
         dv = fragment.accumulator(features.head_dim_v, 0.0) if keeps_dv else None
-        return KeyWarp(block, row, v, dk, dv)
+        if variant.keeps_k and keeps_dv:
+            k = mma.in_registers(k, features.head_dim)
+        if variant.keeps_k and variant.splits_keys:
+            k_for_dq = [mma.in_registers(x, variant.keys) for x in k_for_dq]
+        return KeyWarp(block, row, k, k_for_dq, v, dk, dv)
 
     @cute.jit
     def run(self) -> None:
@@ -95,7 +103,7 @@ class KeyWarp:
         for step in cutlass.range(block.work.steps, unroll=1):
             block.begin_step(step)
             self._step(step)
-            block.end_step(step)
+            block.end_step(step, self.k_for_dq)
         block.backward.store(block.work, self._first_key, self.dk, self.dv)
 
     def _step(self, step: Int32) -> None:
@@ -112,9 +120,8 @@ class KeyWarp:
         variant = self.block.variant
         for first in cutlass.range(0, variant.rows, variant.rows_at_once, unroll=1):
             scaled_probs = self._scores(step, first)
-            dprobs = self._dprobs(step, first)
             self._add_to_dv(self._probs(scaled_probs, step, first), step, first)
-            self._add_to_dk(scaled_probs, dprobs, step, first)
+            self._add_to_dk(scaled_probs, self._dprobs(step, first), step, first)
 
     def _step_for_dv(self, step: Int32) -> None:
         """Larger head dims, first four warps: S, P and dV. They pass P on to the others."""
@@ -133,8 +140,8 @@ class KeyWarp:
 
     def _scores(self, step: Int32, first: Int32 | int) -> cute.Tensor:
         block, scores = self.block, fragment.accumulator(self.block.variant.rows_at_once)
-        k, q = block.keys.view(row=self.row), block.rows("q", step).view(row=first)
-        mma.multiply([scores], [k], q, block.variant.features.head_dim)
+        q = block.rows("q", step).view(row=first)
+        mma.multiply([scores], [self.k], q, block.variant.features.head_dim)
         return scores
 
     def _probs(self, scores: cute.Tensor, step: Int32, first: Int32 | int) -> cute.Tensor:
@@ -159,7 +166,7 @@ class KeyWarp:
     ) -> None:
         block, variant = self.block, self.block.variant
         dscores = block.backward.dscores(scaled_probs, dprobs, self._coords(step, first))
-        block.dscores.view(row=self.row).from_column(first).store_fragment(dscores)
+        block.dscores(step).view(row=self.row).from_column(first).store_fragment(dscores)
         q = Transposed(block.rows("q", step).view(row=first))
         mma.multiply([self.dk], [dscores], q, variant.rows_at_once, accumulate=True)
 

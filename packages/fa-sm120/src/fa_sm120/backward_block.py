@@ -1,17 +1,17 @@
 """What all the warps of a backward block do together: the loads, and dQ."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Int32, cute
+from cutlass import Constexpr, Int32, cute
 
 from fa_sm120._toolkit.attention.backward_pass import BackwardPass, BackwardStep, BackwardWork
 from fa_sm120._toolkit.primitives import async_copy, fragment, mma
 from fa_sm120._toolkit.primitives.channel import Channel
 from fa_sm120._toolkit.primitives.fragment import FRAGMENT_ROWS
-from fa_sm120._toolkit.primitives.scalar import thread_index, warp_index
-from fa_sm120._toolkit.primitives.shared_memory import PANEL_COLUMNS
+from fa_sm120._toolkit.primitives.scalar import divide, thread_index, warp_index
+from fa_sm120._toolkit.primitives.shared_memory import panel_count
 from fa_sm120._toolkit.primitives.tile import Tile, Transposed
 from fa_sm120.variants import THREADS, WARPS, Sm120BackwardVariant
 
@@ -21,6 +21,15 @@ class BackwardTensors(NamedTuple):
     k: cute.Tensor
     v: cute.Tensor
     dout: cute.Tensor
+
+
+class DqBlock(NamedTuple):
+    """A warp's part of a step's dQ, which it computes transposed."""
+
+    rows: int
+    first_row: Int32
+    columns: list[Int32]  # the first of each fragment
+    last_start: int  # the first column of the last warp
 
 
 def buffer(variant: Sm120BackwardVariant, name: str, step: Int32 | int = 0) -> Int32:
@@ -42,9 +51,8 @@ class Sm120BackwardBlock:
     def keys(self) -> Tile:
         return self._tile("k", self.variant.keys)
 
-    @property
-    def dscores(self) -> Tile:
-        return self._tile("dscores", self.variant.keys)
+    def dscores(self, step: Int32) -> Tile:
+        return self._tile("dscores", self.variant.keys, step)
 
     def rows(self, name: str, step: Int32) -> Tile:
         return self._tile(name, self.variant.rows, step)
@@ -55,54 +63,76 @@ class Sm120BackwardBlock:
         if work.steps > 0:
             place = (work.keys, self.kv_head, work.first_key)
             async_copy.load_rows(self.keys, self.sources.k, *place, THREADS)
-        self._load_queries(Int32(0))
+        self._load(("q", "dout"), Int32(0))
+        async_copy.wait()
+        if cutlass.const_expr(self.variant.dout_stages == 2):
+            self._load(("q", "dout"), Int32(1))
 
     def begin_step(self, index: Int32) -> None:
-        async_copy.wait()
-        if self.variant.stages == 2:
-            self._load_queries(index + 1)
+        if self.variant.dout_stages == 1:
+            async_copy.wait()
+            if self.variant.stages == 2:
+                self._load(("q",), index + 1)
 
     @cute.jit
-    def end_step(self, index: Int32) -> None:
-        """With one stage, the next queries arrive while dQ is computed, which needs none."""
-        step = self.backward.step(self.work, index)
-        if cutlass.const_expr(self.variant.deterministic):
+    def end_step(self, index: Int32, k_for_dq: Any) -> None:
+        """dQ needs neither q nor dout, so their buffers are filled again meanwhile."""
+        variant, step = self.variant, self.backward.step(self.work, index)
+        if cutlass.const_expr(variant.deterministic):
             semaphore = self.backward.semaphore(self.work, index, 0)
             keeps_order = semaphore.exists & (thread_index() == 0)
             if keeps_order:
                 semaphore.wait()
-        cute.arch.sync_threads()
-        if cutlass.const_expr(self.variant.stages == 1):
-            self._load_queries(index + 1)
-        self._add_dq(step)
-        if cutlass.const_expr(self.variant.deterministic):
+        if cutlass.const_expr(variant.dout_stages == 2):
+            async_copy.wait()
+            self._load(("q", "dout"), index + 2)
+        else:
+            cute.arch.sync_threads()
+            self._load(("q", "dout")[variant.stages - 1 :], index + 1)
+        self._add_dq(step, index, k_for_dq)
+        if cutlass.const_expr(variant.deterministic):
             cute.arch.sync_threads()
             if keeps_order:
                 semaphore.release()
 
     @cute.jit
-    def _load_queries(self, index: Int32) -> None:
+    def _load(self, names: Constexpr[tuple[str, ...]], index: Int32) -> None:
         if index < self.work.steps:
-            step, size = self.backward.step(self.work, index), self.backward.workspace.record.size
-            place = (self.work.queries, step.head, step.first_row)
-            async_copy.load_rows(self.rows("q", index), self.sources.q, *place, THREADS)
-            async_copy.load_rows(self.rows("dout", index), self.sources.dout, *place, THREADS)
-            async_copy.load_bytes(buffer(self.variant, "record", index), step.record, size, THREADS)
+            self._start_copies(names, index)
         async_copy.commit()
 
+    def _start_copies(self, names: tuple[str, ...], index: Int32) -> None:
+        step, size = self.backward.step(self.work, index), self.backward.workspace.record.size
+        place = (self.work.queries, step.head, step.first_row)
+        for name in names:
+            source = getattr(self.sources, name)
+            async_copy.load_rows(self.rows(name, index), source, *place, THREADS)
+        if "q" in names:
+            async_copy.load_bytes(buffer(self.variant, "record", index), step.record, size, THREADS)
+
+    @property
+    def dq(self) -> DqBlock:
+        """Square blocks read least, but K is read only once where it stays in registers."""
+        variant, panels = self.variant, panel_count(self.variant.features.head_dim)
+        width, across = FRAGMENT_ROWS * min(panels, 2), WARPS // 2 if panels <= 2 else WARPS
+        rows, (down, own) = variant.rows * across // WARPS, divide(warp_index(), across)
+        columns = [own * width + i for i in range(0, width, FRAGMENT_ROWS)]
+        return DqBlock(rows, down * rows, columns, (across - 1) * width)
+
     @cute.jit
-    def _add_dq(self, step: BackwardStep) -> None:
-        """Warps take fragments of 16 dims. With only four of those, they also halve the rows."""
-        variant, dim = self.variant, self.variant.features.head_dim
-        parts = 2 if cutlass.const_expr(dim <= PANEL_COLUMNS) else 1
-        rows, warps = variant.rows // parts, WARPS // parts
-        first_row = (warp_index() >> 2) * rows * (parts - 1)
-        first_column = FRAGMENT_ROWS * (warp_index() & (warps - 1))
-        for column in cutlass.range(first_column, dim, FRAGMENT_ROWS * warps, unroll=1):
-            dq, keys = fragment.accumulator(rows), Transposed(self.keys.from_column(column))
-            dscores = Transposed(self.dscores.from_column(first_row))
-            mma.multiply([dq], [keys], dscores, variant.keys)
-            self.backward.add_dq(self.work, dq, step.head, step.first_row + first_row, column)
+    def _add_dq(self, step: BackwardStep, index: Int32, keys: Any) -> None:
+        """`keys` has the transposed K for each of this warp's fragments."""
+        dim = self.variant.features.head_dim
+        if cutlass.const_expr(self.dq.last_start < dim) or self.dq.columns[0] < dim:
+            self._add_block_of_dq(step, index, keys)
+
+    def _add_block_of_dq(self, step: BackwardStep, index: Int32, keys: Any) -> None:
+        own = self.dq
+        dqs = [fragment.accumulator(own.rows) for _ in own.columns]
+        dscores = Transposed(self.dscores(index).from_column(own.first_row))
+        mma.multiply(dqs, keys, dscores, self.variant.keys)
+        for dq, column in zip(dqs, own.columns, strict=True):
+            self.backward.add_dq(self.work, dq, step.head, step.first_row + own.first_row, column)
 
     def _tile(self, name: str, rows: int, step: Int32 | int = 0) -> Tile:
         return Tile(buffer(self.variant, name, step), rows, self.sources.q.element_type)

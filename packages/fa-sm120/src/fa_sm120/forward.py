@@ -48,8 +48,11 @@ def attention_forward(
         span, rows = work.queries, forward.rows(work, warp_index())
         queries = fragment.load_rows(q, span.batch, span.start + rows.first, rows.head, span.end)
         output = fragment.accumulator(variant.features.head_dim_v, 0.0)
-        for step in cutlass.range(work.steps, unroll=1):
+        own = loader.own_steps()
+        loader.pass_over(Int32(0), own.lo)
+        for step in cutlass.range(own.lo, own.hi, unroll=1):
             _attend(loader, step, rows, queries, output)
+        loader.pass_over(own.hi, work.steps)
         forward.store_out(work, rows, output, forward.store_lse(work, rows))
 
 

@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 
+import cutlass
 from cutlass import Constexpr, Int32, cute
 
 from fa_sm120._toolkit.attention.forward_pass import ForwardPass, ForwardWork
 from fa_sm120._toolkit.attention.kv_sources import GatheringSource, KeyRun
+from fa_sm120._toolkit.attention.mask import Interval
 from fa_sm120._toolkit.primitives import async_copy
 from fa_sm120._toolkit.primitives.channel import Channel, open_channels
 from fa_sm120._toolkit.primitives.scalar import warp_index
@@ -38,6 +40,18 @@ class KvLoader(ABC):
         later = which + self._ahead
         self._start(later % 2, step + later // 2)
         return self.tile(which, step)
+
+    def own_steps(self) -> Interval:
+        """Those in which this warp computes."""
+        return Interval(Int32(0), self.work.steps)
+
+    @cute.jit
+    def pass_over(self, first: Int32, end: Int32) -> None:
+        """The others. The warp may still have loads to start."""
+        for step in cutlass.range(first, end, unroll=1):
+            for which in cutlass.range_constexpr(2):
+                self.take(which, step)
+                self.release(which, step)
 
     def tile(self, which: int, step: Int32) -> Tile:
         return Tile(self._channel(which).buffer(step), self.variant.keys, self.dtype)
@@ -70,6 +84,9 @@ class TmaKvLoader(KvLoader):
     def open(self) -> None:
         open_channels((self._channel(K), self._channel(V)))
         KvLoader.open(self)
+
+    def own_steps(self) -> Interval:
+        return self.forward.steps_of_fragments(self.work, warp_index(), 1)
 
     def release(self, which: int, step: Int32) -> None:
         self._channel(which).release(step)
@@ -105,6 +122,7 @@ class AsyncCopyKvLoader(KvLoader):
     def _copy(self, source: Any, tile: Tile, run: KeyRun) -> None:
         if isinstance(source, GatheringSource):
             rows = tile.rows // WARPS
+            assert rows % 4 == 0
             source.gather(tile, run, rows * warp_index(), rows)
         else:
             async_copy.load_rows(tile, source, *run, THREADS)

@@ -20,23 +20,30 @@ _TMA_FORWARD = {
     1: [(64, 3, 2, False)],
     2: [(96, 2, 1, True)],
     3: [(64, 3, 1, True), (64, 2, 1, True)],
-    4: [(32, 3, 1, False)],
+    4: [(48, 2, 1, False)],
 }
 # The addresses of cp.async leave too few registers for a second block.
-_ASYNC_COPY_FORWARD = {**_TMA_FORWARD, 1: [(128, 3, 1, True)]}
+_ASYNC_COPY_FORWARD = {**_TMA_FORWARD, 1: [(128, 3, 1, True)], 4: [(32, 3, 1, False)]}
 # A block mask needs keys that suit its cells.
 _MASKED_FORWARD = {**_ASYNC_COPY_FORWARD, 2: [(64, 3, 1, True)]}
-# rows, keys, stages, rows at once
+# rows, keys, the stages of q and of dout, rows at once, keeps K
 _BACKWARD = {
-    1: [(64, 128, 2, 64)],
-    2: [(64, 128, 1, 32)],
-    3: [(32, 64, 2, 32)],
-    4: [(32, 64, 2, 32), (32, 64, 1, 32)],
+    1: [(64, 128, 2, 2, 64, True)],
+    2: [(64, 128, 2, 1, 64, False)],
+    3: [(32, 64, 2, 2, 32, False)],
+    4: [(32, 64, 2, 2, 32, True), (32, 64, 1, 1, 32, True)],
 }
+# Those would spill with a cap or a block mask, and the second also on Blackwell.
+_LEAN_BACKWARD = {1: [(64, 128, 2, 2, 64, False)], 2: [(64, 128, 2, 1, 32, False)]}
 
 # Not tuned: small enough to leave registers for a bias, ALiBi and dropout.
 _MODIFIED_FORWARD = {n: [(64 if n <= 2 else 32, 3, 1, False)] for n in _TMA_FORWARD}
-_MODIFIED_BACKWARD = {**_BACKWARD, 1: [(64, 128, 2, 32)], 2: [(64, 128, 1, 16)]}
+_MODIFIED_BACKWARD = {
+    1: [(64, 128, 2, 2, 32, False)],
+    2: [(64, 128, 1, 1, 16, False)],
+    3: [(32, 64, 2, 2, 32, False)],
+    4: [(32, 64, 2, 2, 32, False), (32, 64, 1, 1, 32, False)],
+}
 
 
 def has_bulk_instructions(device: Device) -> bool:
@@ -47,6 +54,8 @@ def has_bulk_instructions(device: Device) -> bool:
 def forward_variant(problem: Problem, device: Device) -> Sm120ForwardVariant:
     features, tma = Features.of(problem), has_bulk_instructions(device)
     table = _TMA_FORWARD if tma else _ASYNC_COPY_FORWARD
+    if problem.has("paged"):  # each warp may have to gather its keys, four at a time
+        table = {**table, 4: _ASYNC_COPY_FORWARD[4]}
     table = _MASKED_FORWARD if features.block_mask else table
     configs = (_MODIFIED_FORWARD if features.modified else table)[features.panels]
     return _first_fit(Sm120ForwardVariant(features, tma, *config) for config in configs)
@@ -54,9 +63,13 @@ def forward_variant(problem: Problem, device: Device) -> Sm120ForwardVariant:
 
 def backward_variant(problem: Problem, device: Device) -> Sm120BackwardVariant:
     features, floats_at_once = Features.of(problem), 4 if has_bulk_instructions(device) else 1
+    panels, spills = features.panels, features.softcap or features.block_mask
+    configs = (_MODIFIED_BACKWARD if features.modified else _BACKWARD)[panels]
+    if not features.modified and (spills or (panels == 2 and device.capability >= (10, 0))):
+        configs = _LEAN_BACKWARD.get(panels, configs)
     return _first_fit(
         Sm120BackwardVariant(features, problem.has("deterministic"), floats_at_once, *config)
-        for config in (_MODIFIED_BACKWARD if features.modified else _BACKWARD)[features.panels]
+        for config in configs
     )
 
 

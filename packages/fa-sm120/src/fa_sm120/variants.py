@@ -40,7 +40,7 @@ class Sm120ForwardVariant:
         from fa_sm120._toolkit.decode.prefill import forward_or_prefill_program
         from fa_sm120.forward import launch
 
-        return forward_or_prefill_program(self, launch)
+        return forward_or_prefill_program(self, launch, persistent=False)
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,10 @@ class Sm120BackwardVariant:
     floats_at_once: int  # in an atomic addition to dQ
     rows: int
     keys: int  # 128: each warp takes 16. 64: four warps accumulate dV and four dK.
-    stages: int
+    stages: int  # of q
+    dout_stages: int  # with two, dS has two as well, and a step has one barrier
     rows_at_once: int  # whose scores a warp holds in registers
+    keeps_k: bool  # in registers. With 128 keys, also its transpose for dQ
 
     @property
     def record(self) -> RowRecord:
@@ -81,8 +83,8 @@ class Sm120BackwardVariant:
         return SharedMemory(
             k=(1, tile_bytes(self.keys, dim)),
             q=(self.stages, tile_bytes(self.rows, dim)),
-            dout=(self.stages, tile_bytes(self.rows, dim_v)),
-            dscores=(1, tile_bytes(self.keys, self.rows)),
+            dout=(self.dout_stages, tile_bytes(self.rows, dim_v)),
+            dscores=(self.dout_stages, tile_bytes(self.keys, self.rows)),
             scaled_probs=(0 if self.splits_keys else 1, 4 * self.rows * self.keys),
             record=(self.stages, self.record.size),
             number=(1, 16),

@@ -43,6 +43,7 @@ def launch(
         block=3 * warp_roles.THREADS,
         smem=variant.memory.size,
         min_blocks_per_mp=1,
+        use_pdl=True,
         stream=stream,
     )
 
@@ -62,6 +63,7 @@ def attention_backward(
     if warp < warp_roles.WARPS:
         cute.arch.setmaxregister_decrease(producer_registers)
         if warp == warp_roles.SCHEDULER_WARP:
+            cute.arch.griddepcontrol_wait()  # the other warps wait for this one
             block.queue.fill(backward, block.load_keys)
         if warp == warp_roles.PRODUCER_WARP:
             block.queue.drain(block.produce_queries)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from fa_core.backend import OPEN_SIDE, Call, PreparedBackward, PreparedForward, cells
 from fa_sm90._toolkit.attention.arguments import sequence_count
+from fa_sm90._toolkit.attention.forward_choice import tile_count
 from fa_sm90._toolkit.attention.plan import KernelPlan
-from fa_sm90._toolkit.attention.tile_height import tile_count
 from fa_sm90._toolkit.attention.variants import Gating
 from fa_sm90._toolkit.primitives.sizes import multiprocessors, round_up
 from fa_sm90.tiles import MAX_GATED_KEYS, MAX_SHORT_KEYS, MIN_DQ_FILL

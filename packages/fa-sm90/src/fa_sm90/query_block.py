@@ -15,7 +15,7 @@ from fa_sm90._toolkit.attention.forward_pass import ForwardPass, ForwardWork, Qu
 from fa_sm90._toolkit.primitives import warp_roles
 from fa_sm90._toolkit.primitives.channel import Channel, open_channels, pass_over
 from fa_sm90._toolkit.primitives.memory import load, shared_base, store_if
-from fa_sm90._toolkit.primitives.scalar import lane_index, warp_index
+from fa_sm90._toolkit.primitives.scalar import lane_index, smaller, warp_index
 from fa_sm90._toolkit.primitives.sequences import Span
 from fa_sm90._toolkit.primitives.warp_roles import WorkQueue
 from fa_sm90.variants import QueryTiles
@@ -31,7 +31,8 @@ def launch_blocks(kernel: Any, variant: QueryTiles, blocks: Int32, stream: Any) 
         grid=blocks,
         block=warp_roles.THREADS * (1 + variant.warpgroups),
         smem=variant.memory.size,
-        min_blocks_per_mp=1,
+        min_blocks_per_mp=variant.blocks,
+        preferred_smem_carveout=100,  # or the DSL would ask a driver for it while compiling
         use_pdl=True,
         stream=stream,
     )
@@ -81,7 +82,7 @@ class QueryBlock(ForwardLoads):
         if warp < warp_roles.WARPS:
             cute.arch.setmaxregister_decrease(producer_registers)
             if warp == warp_roles.SCHEDULER_WARP:
-                cute.arch.griddepcontrol_wait()  # for the counter and the sequence table
+                cute.arch.griddepcontrol_wait()  # the other warps wait for this one
                 self.queue.fill(self.forward, self.load_queries)
             self.run_producers(warp)
         else:
@@ -128,10 +129,24 @@ class QueryBlock(ForwardLoads):
         """As `ForwardPass.at_step`, once K has arrived. `first_key` is that of unlisted steps."""
         return rows, first_key
 
+    def fragments_in_use(self, work: ForwardWork) -> Int32 | int:
+        """Those of the warpgroups that have any row."""
+        left = self.forward.fragments_left(work) + (warp_roles.WARPS - 1) & -warp_roles.WARPS
+        return smaller(left, self.fragments)
+
     @cute.jit
     def _take_tile(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
-        """Along a diagonal or past the last row, a warpgroup needs only some steps."""
         warp = warp_index() - warp_roles.WARPS
+        if warp < self.fragments_in_use(work):
+            self._take_own_steps(work, tile_index, first, warp)
+        else:
+            pass_over((self.q,), tile_index, tile_index + 1)
+            pass_over(self.streams, first, first + work.steps)
+
+    def _take_own_steps(
+        self, work: ForwardWork, tile_index: Int32, first: Int32, warp: Int32
+    ) -> None:
+        """Along a diagonal, a warpgroup needs only some."""
         own = self.forward.steps_of_fragments(work, warp & -warp_roles.WARPS, warp_roles.WARPS)
         first_key = work.first_key + own.lo * self.forward.key_stride
         pass_over(self.streams, first, first + own.lo)

@@ -35,6 +35,9 @@ class MaskedQueryBlock(QueryBlock):
     def band(self) -> Int32:
         return (warp_index() >> 2) - 1
 
+    def fragments_in_use(self, work: ForwardWork) -> int:
+        return self.fragments
+
     def _take_tile(self, work: ForwardWork, tile_index: Int32, first: Int32) -> None:
         self.attend(work, tile_index, first, warp_index() - warp_roles.WARPS)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from fa_core.backend import Problem
 from fa_sm90._toolkit.attention.features import Features
-from fa_sm90._toolkit.attention.tile_height import RatedForward
+from fa_sm90._toolkit.attention.forward_choice import RatedForward
 from fa_sm90._toolkit.primitives.shared_memory import panel_count
 from fa_sm90.variants import (
     Fp8ForwardVariant,
@@ -27,10 +27,11 @@ _FORWARD: dict[int, dict[str, Any]] = {
 }
 _FORWARD_BY_PAIR: dict[tuple[int, int], dict[str, Any]] = {(3, 2): {"rows": 128, "keys": 128}}
 # For plain dense calls that those tiles would pad or leave too few of. Rows, keys, the stages of k
-# and of q, and then the time of a row.
+# and of q and the blocks on a multiprocessor, and then the time of a score.
 _OTHER_FORWARDS = {
-    1: {(128, 64, 4, 2): 1.3, (256, 64, 4, 2): 1.04},
-    2: {(128, 64, 4, 2): 1.15},
+    1: {(64, 64, 3, 2, 3): 1.2, (256, 64, 4, 2, 1): 1.04},
+    2: {(128, 64, 4, 2, 1): 1.15},
+    3: {(128, 64, 2, 2, 1): 1.1},
 }
 # For FP8 keys and values. Rows, keys, and the stages of widened k and v, of q, and of FP8.
 _WIDENING = {
@@ -59,7 +60,7 @@ _DQ = {1: (192, 96, 3, 2, 3), 2: (192, 64, 4, 1, 4), 3: (128, 64, 2, 1, 2), 4: (
 
 # Up to how many keys a query two kernels are the fastest, and then gated sums.
 MAX_SHORT_KEYS = 896
-MAX_GATED_KEYS = 2048
+MAX_GATED_KEYS = 4096
 # Two kernels lose where one would pad the rows to less than this share of what they do.
 MIN_DQ_FILL = 0.75
 
@@ -86,7 +87,7 @@ _SMALL_ROWS = {1: 64, 2: 32, 3: 32, 4: 32}
 _MODIFIED_DQ = {1: (128, 64), 2: (128, 64), 3: (128, 32), 4: (128, 32)}
 
 # Under a block mask, tiles suit its cells.
-_MASKED_FORWARD = {1: (192, 128, 4, 2), 2: (192, 64, 4, 1), 3: (128, 64, 3, 1), 4: (128, 64, 2, 1)}
+_MASKED_FORWARD = {1: (192, 128, 4, 2), 2: (192, 64, 3, 2), 3: (128, 64, 3, 1), 4: (128, 64, 2, 1)}
 _MASKED_SUMMING = {
     **_SUMMING,
     1: {"rows": 96, "keys": 128, "staged": True, "q_stages": 3, "dout_stages": 3},
@@ -122,7 +123,10 @@ def other_forwards(problem: Problem) -> list[RatedForward]:
     if not is_plain or panel_count(features.head_dim) != panel_count(features.head_dim_v):
         return []
     table = _OTHER_FORWARDS.get(features.panels, {})
-    return [RatedForward(Sm90ForwardVariant(features, *x), time) for x, time in table.items()]
+    return [
+        RatedForward(Sm90ForwardVariant(features, *tiles, blocks=blocks), time, blocks)
+        for (*tiles, blocks), time in table.items()
+    ]
 
 
 def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant | Sm90ForwardVariant:

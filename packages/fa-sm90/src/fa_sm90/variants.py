@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fa_sm90._toolkit.attention.features import Features
@@ -18,6 +18,8 @@ from fa_sm90._toolkit.primitives.shared_memory import (
 
 SHARED_MEMORY_LIMIT = 227 * 1024
 MASK_HEADER_BYTES = 16
+# By consumer warpgroups, and by blocks on a multiprocessor.
+_REGISTERS = {(1, 3): (24, 136), (2, 1): (24, 240), (3, 1): (32, 160), (4, 1): (32, 112)}
 
 
 def _bias_ring(tile: TileShape, stages: int) -> dict[str, tuple[int, int]]:
@@ -41,6 +43,7 @@ class QueryTiles:
     keys: int
     stages: int = 2
     q_stages: int = 1
+    blocks: int = field(default=1, kw_only=True)  # on a multiprocessor
 
     @property
     def warpgroups(self) -> int:
@@ -62,7 +65,7 @@ class QueryTiles:
     @property
     def registers(self) -> tuple[int, int]:
         """Of a producer's and of a consumer's thread."""
-        return {2: (24, 240), 3: (32, 160), 4: (32, 112)}[self.warpgroups]
+        return _REGISTERS[self.warpgroups, self.blocks]
 
     @property
     def memory(self) -> SharedMemory:
@@ -100,7 +103,7 @@ class Sm90ForwardVariant(QueryTiles):
 
         kernel = forward_biased if self.stages_bias else forward
         launch = (forward_masked if self.features.block_mask else kernel).launch
-        return forward_or_prefill_program(self, launch, starts_early=True)
+        return forward_or_prefill_program(self, launch)
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,10 @@ class QueryGradientVariant(QueryTiles):
     v_stages: int = 2
 
     @property
+    def name(self) -> str:
+        return f"dq-{self.features.name}-{self.rows}x{self.keys}"
+
+    @property
     def has_room_for_bits(self) -> bool:
         return self.features.panels < 4
 
@@ -165,6 +172,12 @@ class QueryGradientVariant(QueryTiles):
     def memory(self) -> SharedMemory:
         dims = self.features.head_dim, self.features.head_dim_v
         return self._memory(sum(tile_bytes(self.rows, dim) for dim in dims), self.v_stages)
+
+    def program(self) -> tuple[Any, tuple[Any, ...]]:
+        from fa_sm90._toolkit.attention.backward_program import query_gradient_program
+        from fa_sm90.query_gradients import launch
+
+        return query_gradient_program(self, launch)
 
 
 @dataclass(frozen=True)
@@ -252,9 +265,7 @@ class Sm90BackwardVariant:
         )
 
     def program(self) -> tuple[Any, tuple[Any, ...]]:
-        from fa_sm90 import backward, query_gradients
-        from fa_sm90._toolkit.attention.backward_program import QueryKernel, backward_program
+        from fa_sm90._toolkit.attention.backward_program import backward_program
+        from fa_sm90.backward import launch
 
-        apart = self.dq_variant
-        dq_kernel = None if apart is None else QueryKernel(apart, query_gradients.launch)
-        return backward_program(self, backward.launch, dq_kernel=dq_kernel, has_gates=self.sums_dq)
+        return backward_program(self, launch, has_gates=self.sums_dq, overlaps_launches=True)
