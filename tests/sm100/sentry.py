@@ -35,6 +35,7 @@ BACKWARD_KINDS = {
     **{f"overlay {overlay.name}": {"overlay": overlay} for overlay in Overlay},
     "two passes": {"two_passes": True},
 }
+BY_ONE = (1, 2**30, 30)  # the fields of a `Divisor`
 CLEAN, FOUND = {"race_free"}, {"potential_race", "not_wellsynced", "invalid_lifecycle"}
 
 
@@ -121,7 +122,8 @@ def forward(variant, tiles, steps):
     launch.memory("out", (queries * dim, dim, dim))
     launch.memory("lse", (queries, queries))
     launch.sequences(queries, keys)
-    launch.scalars(1, 0, OPEN_SIDE, 0, 1.0)  # heads, section, window, scale
+    launch.scalars(1, 0, int(tiles <= 2), *BY_ONE)  # heads, section, dealt, heads in a tile
+    launch.scalars(OPEN_SIDE, 0, 1.0)  # window, scale
     return launch
 
 
@@ -146,7 +148,8 @@ def backward(variant, *steps):
     launch.memory("sums")
     launch.scalars(QueryGradientSums.octet(queries, 1))
     launch.sequences(queries, keys)
-    launch.scalars(1, 0, OPEN_SIDE, OPEN_SIDE, 1.0, 1.0, 1, 1)  # as above, scale, group, heads
+    launch.scalars(1, 0, OPEN_SIDE, OPEN_SIDE, 1.0, 1.0, 1)  # as above, scale, group
+    launch.scalars(*BY_ONE)  # heads in a split
     box = [variant.memory.rings["record"][1] // 8]
     launch.tensor_map("record", "u64", box, [8], box, "none")
     return launch
