@@ -2,7 +2,7 @@
 
 A candidate names a backend, a pass, the head dims, and the fields of the variant that it changes:
 
-    python benchmarks/sweep_tiles.py sm90:forward:128:keys=96 sm120:backward:192/128:stages=1
+    python benchmarks/sweep_tiles.py sm90:forward:128:keys=96 sm120:backward:192/128:dout_stages=1
 
 The pass `two_kernels` is the backward that `deterministic=True` selects.
 

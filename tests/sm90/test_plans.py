@@ -195,9 +195,8 @@ def test_a_second_precompile_compiles_nothing(tmp_path, monkeypatch):
     arguments = "-m fa_core precompile --arch sm_90a --head-dim 8 --layout dense --mask full"
     command = [sys.executable, *arguments.split()]
     first = subprocess.check_output([*command, "--ptx-dir", tmp_path / "ptx"], text=True)
-    assert (
-        first.count("compiled in") == 7
-    )  # one for few queries, two for few keys, and two other tiles
+    # One is for few queries, two are for few keys, and two have other tiles.
+    assert first.count("compiled in") == 7
     ptx = {path.name.split("-")[0]: path.read_text() for path in tmp_path.glob("ptx/*.ptx")}
     assert {name for name in ptx if "wgmma" in ptx[name]} == {"forward", "backward", "dq"}
     second = subprocess.check_output(command, text=True)
