@@ -1,29 +1,36 @@
-"""The kernel that turns a boolean bias into a block mask. A warp takes one cell.
+"""The kernel that turns a boolean bias into a block mask. A block takes one cell.
 
 Every cell has a place for its bits, so that nothing is counted on the host.
 """
 
 from typing import Any
 
-import cutlass
 from cutlass import Int32, Int64, Uint8, cute
 
 from fa_core.backend.cells import CELL, EMPTY, FIRST_MIXED, FULL
 
 from ..primitives.memory import address_of, load, store, store_if
-from ..primitives.scalar import ceil_div, divide, lane_index, select, smaller, warp_index
+from ..primitives.scalar import (
+    divide,
+    holds_in_block,
+    lane_index,
+    select,
+    smaller,
+    thread_index,
+    warp_index,
+)
 from ..primitives.symbolic import current_stream
 from . import symbolic
 from .block_mask import MaskCells
 
-_WARPS = 4
+_WARPS = 4  # each takes a quarter, of 32 rows and 32 keys
 
 
 def program() -> tuple[Any, tuple[Any, ...]]:
     @cute.jit
     def pack(bias: cute.Tensor, cells: cute.Tensor, bits: cute.Tensor, stream: Any) -> None:
         _pack_kernel(bias, MaskCells(cells, bits)).launch(
-            grid=ceil_div(bits.shape[0], _WARPS), block=32 * _WARPS, stream=stream
+            grid=bits.shape[0], block=32 * _WARPS, stream=stream
         )
 
     return pack, (symbolic.scores(Uint8), *symbolic.block_mask(), current_stream())
@@ -31,27 +38,25 @@ def program() -> tuple[Any, tuple[Any, ...]]:
 
 @cute.kernel
 def _pack_kernel(bias: cute.Tensor, mask: MaskCells) -> None:
-    place = cute.arch.block_idx()[0] * _WARPS + warp_index()
+    place = Int32(cute.arch.block_idx()[0])
     if place < FIRST_MIXED:
-        store(mask.bits_at(place) + Int64(16 * lane_index()), [Int32(0) - place] * 4)
-    elif place < mask.bits.shape[0]:
+        store(mask.bits_at(place) + Int64(4 * thread_index()), [Int32(0) - place])
+    else:
         _pack_cell(bias, mask, place)
 
 
-@cute.jit
 def _pack_cell(bias: cute.Tensor, mask: MaskCells, place: Int32) -> None:
     rest, column = divide(place - FIRST_MIXED, mask.cells.shape[3])
     rest, row = divide(rest, mask.cells.shape[2])
     batch, head = divide(rest, mask.cells.shape[1])
-    some, every = Int32(0), Int32(-1)
-    for quarter in cutlass.range(4, unroll=1):
-        first_row, first_key = CELL * row + 32 * (quarter & 1), CELL * column + 32 * (quarter >> 1)
-        word = _pack_square(bias, batch, head, first_row, first_key)
-        store(mask.bits_at(place) + Int64(128 * quarter + 4 * lane_index()), [word])
-        some, every = some | word, every & word
-    own = select(cute.arch.vote_all_sync(every == -1), Int32(FULL), place)
-    own = select(cute.arch.vote_all_sync(some == 0), Int32(EMPTY), own)
-    store_if(lane_index() == 0, address_of(mask.cells, batch, head, row, column), [own])
+    key_half, row_half = divide(warp_index(), 2)
+    word = _pack_square(
+        bias, batch, head, CELL * row + 32 * row_half, CELL * column + 32 * key_half
+    )
+    store(mask.bits_at(place) + Int64(4 * thread_index()), [word])
+    own = select(holds_in_block(word == -1), Int32(FULL), place)
+    own = select(holds_in_block(word == 0), Int32(EMPTY), own)
+    store_if(thread_index() == 0, address_of(mask.cells, batch, head, row, column), [own])
 
 
 def _pack_square(

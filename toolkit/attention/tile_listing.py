@@ -164,10 +164,15 @@ def _order_kernel(
     follow_previous_kernel(overlaps_launches)
     store_if(thread_index() == 0, lists.sequences.table + SequenceTable.COUNTER, [Int32(0)])
     if cutlass.const_expr(lists.is_ordered):  # a key tile waits for those before it
-        for number in cutlass.range(thread_index(), lists.layout.all_tiles, scan.THREADS):
-            store(lists.order(number), [Int32(number)])
+        _keep_order(lists, lists.layout.all_tiles)
     else:
         _sort(lists, multiprocessors)
+
+
+@cute.jit
+def _keep_order(lists: TileLists, count: Int32) -> None:
+    for number in cutlass.range(thread_index(), count, scan.THREADS, unroll=1):
+        store(lists.order(number), [Int32(number)])
 
 
 @cute.jit
@@ -177,8 +182,6 @@ def _sort(lists: TileLists, multiprocessors: Int32) -> None:
     It is a counting sort by the time to start, with a bucket for each thread.
     """
     count = lists.layout.all_tiles
-    each = ceil_div(count, scan.THREADS)
-    first, end = thread_index() * each, smaller((thread_index() + 1) * each, count)
     store(_bucket(thread_index()), [Int32(0)])
     total, longest = Float32(0), Int32(0)
     for number in cutlass.range(thread_index(), lists.layout.lists, scan.THREADS, unroll=1):
@@ -190,13 +193,21 @@ def _sort(lists: TileLists, multiprocessors: Int32) -> None:
     longest = scan.exclusive(longest, Int32(0), larger)[1]
     duration = cute.arch.fmax(share, _HEAD_START * Float32(longest))
 
-    for number in cutlass.range(first, end, unroll=4):
+    # `_draw` moves no tile from or to before these. Most are, and need no sorting.
+    last_part = 2 * _HEAD_START * Float32(longest) * cute.arch.rcp_approx(duration)
+    settled = clamp(Int32((1 - last_part) * Float32(count)), 0, count)
+    _keep_order(lists, settled)
+
+    each = ceil_div(count - settled, scan.THREADS)
+    first = settled + thread_index() * each
+    end = smaller(first + each, count)
+    for number in cutlass.range(first, end, unroll=1):
         _draw(lists, number, longest, duration)
     cute.arch.sync_threads()
     (size,) = load(_bucket(thread_index()), Int32)
-    store(_bucket(thread_index()), [scan.exclusive(size, Int32(0), operator.add)[0]])
+    store(_bucket(thread_index()), [scan.exclusive(size, settled, operator.add)[0]])
     cute.arch.sync_threads()
-    for number in cutlass.range(first, end, unroll=4):
+    for number in cutlass.range(first, end, unroll=1):
         store(lists.order(_draw(lists, number, longest, duration)), [Int32(number)])
 
 

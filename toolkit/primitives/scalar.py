@@ -111,6 +111,13 @@ def warp_max(value: Int32) -> Int32:
     return Int32(cute.arch.warp_redux_sync(value, "max"))
 
 
+def holds_in_block(condition: Boolean) -> Boolean:
+    """Whether it does for every thread. They all wait here."""
+    code = "{ .reg .pred own, all; setp.ne.s32 own, {$r0}, 0; bar.red.and.pred all, 0, own; "
+    code += "selp.s32 {$w0}, 1, 0, all; }"
+    return ptx(code, Int32(condition), results=(Int32,)) != 0
+
+
 def across_lanes(
     value: Float32, combine: Callable[[Float32, Float32], Float32], distances: tuple[int, ...]
 ) -> Float32:

@@ -19,7 +19,13 @@ from fa_sm90._toolkit.primitives.shared_memory import (
 SHARED_MEMORY_LIMIT = 227 * 1024
 MASK_HEADER_BYTES = 16
 # By consumer warpgroups, and by blocks on a multiprocessor.
-_REGISTERS = {(1, 3): (24, 136), (2, 1): (24, 240), (3, 1): (32, 160), (4, 1): (32, 112)}
+_REGISTERS = {
+    (1, 2): (32, 224),
+    (1, 3): (24, 136),
+    (2, 1): (24, 240),
+    (3, 1): (32, 160),
+    (4, 1): (32, 112),
+}
 
 
 def _bias_ring(tile: TileShape, stages: int) -> dict[str, tuple[int, int]]:
