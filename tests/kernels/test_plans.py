@@ -215,7 +215,7 @@ def test_prepared_training_launches_as_the_long_way_does(
 ):
     for module in (plan_module, backward_launches):
         monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
-    monkeypatch.setattr("fa_sm90.plan.TwoWayPlan._fills_dq_tiles", lambda plan, call: True)
+    monkeypatch.setattr("fa_sm90.plan.ChoiceBySize._fills_dq_tiles", lambda plan, call: True)
     monkeypatch.setattr(plan_module, "max_sequences", lambda *_: most_sequences)
     monkeypatch.setattr(dispatch, "cached_plan", cache(plan_for_hopper))
     q, k = torch.zeros(2, 8, 4, 64).half(), torch.zeros(2, keys, 2, 64).half()

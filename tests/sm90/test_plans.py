@@ -39,7 +39,7 @@ def test_every_pair_of_head_dims_has_a_plan_that_fits():
 @pytest.mark.parametrize("dim", [64, 128])
 def test_compute_sanitizer_finds_the_folded_operand_in_bounds(dim):
     plan = backend.plan(Problem.of(torch.bfloat16, dim, dim, backward=True), HOPPER)
-    for variant in (plan.backward_variant, plan.other.backward_variant):
+    for variant in plan.choice.backwards:
         record, memory = variant.record, variant.memory
         last = memory.buffers["record"] + (variant.q_stages - 1) * record.size
         sixteen_terms = 16 * 2 * variant.rows
@@ -93,6 +93,10 @@ def test_the_first_mask_loads_the_kernels_for_any_other(first, backward, monkeyp
         ((512, 48, 8, 128), 2, False, 192),  # a group's heads fill a tile together
         ((1, 6000, 4, 128), 1, True, 128),  # the longest tile sets the time
         ((16, 6000, 4, 128), 1, True, 192),
+        ((1, 400, 32, 128), 8, False, 64),  # one wave
+        ((1, 3000, 4, 128), 1, True, 64),
+        ((1, 3000, 4, 128), 4, False, 128),  # too many keys to load twice
+        ((1, 700, 16, 72), 16, False, 128),
     ],
 )
 @pytest.mark.parametrize("backward", [False, True])
@@ -167,11 +171,12 @@ def test_refusals_name_their_cause(problem, device, cause):
         (9000, 2, 1000, (True, False)),
     ],
 )
-def test_gating_of_causal_calls(length, kv_heads, left, expected):
+def test_gating_of_causal_calls(monkeypatch, length, kv_heads, left, expected):
+    monkeypatch.setattr("fa_sm90.plan.multiprocessors", lambda index: 132)
     q, k = (torch.empty(1, length, heads, 64, device="meta") for heads in (2, kv_heads))
     call = Call(q, k, k, 1.0, window_left=left, window_right=0)
     plan = backend.plan(Problem.of(torch.bfloat16, 64, 64, backward=True), HOPPER)
-    assert plan.gating(call) == expected
+    assert plan.choice.plan_for(call).gating(call) == expected
 
 
 def test_it_is_the_choice_on_hopper():
@@ -219,4 +224,4 @@ def test_dq_gets_its_own_kernel_only_if_its_tiles_are_full(
     monkeypatch.setattr("fa_sm90.plan.multiprocessors", lambda index: 132)
     plan = backend.plan(Problem.of(torch.bfloat16, 64, 64, backward=True), HOPPER)
     q, k = (torch.empty(batch, rows, count, 64, device="meta") for count in heads)
-    assert plan._fills_dq_tiles(Call(q, k, k, 1.0)) == two_kernels
+    assert plan.choice._fills_dq_tiles(Call(q, k, k, 1.0)) == two_kernels

@@ -57,7 +57,8 @@ class StepBits:
     def hide_keys(self, scores: cute.Tensor) -> None:
         """Set to -inf what the mask hides, where columns are keys."""
         if self.is_partial:
-            self.hide_partial_keys(scores)
+            for cell in cutlass.range_constexpr(len(self.cells)):
+                self.hide_keys_of_cell(scores, cell)
 
     @cute.jit
     def hide_queries(self, scores: cute.Tensor) -> None:
@@ -81,15 +82,14 @@ class StepBits:
         # Or LLVM would test the bits where they were.
         return ptx("mov.b32 {$w0}, {$r0};", seen, results=(Uint32,))
 
-    def hide_partial_keys(self, scores: cute.Tensor) -> None:
+    def hide_keys_of_cell(self, scores: cute.Tensor, cell: int) -> None:
         """For a step that is known to be partial."""
         size = cute.size(scores)
-        for cell in range(len(self.cells)):
-            seen = self._own_bits(cell, 2 * size)
-            # In the order of the bits: the compiler turns them into predicates eight at a time.
-            for bit in range(32):
-                if (i := 32 * cell + 4 * (bit & 4) + 4 * (bit >> 3) + (bit & 3)) < size:
-                    scores[i] = select((seen >> bit) & 1 != 0, scores[i], -Float32.inf)
+        seen = self._own_bits(cell, 2 * size)
+        # In the order of the bits: the compiler turns them into predicates eight at a time.
+        for bit in range(32):
+            if (i := 32 * cell + 4 * (bit & 4) + 4 * (bit >> 3) + (bit & 3)) < size:
+                scores[i] = select((seen >> bit) & 1 != 0, scores[i], -Float32.inf)
 
     def _hide_queries(self, scores: cute.Tensor) -> None:
         own = [Int32(1) << (self.key & 31) + fragment.own_row(half) for half in range(2)]

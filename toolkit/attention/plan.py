@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -38,7 +38,6 @@ from .arguments import (
 )
 from .backward_launches import BackwardSlice, head_split_count, max_sequences, workspace_sizes
 from .features import Features
-from .forward_choice import RatedForward, fastest
 from .mask_arguments import (
     BiasPackingVariant,
     backward_lists_size,
@@ -84,6 +83,15 @@ class LaunchingPlan(Plan):
         return Results(trimmed(out, call.v.shape[-1]), lse, statistics)
 
 
+class KernelChoice(Protocol):
+    """Among plans that serve the same calls with other kernels."""
+
+    def plan_for(self, call: Call) -> KernelPlan: ...
+
+    def describe(self) -> str:
+        """What is chosen when, if not the first plan's kernels."""
+
+
 @dataclass(frozen=True)
 class KernelPlan(LaunchingPlan):
     forward_variant: TiledVariant
@@ -93,13 +101,7 @@ class KernelPlan(LaunchingPlan):
     packs_bias: bool  # into a block mask
     # What calls of other sizes launch instead.
     alternatives: tuple[Variant, ...] = field(default=(), kw_only=True)
-    # For dense calls. The first is the plan's own forward, and the others are among those above.
-    forwards: tuple[RatedForward, ...] = field(default=(), kw_only=True)
-
-    def with_forwards(self, others: Sequence[RatedForward]) -> KernelPlan:
-        forwards = (RatedForward(self.forward_variant, 1.0), *others) if others else ()
-        alternatives = (*self.alternatives, *(x.variant for x in others))
-        return replace(self, forwards=forwards, alternatives=alternatives)
+    choice: KernelChoice | None = field(default=None, kw_only=True)
 
     def kernels(self) -> list[Kernel]:
         packing: list[Any] = [BiasPackingVariant()] * self.packs_bias
@@ -107,8 +109,7 @@ class KernelPlan(LaunchingPlan):
 
     def describe(self) -> str:
         own = ", ".join(variant.name for variant in self._variants)
-        others = " or ".join(x.variant.name for x in self.forwards[1:])
-        return f"{own}; where its tiles fit better, {others}" if others else own
+        return f"{own}; {self.choice.describe()}" if self.choice else own
 
     @property
     def features(self) -> Features:
@@ -127,11 +128,13 @@ class KernelPlan(LaunchingPlan):
         return lambda _, out: self._launcher_for(packed)(packed, out)
 
     def _launcher_for(self, call: Call) -> PreparedForward:
-        ((variant, _, together), launch), modified = self._forward_for(call), self.features.modified
+        if self.choice:
+            return self.choice.plan_for(call)._launcher_for(call)
+        variant, launch, modified = self.forward_variant, self._launchers[0], self.features.modified
         numbers = arguments.numbers(call)
         new_out, new_lse = result_allocators(call, self.features)
         new_table = allocator((_table_size(call, variant),), torch.uint8, call.q.device)
-        blocks = together * persistent_blocks(call, multiprocessors(call.q.get_device()))
+        blocks = self.forward_blocks * persistent_blocks(call, multiprocessors(call.q.get_device()))
 
         def forward(call: Call, out: torch.Tensor | None) -> Results:
             out, lse = new_out() if out is None else out, new_lse()
@@ -172,6 +175,8 @@ class KernelPlan(LaunchingPlan):
 
     def _backward_for(self, call: Call) -> PreparedBackward:
         """For a `prepared` call and tensors that the kernels can read. Its gradients are padded."""
+        if self.choice:
+            return self.choice.plan_for(call)._backward_for(call)
         variant, device = self.backward_variant, call.q.device
         features, modified = variant.features, variant.features.modified
         head_splits, most = head_split_count(call, variant.keys), max_sequences(call, variant)
@@ -228,6 +233,11 @@ class KernelPlan(LaunchingPlan):
 
         return launch_slice
 
+    @property
+    def forward_blocks(self) -> int:
+        """On each multiprocessor."""
+        return 1
+
     def gating(self, call: Call) -> Gating:
         return Gating()
 
@@ -236,20 +246,6 @@ class KernelPlan(LaunchingPlan):
         """In the order in which they run."""
         backward = (self.backward_variant.dq_variant, self.backward_variant)
         return [self.forward_variant, *filter(None, backward * self.needs_grad)]
-
-    def _forward_for(self, call: Call) -> tuple[RatedForward, Launcher]:
-        own, forwards = self._launchers[0], self.forwards
-        index = fastest(call, forwards, multiprocessors(call.q.get_device())) if forwards else 0
-        if index == 0:
-            return RatedForward(self.forward_variant, 1.0), own
-        if index not in self._chosen:
-            self._chosen[index] = Kernel(forwards[index].variant, self.arch).launcher()
-        return forwards[index], self._chosen[index]
-
-    @functools.cached_property
-    def _chosen(self) -> dict[int, Launcher]:
-        """By index in `forwards`, as hashing a variant takes microseconds."""
-        return {}
 
     def _kernels_of(self, variants: Iterable[Variant]) -> list[Kernel]:
         return [Kernel(variant, self.arch) for variant in variants]

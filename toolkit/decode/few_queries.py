@@ -45,8 +45,8 @@ class InferencePlan(KernelPlan):
         return f"{super().describe()}; for few queries, {self.kv_cache.describe()}"
 
     def launcher_for(self, call: Call) -> PreparedForward:
-        _ = self._launchers  # even if it splits, so that a new length never compiles
         if self.splits_keys(call):
+            _ = self._launchers  # so that a new length never compiles
             return self.kv_cache.launcher_for(call)
         return super().launcher_for(call)
 

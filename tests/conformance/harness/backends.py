@@ -86,7 +86,7 @@ BACKENDS = (
         "cuda",
         runs_on=lambda capability: capability == (9, 0),
         # Two kernels for few keys. Unpatched, a small case has too few tiles for them.
-        patches=(("fa_sm90.plan.TwoWayPlan._fills_dq_tiles", lambda plan, call: True),),
+        patches=(("fa_sm90.plan.ChoiceBySize._fills_dq_tiles", lambda plan, call: True),),
     ),
     # Gated sums of dQ at every size. Above, small cases take two kernels and long ones clear.
     Backend(
@@ -99,7 +99,7 @@ BACKENDS = (
             ("fa_sm90.plan.MAX_SHORT_KEYS", -1),
             ("fa_sm90.plan.MAX_GATED_KEYS", 2**31),
             # The tall forward at every size, too.
-            ("fa_sm90._toolkit.attention.plan.fastest", lambda *_: 0),
+            ("fa_sm90.plan.fastest", lambda *_: 0),
             ("fa_sm90.wide_backward.variants.scratch_budget", lambda call: 3 << 16),  # many chunks
             _always_prefill("fa_sm90"),
             _split_prefills("fa_sm90"),

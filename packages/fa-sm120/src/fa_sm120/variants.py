@@ -55,6 +55,10 @@ class Sm120BackwardVariant:
     rows_at_once: int  # whose scores a warp holds in registers
     keeps_k: bool  # in registers. With 128 keys, also its transpose for dQ
 
+    def __post_init__(self) -> None:
+        if self.dout_stages > self.stages:
+            raise ValueError("with one barrier a step, q needs two stages like dout")
+
     @property
     def record(self) -> RowRecord:
         return RowRecord(self.rows, modified=self.features.modified)

@@ -10,8 +10,8 @@ from typing import Any
 
 from fa_core.backend import Problem
 from fa_sm90._toolkit.attention.features import Features
-from fa_sm90._toolkit.attention.forward_choice import RatedForward
 from fa_sm90._toolkit.primitives.shared_memory import panel_count
+from fa_sm90.forward_choice import RatedForward
 from fa_sm90.variants import (
     Fp8ForwardVariant,
     Sm90BackwardVariant,
@@ -33,6 +33,9 @@ _OTHER_FORWARDS = {
     2: {(128, 64, 4, 2, 1): 1.15},
     3: {(128, 64, 2, 2, 1): 1.1},
 }
+# The same for calls of one wave, by head dim. Two blocks start and end sooner than one, but load K
+# and V twice, which narrower rows do not repay.
+_SMALL_CALL_FORWARDS = {128: {(64, 64, 2, 2, 2): 1.08}}
 # For FP8 keys and values. Rows, keys, and the stages of widened k and v, of q, and of FP8.
 _WIDENING = {
     1: (192, 128, 3, 2, 2),
@@ -122,9 +125,13 @@ def other_forwards(problem: Problem) -> list[RatedForward]:
     is_plain = problem.features <= {"backward", "window"}
     if not is_plain or panel_count(features.head_dim) != panel_count(features.head_dim_v):
         return []
-    table = _OTHER_FORWARDS.get(features.panels, {})
+    tables = {
+        False: _OTHER_FORWARDS.get(features.panels, {}),
+        True: _SMALL_CALL_FORWARDS.get(min(features.head_dim, features.head_dim_v), {}),
+    }
     return [
-        RatedForward(Sm90ForwardVariant(features, *tiles, blocks=blocks), time, blocks)
+        RatedForward(Sm90ForwardVariant(features, *tiles, blocks=blocks), time, for_small_calls)
+        for for_small_calls, table in tables.items()
         for (*tiles, blocks), time in table.items()
     ]
 
@@ -139,9 +146,18 @@ def fp8_forward_variant(problem: Problem) -> Fp8ForwardVariant | Sm90ForwardVari
 def backward_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
     if problem.has("deterministic") or features.panels not in _SUMMING:
-        return two_kernel_variant(problem)
+        return _two_kernel_variant(problem)
     table = _MASKED_SUMMING if problem.has("block_mask") else _SUMMING
     return _suited(Sm90BackwardVariant(features, **table[features.panels]))
+
+
+def other_backwards(problem: Problem) -> list[Sm90BackwardVariant]:
+    """For few keys a query. How many a block mask leaves, the host does not know."""
+    own = backward_variant(problem)
+    # Two kernels would cap or modify every score twice, which costs more than the sums.
+    is_plain = own.folded and not (problem.modified or problem.has("block_mask"))
+    has_choice = problem.has("backward") and own.sums_dq and is_plain
+    return [_two_kernel_variant(problem)] if has_choice else []
 
 
 def scattered_variants(problem: Problem) -> tuple[Sm90ForwardVariant, Sm90BackwardVariant] | None:
@@ -155,7 +171,7 @@ def scattered_variants(problem: Problem) -> tuple[Sm90ForwardVariant, Sm90Backwa
     return forward, replace(backward, **tiles)
 
 
-def two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
+def _two_kernel_variant(problem: Problem) -> Sm90BackwardVariant:
     features = Features.of(problem)
     plain = _MASKED_DQ if features.block_mask else _SOFTCAP_DQ if features.softcap else _DQ
     dq = _MODIFIED_DQ if features.modified else plain
