@@ -69,6 +69,22 @@ def test_rules(backend, dim, deterministic, name):
     check_mask(backend, inputs, ruled(inputs, name), deterministic=deterministic)
 
 
+@pytest.mark.parametrize("scattered", [False, True], ids=["tall", "scattered"])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_gaps_in_either_cell_of_a_step(backend, dim, scattered):
+    """Pairs of cells have a gap in neither, the first, the second or both, in some rows only."""
+    inputs = dense_inputs(backend, 1, *backend.size((800, 2100), cpu=(400, 1100)), dim=dim)
+    i, j = (torch.arange(x.shape[1], device=x.device) for x in inputs[:2])
+    i = i[:, None]
+    has_gap = (j // 128 + i // 320) % 4 >> j // 64 % 2 & 1 == 1
+    visible = ~has_gap | ((i + j) % 64 > 20)
+    if scattered:
+        visible &= j // 512 % 2 == i // 128 % 2
+    mask = fa.block_mask(visible)
+    assert cells.is_scattered(mask.cells, mask.bits) == scattered
+    check_mask(backend, inputs, visible)
+
+
 @both_orders
 @pytest.mark.parametrize("dim", [64, 128])
 def test_scattered_blocks(backend, dim, deterministic):
@@ -101,6 +117,13 @@ def test_more_tiles_than_multiprocessors(backend, dim, deterministic, leading):
     for _ in range(3 * deterministic):
         again = run(backend, inputs, mask=fa.block_mask(visible), deterministic=True)
         assert_identical(again, first)
+
+
+@pytest.mark.parametrize("leading", [(), (16, 16)], ids=str)
+@pytest.mark.needs("cuda")
+def test_so_many_tiles_that_only_the_last_are_sorted(backend, leading):
+    inputs = dense_inputs(backend, 16, 900, heads=16, kv_heads=16, dim=64)
+    check_mask(backend, inputs, random_blocks(inputs, *leading, block=160, kept=0.8))
 
 
 @pytest.mark.parametrize("lengths", [(70, 9000), (9000, 70)], ids=str)

@@ -71,6 +71,15 @@ def test_a_scattered_mask_gets_tiles_that_follow_its_blocks(dim, keys, monkeypat
     assert [(x.rows, x.keys) for x in launched] == [(192, keys), (128, 128)]
 
 
+def test_a_mask_with_more_steps_than_a_list_can_number_is_refused(monkeypatch):
+    monkeypatch.setattr(Kernel, "launcher", lambda kernel: None)
+    plan = backend.plan(Problem.of(torch.bfloat16, 64, 64, block_mask=True), HOPPER)
+    call = call_with_mask(RULES["tall"], 64)
+    k = call.k[:, :1].expand(-1, 2**29, -1, -1)
+    with pytest.raises(ValueError, match="too long for a block mask"):
+        plan.launcher_for(call._replace(k=k, v=k))
+
+
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("first", RULES)
 def test_the_first_mask_loads_the_kernels_for_any_other(first, backward, monkeypatch):

@@ -10,6 +10,7 @@ from fa_core.backend.cells import CELL
 from ..primitives.sizes import Count
 
 CELL_BYTES = CELL * CELL // 8
+ENTRY_FLAGS = 10  # the lowest bits of a `ListEntry`
 _HEADER_BYTES = 16  # for the scheduler's counter, as in a `SequenceTable`
 
 

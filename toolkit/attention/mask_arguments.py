@@ -12,7 +12,7 @@ from fa_core.backend import Call, Kernel
 from fa_core.backend.cells import CELL, FIRST_MIXED, cell_count
 
 from .arguments import with_whole_rows
-from .list_layout import ListLayout
+from .list_layout import ENTRY_FLAGS, ListLayout
 from .variants import TileShape
 
 
@@ -59,6 +59,11 @@ def _size(call: Call, heads: int, tiles: int, steps: int, entry_bytes: int) -> i
     batch, (mask_batch, mask_heads) = call.q.shape[0], call.mask_cells.shape[:2]
     shared = (mask_batch if call.key_range is None else batch, min(mask_heads, heads))
     capacity = steps * max(mask_heads // heads, 1)
+    if capacity >= 1 << 32 - ENTRY_FLAGS:
+        raise ValueError(
+            f"the sequences are too long for a block mask: one tile would meet {capacity:,} "
+            f"others, and must meet fewer than {1 << 32 - ENTRY_FLAGS:,}"
+        )
     return int(ListLayout(batch, heads, tiles, *shared, capacity, entry_bytes).size)
 
 

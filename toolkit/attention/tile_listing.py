@@ -71,8 +71,8 @@ class Lister:
 
     def flags(
         self, tile: ResidentTile, hulls: list[Interval], candidate: Candidate
-    ) -> tuple[list[Boolean], list[Boolean]]:
-        """Of each band: whether it keeps any score, and whether the block mask hides any."""
+    ) -> tuple[list[Boolean], list[list[Boolean]]]:
+        """Of each band: whether it keeps any score, and in which cells the block mask hides any."""
         lists, (head, start, reached), kept, partial = self.lists, candidate, [], []
         for band, hull in enumerate(hulls):
             places = [lists.place(tile, head, start, band, n) for n in range(lists.cells_in_band)]
@@ -81,7 +81,7 @@ class Lister:
             else:
                 meets = reached.meets(hull.lo, CELL)
             kept.append(meets & _any([place != EMPTY for place in places]))
-            partial.append(_any([place != FULL for place in places]))
+            partial.append([place != FULL for place in places])
         return kept, partial
 
     @cute.jit

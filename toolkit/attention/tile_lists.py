@@ -7,7 +7,7 @@ tile, which cross one line of cells.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutlass import Boolean, Constexpr, Int32, Int64
+from cutlass import Boolean, Constexpr, Int32, Int64, Uint32
 
 from fa_core.backend.cells import CELL
 
@@ -15,26 +15,38 @@ from ..primitives.memory import load
 from ..primitives.scalar import ceil_div, divide, select, smaller
 from ..primitives.sequences import KEYS, QUERIES, Sequences
 from .block_mask import MaskCells
-from .list_layout import ListLayout, cells_across
+from .list_layout import ENTRY_FLAGS, ListLayout, cells_across
 from .scheduler import TileCoords, TileScheduler
 
 _MOST_BANDS = 4
 
 
 class ListEntry(NamedTuple):
-    """A step's number among all that a tile could take, above two flags for each band."""
+    """A step's number among all that a tile could take, above its flags.
+
+    Each band has two. Two more are for the bands' first cells, and for their others.
+    """
 
     word: Int32
 
     @staticmethod
-    def of(candidate: Int32, kept: list[Boolean], partial: list[Boolean]) -> "ListEntry":
-        flags = [Int32(x) << band for band, x in enumerate(kept)]
-        flags += [Int32(x) << _MOST_BANDS + band for band, x in enumerate(partial)]
-        return ListEntry(sum(flags, candidate << 2 * _MOST_BANDS))
+    def of(candidate: Int32, kept: list[Boolean], partial: list[list[Boolean]]) -> "ListEntry":
+        """`partial` is by band and cell."""
+        word = candidate << ENTRY_FLAGS
+        for band, (is_kept, cells) in enumerate(zip(kept, partial, strict=True)):
+            word |= Int32(is_kept) << band
+            for cell, is_partial in enumerate(cells):
+                word |= Int32(is_partial) << _MOST_BANDS + band
+                word |= Int32(is_partial & is_kept) << 2 * _MOST_BANDS + min(cell, 1)
+        return ListEntry(word)
 
     @property
     def candidate(self) -> Int32:
-        return self.word >> 2 * _MOST_BANDS
+        return Int32(Uint32(self.word) >> ENTRY_FLAGS)
+
+    def is_partial_at(self, cell: int) -> Boolean:
+        """In any band that keeps a score."""
+        return self.word & 1 << 2 * _MOST_BANDS + cell != 0
 
     def keeps(self, band: Int32) -> Boolean:
         return (self.word >> band) & 1 != 0

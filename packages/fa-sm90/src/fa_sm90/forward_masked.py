@@ -90,7 +90,7 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
             wgmma.multiply(scores, q, k, features.head_dim)
             wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
             rows, first_key = self.at_entry(all_rows, item, entry)
-            rows = replace(rows, partial_cells=self.stage(item).partial_cells(entry, self.band))
+            rows = replace(rows, entry=entry)
             wgmma.wait(pending=1)
             may_speculate = self._softmax_step(rows, may_speculate, scores, first_key, q, k, output)
             entry = self._next_entry(item)

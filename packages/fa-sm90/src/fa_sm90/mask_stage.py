@@ -1,17 +1,15 @@
-"""A step's part of a block mask in shared memory: a header, and its cells' bits.
+"""A step's part of a block mask in shared memory: its entry, a note, and its cells' bits.
 
-The header has the step's entry, a note, and a flag for each cell that is not full. Where there is
-no room for the bits, their places follow it. The producer fills a stage under the barriers of the
-tile that it belongs to.
+Where there is no room for those, it holds their places. The producer fills a stage under the
+barriers of the tile that it belongs to.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Int32, Int64, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
-from fa_core.backend.cells import FULL
 from fa_sm90._toolkit.attention.block_mask import StepBits
 from fa_sm90._toolkit.attention.list_layout import CELL_BYTES
 from fa_sm90._toolkit.attention.tile_lists import ListEntry, ResidentTile, TileLists
@@ -53,8 +51,7 @@ class MaskStage:
     @cute.jit
     def fill(self, step: FetchedStep, carrier: Channel, item: Int32) -> None:
         """The carrier's item must be acquired, and not yet published."""
-        partial = Int32(cute.arch.vote_ballot_sync(step.place != FULL))
-        store_if(lane_index() == 0, self.address, [step.entry.word, step.note, partial, Int32(0)])
+        store_if(lane_index() == 0, self.address, [step.entry.word, step.note])
         cells = self.lists.bands * self.lists.cells_in_band
         if cutlass.const_expr(self.cell_bytes < CELL_BYTES):
             store_if(lane_index() < cells, self._cells + 4 * lane_index(), [step.place])
@@ -73,13 +70,6 @@ class MaskStage:
 
     def note(self) -> Int32:
         return load(self.address + 4, Int32)[0]
-
-    def partial_cells(self, entry: ListEntry, band: Int32) -> list[Boolean]:
-        count = self.lists.cells_in_band
-        if count == 1:
-            return [entry.is_partial(band)]
-        flags = cute.arch.make_warp_uniform(load(self.address + 8, Int32)[0]) >> band * count
-        return [flags & 1 << cell != 0 for cell in range(count)]
 
     def bits(self, entry: ListEntry, band: Int32, row: Int32, key: Int32) -> StepBits:
         count, is_partial = self.lists.cells_in_band, entry.is_partial(band)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, Int32, cute
+from cutlass import Boolean, Float32, Int32, cute
 
 from fa_sm90._toolkit.attention.forward_pass import QueryFragment
 from fa_sm90._toolkit.attention.softmax import OnlineSoftmax, across_quad, own_sums, sum_across_quad
@@ -103,7 +103,7 @@ class SpeculatingFragment(QueryFragment):
     """Knows which steps may speculate, and what is done to their scores first."""
 
     softmax: SpeculatingSoftmax
-    partial_cells: Any = ()  # under a block mask, whether each of a step's hides any score
+    entry: Any = None  # of a step under a block mask
 
     @staticmethod
     def of(rows: QueryFragment, dtype: Any) -> "SpeculatingFragment":
@@ -135,31 +135,32 @@ class SpeculatingFragment(QueryFragment):
         is_one_sided = (apart > fragment.column(keys // 2 - 1)) | (apart < -8)
         return is_covered & cute.arch.vote_all_sync(is_one_sided)
 
+    @cute.jit
     def speculate(self, scores: cute.Tensor, first_key: Int32, sums: cute.Tensor) -> None:
         """As `SpeculatingSoftmax.guess`, for a step that suits it."""
-        self._mask_and_guess(scores, self._modify(scores, first_key), sums, 0, ())
-
-    @cute.jit
-    def _mask_and_guess(
-        self,
-        scores: cute.Tensor,
-        row_terms: Any,
-        sums: cute.Tensor,
-        cell: Constexpr[int],
-        partial: Constexpr[tuple[int, ...]],
-    ) -> None:
-        """`partial` has those before `cell` that are.
-
-        Each set of them gets a basic block, in which the exponentials hide the tests of their bits.
-        """
-        if cutlass.const_expr(cell == len(self.partial_cells)):
-            for number in cutlass.range_constexpr(len(partial)):
-                self.bits.hide_keys_of_cell(scores, partial[number])
+        row_terms = self._modify(scores, first_key)
+        if cutlass.const_expr(self.bits is None):
             self.softmax.guess(scores, row_terms, sums)
-        elif self.partial_cells[cell]:
-            self._mask_and_guess(scores, row_terms, sums, cell + 1, (*partial, cell))
+        elif self.bits.is_partial:
+            if cutlass.const_expr(len(self.bits.cells) == 1):  # noqa: SIM114 (decided while compiling)
+                self._mask_and_guess([0], scores, row_terms, sums)
+            elif not self.entry.is_partial_at(1):
+                self._mask_and_guess([0], scores, row_terms, sums)
+            elif not self.entry.is_partial_at(0):
+                self._mask_and_guess([1], scores, row_terms, sums)
+            else:
+                self._mask_and_guess([0, 1], scores, row_terms, sums)
         else:
-            self._mask_and_guess(scores, row_terms, sums, cell + 1, partial)
+            self.softmax.guess(scores, row_terms, sums)
+
+    def _mask_and_guess(
+        self, cells: list[int], scores: cute.Tensor, row_terms: Any, sums: cute.Tensor
+    ) -> None:
+        """In one basic block, the exponentials hide the tests of the bits."""
+        assert len(self.bits.cells) <= 2
+        for cell in cells:
+            self.bits.hide_keys_of_cell(scores, cell)
+        self.softmax.guess(scores, row_terms, sums)
 
     def _modify(self, scores: cute.Tensor, first_key: Int32) -> Any:
         """Returns what is still to be added to each row."""
