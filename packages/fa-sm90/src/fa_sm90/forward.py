@@ -110,8 +110,7 @@ class Sm90ForwardBlock(QueryBlock):
         """Says whether the next may speculate. The usual step passes all others in one branch."""
         softmax, sums = rows.softmax, registers(2, Float32, Float32.inf)
         speculates = may_speculate & rows.suits_speculation(first_key, self.variant.keys)
-        if speculates:
-            rows.speculate(scores, first_key, sums)
+        self._speculate_if(speculates, rows, scores, first_key, sums)
         if softmax.are_minor(sums):
             softmax.add(sums)
         elif are_within(sums, MAX_PROB):
@@ -128,6 +127,18 @@ class Sm90ForwardBlock(QueryBlock):
                 wgmma.wait()  # for the step before's product
                 fragment.scale_rows(output, [softmax.correction[0], softmax.correction[1]])
         return may_speculate
+
+    @cute.jit
+    def _speculate_if(
+        self,
+        wanted: Boolean,
+        rows: SpeculatingFragment,
+        scores: cute.Tensor,
+        first_key: Int32,
+        sums: cute.Tensor,
+    ) -> None:
+        if wanted:
+            rows.speculate(scores, first_key, sums)
 
     @cute.jit
     def _score_again(self, scores: cute.Tensor, q: Tile, k: Tile) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import cutlass
 from cutlass import Boolean, Constexpr, Int32, cute
 
 from fa_sm90._toolkit.attention.forward_loads import ForwardSources
@@ -91,7 +92,6 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
             wgmma.multiply(output, probs, self._values(item - 1), keys, accumulate=True)
             rows, first_key = self.at_entry(all_rows, item, entry)
             rows = replace(rows, entry=entry)
-            wgmma.wait(pending=1)
             may_speculate = self._softmax_step(rows, may_speculate, scores, first_key, q, k, output)
             entry = self._next_entry(item)
             self.k.release(item)
@@ -108,6 +108,32 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
         # Or ptxas would take the warp for divergent, and use no uniform registers.
         return cute.arch.make_warp_uniform(item)
 
+    @cute.jit
+    def _speculate_if(
+        self,
+        wanted: Boolean,
+        rows: SpeculatingFragment,
+        scores: cute.Tensor,
+        first_key: Int32,
+        sums: cute.Tensor,
+    ) -> None:
+        """The scores are still on their way. Each branch waits, so choosing it takes no time."""
+        step, entry = (rows, scores, first_key, sums), rows.entry
+        if wanted:
+            if rows.bits.is_partial:
+                if cutlass.const_expr(len(rows.bits.cells) == 1):
+                    _wait_and_speculate(*step, [0])
+                elif entry.is_partial_at(0) & entry.is_partial_at(1):
+                    _wait_and_speculate(*step, [0, 1])
+                elif entry.is_partial_at(0):
+                    _wait_and_speculate(*step, [0])
+                else:
+                    _wait_and_speculate(*step, [1])
+            else:
+                _wait_and_speculate(*step, [])
+        else:
+            wgmma.wait(pending=1)  # before the branches join, or ptxas would serialise the products
+
     def _masked_step(
         self, all_rows: SpeculatingFragment, scores: cute.Tensor, item: Int32, entry: ListEntry
     ) -> Boolean:
@@ -117,3 +143,15 @@ class MaskedForwardBlock(MaskedQueryBlock, Sm90ForwardBlock):
     def _next_entry(self, item: Int32) -> ListEntry:
         """Past the tile's end, it keeps nothing."""
         return ListEntry(cute.arch.make_warp_uniform(self.stage(item).note()))
+
+
+def _wait_and_speculate(
+    rows: SpeculatingFragment,
+    scores: cute.Tensor,
+    first_key: Int32,
+    sums: cute.Tensor,
+    partial_cells: list[int],
+) -> None:
+    assert len(rows.bits.cells) <= 2, "an entry tells two cells apart"
+    wgmma.wait(pending=1)
+    rows.speculate(scores, first_key, sums, partial_cells)

@@ -1,10 +1,10 @@
 """An online softmax that spares most steps their maximum, by guessing that the old one will do."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import cutlass
 from cutlass import Boolean, Float32, Int32, cute
 
 from fa_sm90._toolkit.attention.forward_pass import QueryFragment
@@ -135,30 +135,12 @@ class SpeculatingFragment(QueryFragment):
         is_one_sided = (apart > fragment.column(keys // 2 - 1)) | (apart < -8)
         return is_covered & cute.arch.vote_all_sync(is_one_sided)
 
-    @cute.jit
-    def speculate(self, scores: cute.Tensor, first_key: Int32, sums: cute.Tensor) -> None:
-        """As `SpeculatingSoftmax.guess`, for a step that suits it."""
-        row_terms = self._modify(scores, first_key)
-        if cutlass.const_expr(self.bits is None):
-            self.softmax.guess(scores, row_terms, sums)
-        elif self.bits.is_partial:
-            if cutlass.const_expr(len(self.bits.cells) == 1):  # noqa: SIM114 (decided while compiling)
-                self._mask_and_guess([0], scores, row_terms, sums)
-            elif not self.entry.is_partial_at(1):
-                self._mask_and_guess([0], scores, row_terms, sums)
-            elif not self.entry.is_partial_at(0):
-                self._mask_and_guess([1], scores, row_terms, sums)
-            else:
-                self._mask_and_guess([0, 1], scores, row_terms, sums)
-        else:
-            self.softmax.guess(scores, row_terms, sums)
-
-    def _mask_and_guess(
-        self, cells: list[int], scores: cute.Tensor, row_terms: Any, sums: cute.Tensor
+    def speculate(
+        self, scores: cute.Tensor, first_key: Int32, sums: cute.Tensor, cells: Sequence[int] = ()
     ) -> None:
-        """In one basic block, the exponentials hide the tests of the bits."""
-        assert len(self.bits.cells) <= 2
-        for cell in cells:
+        """As `SpeculatingSoftmax.guess`, for a step that suits it and has these partial `cells`."""
+        row_terms = self._modify(scores, first_key)
+        for cell in cells:  # in one basic block, the exponentials hide the tests of the bits
             self.bits.hide_keys_of_cell(scores, cell)
         self.softmax.guess(scores, row_terms, sums)
 
