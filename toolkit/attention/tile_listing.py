@@ -193,7 +193,7 @@ def _sort(lists: TileLists, multiprocessors: Int32) -> None:
     longest = scan.exclusive(longest, Int32(0), larger)[1]
     duration = cute.arch.fmax(share, _HEAD_START * Float32(longest))
 
-    # `_draw` moves no tile from or to before these. Most are, and need no sorting.
+    # `_draw` moves tiles only within the last part, so those before it need no sorting.
     last_part = 2 * _HEAD_START * Float32(longest) * cute.arch.rcp_approx(duration)
     settled = clamp(Int32((1 - last_part) * Float32(count)), 0, count)
     _keep_order(lists, settled)
