@@ -167,6 +167,19 @@ def test_hoppers_first_step_waits_only_for_the_backward_that_it_takes(
     assert dq == [backward.dq_variant] * (way != "summed")
 
 
+@pytest.mark.parametrize("backward", [False, True])
+def test_hoppers_first_small_call_does_not_wait_for_the_tall_forward(events, monkeypatch, backward):
+    for module in ("plan", "_toolkit.attention.plan", "_toolkit.decode.few_queries"):
+        monkeypatch.setattr(f"fa_sm90.{module}.multiprocessors", lambda index: 132)
+    problem = Problem.of(torch.bfloat16, 128, 128, backward=backward)
+    plan = fa_sm90.backend.plan(problem, Device("cuda", (9, 0)))
+    q = torch.empty(1, 400, 32, 128, dtype=torch.bfloat16, device="meta")
+    plan.launcher_for(Call(q, q, q, 1.0))
+    assert {kernel for _, kernel in events} == set(plan.kernels())
+    waited = [kernel for kind, kernel in events if kind == "wait"]
+    assert [x.variant.rows for x in waited if x.name.startswith("forward")] == [64]
+
+
 @pytest.mark.parametrize(("long", "level"), [(1000, logging.INFO), (0, logging.WARNING)])
 def test_only_a_long_wait_is_a_warning(monkeypatch, caplog, long, level):
     monkeypatch.setattr(cache, "_LONG_WAIT", long)
